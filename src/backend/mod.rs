@@ -1,0 +1,106 @@
+//! Graph to replayable plan. The runtime sees every device through these traits.
+
+mod options;
+mod weight_cache;
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use options::{CpuIsa, Options, Precision};
+pub use weight_cache::WeightCache;
+
+use crate::Result;
+use crate::graph::Graph;
+
+/// A device, opened with one set of [`Options`]. All plans of one back end share their packed weights.
+pub trait Backend: Send + Sync {
+    /// Makes every choice that does not depend on a run's data. The graph has been through `optimize`.
+    fn compile(&self, graph: &Graph) -> Result<Arc<dyn Plan>>;
+
+    /// Zeroed memory for an input or a result.
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>>;
+
+    /// Whether runs can take this buffer as an input as it is. Otherwise the runtime copies it through the host.
+    fn accepts(&self, buffer: &dyn Buffer) -> bool;
+}
+
+/// A compiled network: immutable, and shared by clones.
+pub trait Plan: Send + Sync {
+    /// What a run does, in order, copies aside.
+    fn steps(&self) -> &[Step];
+
+    /// The bytes of activations and scratch space that each executor holds.
+    fn arena_bytes(&self) -> usize;
+
+    /// The memory for one run at a time.
+    fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>>;
+}
+
+/// One kernel of a plan.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// The kernel and its variant, such as `conv winograd 4x4`.
+    pub kernel: String,
+    /// The model's layers that it computes.
+    pub layers: Vec<Arc<str>>,
+}
+
+/// Replays a plan on whichever thread calls it, which may have little stack.
+pub trait Executor: Send {
+    /// Computes one run, and returns its compute time once the device has let go of its buffers.
+    /// The runtime recycles a few sets of buffers, and once they have all been seen a run allocates nothing.
+    fn run(&mut self, run: Run<'_>) -> Result<Duration>;
+}
+
+/// The data of one run.
+pub struct Run<'a> {
+    /// In the order of [`Graph::inputs`]. Other runs may be reading them too.
+    pub inputs: &'a [Arc<dyn Buffer>],
+    /// In the order of [`Graph::results`]. Nothing else touches one until [`Observer::result_ready`] names it.
+    pub results: &'a [Arc<dyn Buffer>],
+    pub observer: &'a dyn Observer,
+    /// Receives the run's timeline, if it is being profiled.
+    pub spans: Option<&'a mut Vec<Span>>,
+}
+
+/// The runtime's side of a run in progress. Both calls come from the thread inside [`Executor::run`].
+pub trait Observer {
+    /// Cheap, and asked between steps. Once it is true the executor returns `Cancelled` as soon as it safely can.
+    fn is_cancelled(&self) -> bool;
+
+    /// The result with this index can now be read, while later steps still run. A run that succeeds need not name
+    /// its last results: returning covers them.
+    fn result_ready(&self, index: usize);
+}
+
+/// The memory of an input or a result: on a GPU, device memory with a pinned twin on the host.
+///
+/// The runtime writes only to a buffer that nothing else refers to, and reads a result only after it is ready. A
+/// result may then be the input of other runs.
+pub trait Buffer: Any + Send + Sync {
+    /// Replaces the whole content. It may start an upload, but waits for no run.
+    fn write(&mut self, bytes: &[u8]) -> Result<()>;
+
+    /// Copies the whole content out, fetching it from the device first if the run did not.
+    fn read(&self, bytes: &mut [u8]) -> Result<()>;
+}
+
+/// A stretch of a profiled run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub activity: Activity,
+    /// Microseconds since [`Executor::run`] was entered; negative for an upload that began before.
+    pub start_us: f64,
+    pub duration_us: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// The step with this index in [`Plan::steps`].
+    Step(usize),
+    /// The input with this index, from host to device.
+    Upload(usize),
+    /// The result with this index, from device to host.
+    Download(usize),
+}

@@ -1,0 +1,57 @@
+//! What a back end is opened with, after the runtime has merged creation options, variables and defaults.
+
+use std::path::PathBuf;
+
+/// The narrowest arithmetic that is permitted. Where the device lacks it, float32 runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Precision {
+    /// Full float32: the default on a CPU.
+    F32,
+    /// Products with 10-bit mantissas on tensor cores: the default on a GPU.
+    Tf32,
+    /// IEEE half precision, accumulated in float32.
+    F16,
+    /// Brain float, accumulated in float32.
+    Bf16,
+}
+
+/// A family of CPU kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CpuIsa {
+    /// Portable code.
+    Scalar,
+    /// x86-64 with AVX2 and FMA.
+    Avx2,
+    /// x86-64 with AVX-512.
+    Avx512,
+    /// 64-bit Arm.
+    Neon,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Which GPU; the CPU ignores it.
+    pub device_id: usize,
+    /// Threads that compute one run on the CPU, the one inside `Executor::run` included. At least 1.
+    pub threads: usize,
+    pub precision: Precision,
+    /// The highest family to use; `None` for the best that the CPU has.
+    pub cpu_isa: Option<CpuIsa>,
+    /// Where compiled kernels and tuning results are kept; `None` to keep nothing.
+    pub cache_dir: Option<PathBuf>,
+    /// Indices in `Graph::outputs` that stay on the device until they are read.
+    pub lazy_outputs: Vec<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            device_id: 0,
+            threads: 1,
+            precision: Precision::F32,
+            cpu_isa: None,
+            cache_dir: None,
+            lazy_outputs: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Lets the plans of one model share packed weights across shapes and replaced weights.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use crate::Result;
+
+/// Values by key, each kept only while some plan holds it. Keys name their tensors by `Tensor::fingerprint`.
+pub struct WeightCache<K, V> {
+    entries: Mutex<HashMap<K, Weak<V>>>,
+}
+
+impl<K, V> Default for WeightCache<K, V> {
+    fn default() -> Self {
+        Self { entries: Mutex::default() }
+    }
+}
+
+impl<K: Eq + Hash, V> WeightCache<K, V> {
+    /// The value for `key`, made by `pack` if no plan holds one. `pack` runs with no lock held.
+    pub fn get_or_pack(&self, key: K, pack: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
+        let lock = || self.entries.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(value) = lock().get(&key).and_then(Weak::upgrade) {
+            return Ok(value);
+        }
+        let value = Arc::new(pack()?);
+        let mut entries = lock();
+        // Sweeping only when the table would grow keeps insertion constant on average.
+        if entries.len() == entries.capacity() {
+            entries.retain(|_, value| value.strong_count() > 0);
+        }
+        entries.insert(key, Arc::downgrade(&value));
+        Ok(value)
+    }
+}

@@ -1,0 +1,20 @@
+//! Bounds on what a model may ask for, all far above real models. `docs/limits.md` lists them for users.
+
+/// Bytes of one model or weights file.
+pub const FILE_BYTES: u64 = 1 << 36;
+/// Bytes of a symbol's JSON text.
+pub const SYMBOL_BYTES: usize = 1 << 28;
+/// Nodes in a model file.
+pub const SOURCE_NODES: usize = 1_000_000;
+/// Primitives that a model lowers to; recurrent layers are unrolled over time.
+pub const PRIMITIVES: usize = 4_000_000;
+/// Depth of nested JSON values, subgraphs and function calls.
+pub const NESTING: usize = 32;
+/// Axes of a tensor.
+pub const RANK: usize = 32;
+/// Elements of one tensor, and iterations of one primitive's loop nest.
+pub const ELEMENTS: u64 = 1 << 40;
+/// Bytes of one allocation, the arena of a plan included.
+pub const ALLOCATION_BYTES: u64 = 1 << 38;
+/// Sample points along each side of a pooled region.
+pub const REGION_SAMPLES: usize = 4096;

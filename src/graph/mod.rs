@@ -1,0 +1,23 @@
+//! Tensors, views and the closed set of primitives. Knows no file format and no device.
+//!
+//! Every [`Node`] computes one dense row-major buffer. Its operands are [`View`]s of earlier nodes, so reshaping,
+//! transposing, slicing and broadcasting are never steps of their own.
+
+#![forbid(unsafe_code)]
+
+mod dtype;
+mod expr;
+mod layout;
+pub mod limits;
+mod memory;
+mod network;
+mod op;
+mod tensor;
+
+pub use dtype::{DType, Element, Scalar};
+pub use expr::{Activation, BinaryOp, Expr, Instr, Reg, UnaryOp};
+pub use layout::{Layout, coalesce, element_count};
+pub use memory::Bytes;
+pub use network::{Check, Graph, Input, Node, NodeId, Output, Port, View};
+pub use op::{Conv, Epilogue, Map, Nms, Op, Pool, PoolKind, ReduceOp, Reduction, RegionMode, ScatterOp, Window};
+pub use tensor::{Storage, Tensor};

@@ -1,0 +1,158 @@
+//! A whole network: nodes in an order that they can run in, with named inputs and outputs.
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use super::{DType, Instr, Layout, Map, Op, Tensor};
+
+/// A position in [`Graph::nodes`].
+pub type NodeId = usize;
+
+/// Some elements of a node's buffer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    pub node: NodeId,
+    pub layout: Layout,
+}
+
+impl View {
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+}
+
+/// A primitive and the dense row-major buffer that it fills.
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<View>,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// The layers of the model that it stands for. The names are untrusted text.
+    pub layers: Vec<Arc<str>>,
+}
+
+impl Node {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// Whether a run has to compute it.
+    pub fn is_computed(&self) -> bool {
+        !matches!(self.op, Op::Input | Op::Constant(_))
+    }
+
+    pub fn constant(&self) -> Option<&Tensor> {
+        if let Op::Constant(tensor) = &self.op { Some(tensor) } else { None }
+    }
+
+    /// The view that it copies, if that is all it does. The source's type may still be float16 where this is float32,
+    /// or the reverse.
+    pub fn copied_view(&self) -> Option<&View> {
+        match &self.op {
+            Op::Map(Map { expr, reduction: None }) => match expr.code[..] {
+                [(Instr::Load(input), _)] => Some(&self.inputs[input]),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+}
+
+/// An input or output as the caller sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+}
+
+impl Port {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    pub fn byte_len(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Input {
+    pub port: Port,
+    /// An [`Op::Input`], which nothing need read.
+    pub node: NodeId,
+    /// Its value until the caller sets it; zeros if there is none.
+    pub initial: Option<Tensor>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub port: Port,
+    /// A computed node of the port's type and length, which no other result shares. Later nodes may read it.
+    pub node: NodeId,
+}
+
+/// A condition on a run's data. To a back end it is one more result.
+#[derive(Clone, Debug)]
+pub struct Check {
+    /// One computed boolean: true fails the run.
+    pub node: NodeId,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    /// Each reads only earlier ones.
+    pub nodes: Vec<Node>,
+    pub inputs: Vec<Input>,
+    pub checks: Vec<Check>,
+    pub outputs: Vec<Output>,
+}
+
+impl Graph {
+    /// What a run delivers, in order: the checks, then the outputs.
+    pub fn results(&self) -> impl Iterator<Item = NodeId> {
+        self.checks.iter().map(|check| check.node).chain(self.outputs.iter().map(|output| output.node))
+    }
+
+    /// For each node, how many other nodes read it, plus one if it is a result.
+    pub fn reader_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.nodes.len()];
+        let mut last_reader = vec![usize::MAX; self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate() {
+            for input in &node.inputs {
+                counts[input.node] += usize::from(std::mem::replace(&mut last_reader[input.node], id) != id);
+            }
+        }
+        self.results().for_each(|id| counts[id] += 1);
+        counts
+    }
+
+    /// Whether the view is all of its node's buffer, in order.
+    pub fn is_whole(&self, view: &View) -> bool {
+        view.layout.offset == 0 && view.layout.is_dense() && view.layout.len() == self[view.node].len()
+    }
+}
+
+impl Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id]
+    }
+}
+
+impl IndexMut<NodeId> for Graph {
+    fn index_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self.nodes[id]
+    }
+}

@@ -1,0 +1,153 @@
+//! Immutable dense tensors in host memory.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use super::{Bytes, DType, Element, Layout, Scalar, element_count};
+use crate::Result;
+
+/// Memory that tensors can lie in: [`Bytes`], or a mapped file.
+pub type Storage = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Row-major elements of one type. Clones share the memory.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    data: Arc<Data>,
+}
+
+struct Data {
+    storage: Storage,
+    range: Range<usize>,
+    fingerprint: OnceLock<u128>,
+}
+
+impl Tensor {
+    /// The bytes that a tensor of this type and shape takes.
+    pub fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
+        let bytes = element_count(shape)?.checked_mul(dtype.size());
+        bytes.ok_or_else(|| error!(OutOfMemory, "shape {shape:?} is too large for memory"))
+    }
+
+    /// The tensor at `start` in `storage`; it is copied only if it is misaligned there.
+    pub fn within(storage: Storage, start: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let len = Self::byte_count(dtype, shape)?;
+        let all = (*storage).as_ref();
+        let Some(bytes) = all.get(start..).and_then(|rest| rest.get(..len)) else {
+            bail!(InvalidModel, "a {dtype} tensor of shape {shape:?} needs {len} bytes, more than there are");
+        };
+        if !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
+            return Self::from_bytes(dtype, shape, bytes);
+        }
+        let data = Data { storage, range: start..start + len, fingerprint: OnceLock::new() };
+        Ok(Self { dtype, shape: shape.to_vec(), data: Arc::new(data) })
+    }
+
+    /// A tensor of zeros, which `fill` may overwrite.
+    pub fn build(dtype: DType, shape: &[usize], fill: impl FnOnce(&mut Bytes) -> Result<()>) -> Result<Self> {
+        let mut bytes = Bytes::zeroed(Self::byte_count(dtype, shape)?)?;
+        fill(&mut bytes)?;
+        Self::within(Arc::new(bytes), 0, dtype, shape)
+    }
+
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        let (expected, actual) = (Self::byte_count(dtype, shape)?, bytes.len());
+        ensure!(expected == actual, InvalidModel, "{dtype} of shape {shape:?} needs {expected} bytes, not {actual}");
+        Self::within(Arc::new(Bytes::copy_of(bytes)?), 0, dtype, shape)
+    }
+
+    pub fn from_slice<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
+        Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(values))
+    }
+
+    /// The tensor whose element at each flat position is `element(position)`, converted to `dtype`.
+    pub fn from_fn<S: Into<Scalar>>(
+        dtype: DType,
+        shape: &[usize],
+        mut element: impl FnMut(usize) -> S,
+    ) -> Result<Self> {
+        Self::build(dtype, shape, |bytes| {
+            let bytes = &mut **bytes;
+            (0..bytes.len() / dtype.size()).for_each(|index| element(index).into().write(dtype, bytes, index));
+            Ok(())
+        })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn len(&self) -> usize {
+        self.data.range.len() / self.dtype.size()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.data.range.is_empty()
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &(*self.data.storage).as_ref()[self.data.range.clone()]
+    }
+
+    /// The elements; `T` must be the tensor's type.
+    pub fn elements<T: Element>(&self) -> &[T] {
+        assert_eq!(T::DTYPE, self.dtype);
+        bytemuck::cast_slice(self.bytes())
+    }
+
+    pub fn get(&self, index: usize) -> Scalar {
+        Scalar::read(self.dtype, self.bytes(), index)
+    }
+
+    pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> {
+        let bytes = self.bytes();
+        (0..self.len()).map(move |index| Scalar::read(self.dtype, bytes, index))
+    }
+
+    /// The same elements under a shape of the same size.
+    pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        ensure!(element_count(shape)? == self.len(), InvalidModel, "cannot reshape {:?} to {shape:?}", self.shape);
+        Ok(Self { shape: shape.to_vec(), ..self.clone() })
+    }
+
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype {
+            return Ok(self.clone());
+        }
+        let bytes = self.bytes();
+        Self::from_fn(dtype, &self.shape, |index| Scalar::read(self.dtype, bytes, index))
+    }
+
+    /// The elements that `layout` picks, as a dense tensor of its shape.
+    pub fn select(&self, layout: &Layout) -> Result<Self> {
+        let size = self.dtype.size();
+        if layout.is_dense() && !layout.is_empty() {
+            let start = self.data.range.start + layout.offset as usize * size;
+            return Self::within(self.data.storage.clone(), start, self.dtype, &layout.shape);
+        }
+        let source = self.bytes();
+        Self::build(self.dtype, &layout.shape, |bytes| {
+            for (element, position) in bytes.chunks_exact_mut(size).zip(layout.positions()) {
+                element.copy_from_slice(&source[position * size..][..size]);
+            }
+            Ok(())
+        })
+    }
+
+    /// A hash of the bytes, computed once. Plans share packed weights by it.
+    pub fn fingerprint(&self) -> u128 {
+        *self.data.fingerprint.get_or_init(|| xxhash_rust::xxh3::xxh3_128(self.bytes()))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}

@@ -1,0 +1,27 @@
+//! Runs trained MXNet and ONNX networks asynchronously on CPUs and CUDA GPUs.
+//!
+//! Data flows one way through the modules: [`import`] turns bytes into a [`graph`], [`optimize`] rewrites it, a
+//! [`backend`] compiles it into a plan, and [`runtime`] queues runs of that plan. Only [`runtime`] and the errors are
+//! a stable interface; the other modules are public for the project's own tests and tools.
+
+#[macro_use]
+mod error;
+
+#[doc(hidden)]
+pub mod graph;
+
+#[doc(hidden)]
+pub mod import;
+
+#[doc(hidden)]
+pub mod optimize;
+
+#[doc(hidden)]
+pub mod backend;
+
+pub mod runtime;
+
+mod capi;
+
+pub use error::{Error, ErrorCode, Result};
+pub use graph::DType;

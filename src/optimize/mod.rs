@@ -1,0 +1,3 @@
+//! Graph to graph, a file a pass.
+
+#![forbid(unsafe_code)]

@@ -1,0 +1,1 @@
+//! Predictors, their queues and their completions: the safe Rust API.
