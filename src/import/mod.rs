@@ -2,11 +2,18 @@
 
 #![forbid(unsafe_code)]
 
+mod arrays;
+mod mixups;
+pub mod mxnet;
+mod safetensors;
+
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 
-use crate::Result;
 use crate::graph::{DType, Graph, Tensor};
+use crate::{Result, mapped_file};
+use arrays::Source;
 
 /// A parsed model with its weights. It borrows nothing from the caller.
 pub trait Model: Send + Sync {
@@ -57,6 +64,30 @@ pub struct DeclaredInput {
 
 /// Parses symbol JSON with `.params` or safetensors weights or, without a symbol, an ONNX model.
 pub fn load(symbol: Option<&[u8]>, weights: &[u8]) -> Result<Arc<dyn Model>> {
-    let _ = (symbol, weights);
-    bail!(Unsupported, "no model format is built in")
+    match symbol {
+        Some(symbol) => Ok(Arc::new(mxnet::Network::parse(symbol, Source::Borrowed(weights))?)),
+        None => bail!(Unsupported, "the symbol is null, and this build does not read ONNX models"),
+    }
+}
+
+/// As [`load`], from files. The weights are mapped, so their file must not change while the model lives.
+pub fn load_files(symbol: Option<&Path>, weights: &Path) -> Result<Arc<dyn Model>> {
+    let weights_file = mapped_file::open(weights)?;
+    match symbol {
+        Some(symbol) => {
+            let symbol_file = mapped_file::open(symbol)?;
+            Ok(Arc::new(mxnet::Network::parse((*symbol_file).as_ref(), Source::Shared(&weights_file))?))
+        }
+        None => load(None, (*weights_file).as_ref()),
+    }
+}
+
+/// Every array of a `.params` or safetensors file, in its order. Keys are as stored, and empty if there are none.
+pub fn read_arrays(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
+    arrays::read(Source::Borrowed(bytes), arrays::locate(bytes)?)
+}
+
+/// The length of symbol text that may lack a NUL. No byte is pulled after the closing brace or a NUL.
+pub fn symbol_len(next_byte: impl FnMut() -> u8) -> usize {
+    mxnet::json_extent::measure(next_byte).len
 }

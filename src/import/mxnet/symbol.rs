@@ -1,0 +1,142 @@
+//! Symbol JSON, in the spellings of every MXNet from before 0.9 to 2.0.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::attributes::Attributes;
+use super::json_extent;
+use crate::Result;
+use crate::graph::limits;
+use crate::import::mixups;
+
+/// The version that files without one are taken to have.
+const OLDEST_VERSION: i64 = 800;
+
+pub struct Symbol {
+    /// Each reads only earlier ones.
+    pub nodes: Vec<Node>,
+    pub heads: Vec<Entry>,
+    /// Saved in NumPy mode, where a size of 0 is a size and not an unknown.
+    pub numpy_shapes: bool,
+}
+
+pub struct Node {
+    /// `None` for a variable: an input or a weight.
+    pub operator: Option<Box<str>>,
+    pub name: Arc<str>,
+    pub attributes: Attributes,
+    pub inputs: Vec<Entry>,
+}
+
+/// One output of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Entry {
+    pub node: usize,
+    pub output: usize,
+}
+
+#[derive(Deserialize)]
+struct File<'a> {
+    #[serde(borrow)]
+    nodes: Vec<FileNode<'a>>,
+    heads: Vec<Vec<usize>>,
+    #[serde(default)]
+    attrs: BTreeMap<String, Json>,
+}
+
+#[derive(Deserialize)]
+struct FileNode<'a> {
+    #[serde(borrow)]
+    op: Cow<'a, str>,
+    #[serde(borrow)]
+    name: Cow<'a, str>,
+    #[serde(default)]
+    inputs: Vec<Vec<usize>>,
+    param: Option<Attributes>,
+    attr: Option<Attributes>,
+    attrs: Option<Attributes>,
+}
+
+impl Symbol {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let text = String::from_utf8_lossy(json_text(bytes)?);
+        let file: File = serde_json::from_str(&text).map_err(|cause| match cause.classify() {
+            serde_json::error::Category::Eof => error!(InvalidModel, "the symbol's JSON is cut short: {cause}"),
+            serde_json::error::Category::Data => error!(InvalidModel, "the JSON is not an MXNet symbol: {cause}"),
+            _ => error!(InvalidModel, "the symbol is not valid JSON: {cause}"),
+        })?;
+        let (count, most) = (file.nodes.len(), limits::SOURCE_NODES);
+        ensure!(count <= most, LimitExceeded, "the symbol has {count} nodes, over the limit of {most}");
+        ensure!(!file.heads.is_empty(), InvalidModel, "the symbol has no outputs: its \"heads\" are empty");
+        // Graph attributes are pairs of a type and a value.
+        let integer = |key: &str| file.attrs.get(key).and_then(|pair| pair.get(1)?.as_i64());
+        let version = integer("mxnet_version").unwrap_or(OLDEST_VERSION);
+        let numpy_shapes = integer("is_np_shape").is_some_and(|flag| flag != 0);
+
+        // Upgrading adds nodes, so positions in the file are mapped to ours.
+        let (mut nodes, mut positions) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        for node in file.nodes {
+            let inputs = entries(&node.inputs, &positions)
+                .map_err(|error| error.context(format_args!("node {:?}", node.name)))?;
+            let attributes = [node.param, node.attr, node.attrs].into_iter().flatten().collect();
+            let operator = (node.op != "null").then(|| node.op.into());
+            let inputs = if operator.is_some() { inputs } else { Vec::new() };
+            let mut node = Node { operator, name: node.name.into(), attributes, inputs };
+            upgrade(&mut node, version, &mut nodes);
+            positions.push(nodes.len());
+            nodes.push(node);
+        }
+        let heads = entries(&file.heads, &positions).map_err(|error| error.context("the symbol's \"heads\""))?;
+        Ok(Self { nodes, heads, numpy_shapes })
+    }
+}
+
+/// The JSON object within the bytes, if it is within the limits.
+fn json_text(bytes: &[u8]) -> Result<&[u8]> {
+    if !mixups::trim_text(bytes).starts_with(b"{") {
+        match mixups::describe(bytes) {
+            Some(kind) => bail!(InvalidModel, "the symbol is not JSON: it is {kind}"),
+            None => bail!(InvalidModel, "the symbol is not JSON: it does not start with '{{'"),
+        }
+    }
+    let mut rest = bytes.iter();
+    let json_extent::Extent { len, depth } = json_extent::measure(|| rest.next().copied().unwrap_or(0));
+    let (most_bytes, deepest) = (limits::SYMBOL_BYTES, limits::NESTING);
+    ensure!(len <= most_bytes, LimitExceeded, "the symbol is larger than the limit of {most_bytes} bytes");
+    ensure!(depth <= deepest, LimitExceeded, "the symbol's JSON nests {depth} deep, over the limit of {deepest}");
+    Ok(mixups::trim_text(&bytes[..len]))
+}
+
+fn entries(references: &[Vec<usize>], positions: &[usize]) -> Result<Vec<Entry>> {
+    let entry = |reference: &Vec<usize>| match reference[..] {
+        [node, output] | [node, output, _] => match positions.get(node) {
+            Some(&node) => Ok(Entry { node, output }),
+            None => bail!(InvalidModel, "it refers to node {node}, which does not come before it"),
+        },
+        _ => bail!(InvalidModel, "a reference to a node has {} numbers, not 2 or 3", reference.len()),
+    };
+    references.iter().map(entry).collect()
+}
+
+/// Rewrites a node of an old file to mean today what it meant then.
+fn upgrade(node: &mut Node, version: i64, earlier: &mut Vec<Node>) {
+    match node.operator.as_deref() {
+        // Before 0.9 the moving statistics were not inputs.
+        Some("BatchNorm" | "BatchNorm_v1" | "CuDNNBatchNorm" | "_contrib_SyncBatchNorm") if node.inputs.len() == 3 => {
+            for statistic in ["moving_mean", "moving_var"] {
+                node.inputs.push(Entry { node: earlier.len(), output: 0 });
+                let name = format!("{}_{statistic}", node.name).into();
+                earlier.push(Node { operator: None, name, attributes: Attributes::default(), inputs: Vec::new() });
+            }
+        }
+        // Before 0.9.5 an axis of -1 meant all of them.
+        Some("argmax" | "argmin") if version < 905 && node.attributes.text("axis") == Some("-1") => {
+            node.attributes.remove("axis");
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,55 @@
+//! The stored tensors that a symbol names.
+
+use std::collections::{HashMap, HashSet};
+
+use super::symbol::Symbol;
+use crate::Result;
+use crate::graph::Tensor;
+use crate::import::arrays::{self, Array, Source};
+
+pub struct Weights {
+    tensors: HashMap<String, Tensor>,
+    /// The key of the first array that the symbol does not name.
+    first_unused: Option<String>,
+}
+
+impl Weights {
+    /// Arrays that the symbol does not name are left in the file. No bytes at all mean no weights.
+    pub fn read(source: Source, symbol: &Symbol) -> Result<Self> {
+        let variables = symbol.nodes.iter().filter(|node| node.operator.is_none());
+        let names: HashSet<&str> = variables.map(|node| &*node.name).collect();
+        let mut stored = if source.bytes().is_empty() { Vec::new() } else { arrays::locate(source.bytes())? };
+        for array in stored.iter_mut().filter(|array| !names.contains(&*array.key)) {
+            if let Some(name) = array.key.strip_prefix("arg:").or(array.key.strip_prefix("aux:")) {
+                array.key = name.into();
+            }
+        }
+        let (used, unused): (Vec<Array>, Vec<Array>) = stored.into_iter().partition(|a| names.contains(&*a.key));
+        let tensors = arrays::read(source, used)?.into_iter().collect();
+        Ok(Self { tensors, first_unused: unused.into_iter().next().map(|array| array.key) })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name)
+    }
+
+    pub fn byte_len(&self) -> usize {
+        self.tensors.values().map(|tensor| tensor.bytes().len()).sum()
+    }
+
+    /// The likely reason why a weight is missing, to end a message with.
+    pub fn advice(&self) -> String {
+        match self.first_unused.as_deref() {
+            None if self.tensors.is_empty() => "; the weights file is empty".into(),
+            Some("") => "; the arrays in the weights file have no names".into(),
+            Some(key) if self.tensors.is_empty() && key.contains('.') => format!(
+                "; keys such as {key:?} come from Gluon's save_parameters, and only the file that export writes has \
+                 the symbol's names"
+            ),
+            Some(key) if self.tensors.is_empty() => {
+                format!("; no key of the weights file (the first is {key:?}) is in the symbol: is it another model's?")
+            }
+            _ => String::new(),
+        }
+    }
+}
