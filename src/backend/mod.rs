@@ -1,5 +1,6 @@
 //! Graph to replayable plan. The runtime sees every device through these traits.
 
+pub mod cpu;
 mod options;
 mod weight_cache;
 

@@ -1,0 +1,103 @@
+//! Sixteen lanes and 32 registers.
+
+use std::arch::x86_64::*;
+
+use super::{Isa, Vector, intrinsics, operators};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
+
+#[derive(Clone, Copy)]
+pub struct F32x16(pub(super) __m512);
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl");
+        present.then_some(Self(()))
+    }
+}
+
+#[inline(always)]
+fn first_lanes(count: usize) -> __mmask16 {
+    ((1u32 << count) - 1) as __mmask16
+}
+
+impl Isa for Avx512 {
+    type Vector = F32x16;
+    const LANES: usize = 16;
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")]
+        #[inline(never)]
+        fn avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { avx512(body) }
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> F32x16 { F32x16(_mm512_set1_ps(value)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, source: *const f32) -> F32x16 {
+        // SAFETY: the caller vouches for the memory.
+        F32x16(unsafe { _mm512_loadu_ps(source) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_partial(self, source: *const f32, count: usize) -> F32x16 {
+        // SAFETY: lanes outside the mask are not read.
+        F32x16(unsafe { _mm512_maskz_loadu_ps(first_lanes(count), source) })
+    }
+}
+
+operators!(F32x16: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps,
+    BitAnd bitand _mm512_and_ps, BitOr bitor _mm512_or_ps, BitXor bitxor _mm512_xor_ps);
+
+impl Vector for F32x16 {
+    type Mask = __mmask16;
+
+    #[inline(always)]
+    unsafe fn store(self, target: *mut f32) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { _mm512_storeu_ps(target, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_partial(self, target: *mut f32, count: usize) {
+        // SAFETY: lanes outside the mask are not written.
+        unsafe { _mm512_mask_storeu_ps(target, first_lanes(count), self.0) }
+    }
+
+    intrinsics! {
+        fn constant(self, value: f32) -> Self { Self(_mm512_set1_ps(value)) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn at_least(self, bound: Self) -> Self { Self(_mm512_max_ps(bound.0, self.0)) }
+        fn at_most(self, bound: Self) -> Self { Self(_mm512_min_ps(bound.0, self.0)) }
+        fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }
+        fn floor(self) -> Self { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF }>(self.0)) }
+        fn ceil(self) -> Self { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_POS_INF }>(self.0)) }
+        fn trunc(self) -> Self { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_ZERO }>(self.0)) }
+        fn round_half_even(self) -> Self { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT }>(self.0)) }
+        fn bits_to_exponent(self) -> Self {
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
+        }
+        fn exponent_to_bits(self) -> Self {
+            Self(_mm512_castsi512_ps(_mm512_srli_epi32::<23>(_mm512_castps_si512(self.0))))
+        }
+        fn less(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) }
+        fn less_equal(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0) }
+        fn equal(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0) }
+        fn select(mask: __mmask16, if_true: Self, if_false: Self) -> Self {
+            Self(_mm512_mask_blend_ps(mask, if_false.0, if_true.0))
+        }
+        fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
+        fn greatest(self) -> f32 { _mm512_reduce_max_ps(self.0) }
+    }
+}

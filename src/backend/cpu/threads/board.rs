@@ -1,0 +1,159 @@
+//! One parallel section: who takes part, and which tasks are left.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use super::Backoff;
+
+/// The most shares that a section's tasks are dealt into.
+const SHARES: usize = 32;
+
+// The fields of `Board::state`: helpers at work now, seats given out so far, and whether more may join.
+const INSIDE: usize = 1;
+const SEAT: usize = 1 << 12;
+const OPEN: usize = 1 << 24;
+
+/// Consecutive tasks, as two 32-bit bounds. Its own thread takes from the front and the others from the back, so a
+/// thread tends to get the same part of an image in every layer, and finds it in its cache.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share(AtomicU64);
+
+impl Share {
+    fn take(&self, from_front: bool) -> Option<usize> {
+        let bounds = |packed: u64| (packed as u32, (packed >> 32) as u32);
+        let shrink = |packed| {
+            let (front, back) = bounds(packed);
+            (front < back).then(|| if from_front { packed + 1 } else { packed - (1 << 32) })
+        };
+        let (front, back) = bounds(self.0.fetch_update(Relaxed, Relaxed, shrink).ok()?);
+        Some(if from_front { front } else { back - 1 } as usize)
+    }
+}
+
+/// The tasks that one thread draws.
+pub struct Tasks<'a> {
+    private: Range<usize>,
+    shares: &'a [Share],
+    home: usize,
+    emptied: usize,
+}
+
+impl Tasks<'_> {
+    pub(super) fn alone(count: usize) -> Self {
+        Self { private: 0..count, shares: &[], home: 0, emptied: 0 }
+    }
+}
+
+impl Iterator for Tasks<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        while self.emptied < self.shares.len() {
+            if let Some(task) = self.shares[(self.home + self.emptied) % self.shares.len()].take(self.emptied == 0) {
+                return Some(task);
+            }
+            self.emptied += 1;
+        }
+        self.private.next()
+    }
+}
+
+/// Lives on the host's stack.
+struct Section<'a> {
+    work: &'a (dyn Fn(usize, Tasks<'_>) + Sync),
+    shares: &'a [Share],
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Section<'_> {
+    fn work(&self, seat: usize, home: usize) {
+        let tasks = Tasks { private: 0..0, shares: self.shares, home, emptied: 0 };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(seat, tasks))) {
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Board {
+    reserved: AtomicBool,
+    state: AtomicUsize,
+    threads: AtomicUsize,
+    section: UnsafeCell<*const ()>,
+    shares: [Share; SHARES],
+}
+
+// SAFETY: `section` is written only by the thread that reserved the board, while it is closed and empty, and read only
+// by helpers that are counted in `state`.
+unsafe impl Sync for Board {}
+
+impl Board {
+    pub fn reserve(&self) -> bool {
+        !self.reserved.load(Relaxed) && !self.reserved.swap(true, Acquire)
+    }
+
+    /// The threads that the latest section asked for.
+    pub fn threads(&self) -> usize {
+        self.threads.load(Relaxed)
+    }
+
+    /// Runs a section on a board that this thread has reserved, and frees the board.
+    pub fn host(
+        &self,
+        threads: usize,
+        expected: usize,
+        count: usize,
+        work: &(dyn Fn(usize, Tasks<'_>) + Sync),
+        announce: impl FnOnce(),
+        withdraw: impl FnOnce(),
+    ) {
+        let shares = &self.shares[..expected.min(SHARES)];
+        let bound = |index: usize| (count as u64 * index as u64).div_ceil(shares.len() as u64);
+        for (index, share) in shares.iter().enumerate() {
+            share.0.store(bound(index) | bound(index + 1) << 32, Relaxed);
+        }
+        let section = Section { work, shares, panic: Mutex::new(None) };
+        // SAFETY: the board is reserved, closed and empty.
+        unsafe { *self.section.get() = (&raw const section).cast() };
+        self.threads.store(threads, Relaxed);
+        self.state.store(OPEN + SEAT, Release);
+        announce();
+        section.work(0, 0);
+        self.state.fetch_and(!OPEN, Relaxed);
+        withdraw();
+        let (mut backoff, mut patient) = (Backoff::default(), true);
+        while !self.state.load(Acquire).is_multiple_of(SEAT) {
+            patient = patient && backoff.pause();
+            if !patient {
+                // The helper may have lost its core, and can have this one.
+                std::thread::sleep(Duration::from_micros(20));
+            }
+        }
+        self.reserved.store(false, Release);
+        if let Some(panic) = section.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            resume_unwind(panic);
+        }
+    }
+
+    /// Takes part in the section, starting with share number `home`, if it is open.
+    pub fn join(&self, home: usize) -> bool {
+        let enter = |state| (state & OPEN != 0).then_some(state + SEAT + INSIDE);
+        let Ok(state) = self.state.fetch_update(Acquire, Relaxed, enter) else { return false };
+        let seat = state % OPEN / SEAT;
+        // Only now is `threads` certain to be this section's.
+        if seat < self.threads() {
+            // SAFETY: the host keeps the section alive while any helper is counted inside.
+            unsafe { &*(*self.section.get()).cast::<Section<'_>>() }.work(seat, home);
+        }
+        // No task or no seat is left, so the section closes.
+        let _ = self.state.fetch_update(Release, Relaxed, |state| Some((state & !OPEN) - INSIDE));
+        true
+    }
+}

@@ -1,0 +1,249 @@
+//! The helper threads that all runs of the process share.
+//!
+//! A run posts each parallel section on a [`Board`] and starts on its tasks at once. Helpers that are awake join in,
+//! so a run never waits for one that has not begun a task. Nothing here takes a lock that a fork could leave held.
+
+mod board;
+
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use board::Board;
+pub use board::Tasks;
+
+use crate::Result;
+
+/// The most threads that compute one run.
+pub const MAX_THREADS: usize = 256;
+/// Sections that can be shared at one time; any more run on their own threads alone.
+const BOARDS: usize = 16;
+/// How long an idle helper stays awake: longer than the gap between two steps, or two runs of a tight loop.
+const PATIENCE: Duration = Duration::from_micros(200);
+
+/// The cores that the process may use. On Linux the standard library heeds both affinity and the cgroup's quota.
+pub fn available_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS))
+}
+
+/// The pool of this process. It is never freed; a forked child forgets its parent's and makes its own.
+static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
+
+struct Pool {
+    boards: [Board; BOARDS],
+    /// A bit for each board that may have tasks left.
+    posted: AtomicU32,
+    /// Live [`Team`]s. Each brings a thread of its own, which displaces a helper.
+    teams: AtomicUsize,
+    helpers: Vec<Helper>,
+}
+
+#[derive(Default)]
+struct Helper {
+    started: AtomicBool,
+    asleep: AtomicBool,
+    thread: OnceLock<Thread>,
+}
+
+impl Pool {
+    fn get() -> &'static Self {
+        if POOL.load(Acquire).is_null() {
+            forget_pool_on_fork();
+            let fresh = Box::into_raw(Box::new(Self {
+                boards: Default::default(),
+                posted: AtomicU32::new(0),
+                teams: AtomicUsize::new(0),
+                helpers: (1..MAX_THREADS).map(|_| Helper::default()).collect(),
+            }));
+            if POOL.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: another thread's pool won, so nothing else has seen this one.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+        // SAFETY: it is set, and a published pool is never freed.
+        unsafe { &*POOL.load(Acquire) }
+    }
+
+    fn start_helpers(&'static self, count: usize) -> Result<()> {
+        for (index, helper) in self.helpers[..count].iter().enumerate() {
+            if !helper.started.load(Relaxed) && !helper.started.swap(true, Relaxed) {
+                let builder = thread::Builder::new().name(format!("mxpred-cpu-{index}")).stack_size(512 << 10);
+                if let Err(cause) = builder.spawn(move || self.serve(index)) {
+                    helper.started.store(false, Relaxed);
+                    bail!(OutOfMemory, "cannot start a compute thread: {cause}");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// How many helpers may work, beside the teams' own threads, for a section that asks for `threads`.
+    fn helpers_allowed(&self, threads: usize) -> usize {
+        threads.saturating_sub(self.teams.load(Relaxed).max(1))
+    }
+
+    fn serve(&self, index: usize) {
+        let helper = &self.helpers[index];
+        helper.thread.get_or_init(thread::current);
+        loop {
+            let mut backoff = Backoff::default();
+            while !self.help(index) {
+                if !backoff.pause() {
+                    helper.asleep.store(true, SeqCst);
+                    // A section that was posted before the flag was up has woken nobody.
+                    if !self.help(index) {
+                        thread::park();
+                    }
+                    helper.asleep.store(false, Relaxed);
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Works on one posted section, if any has a place for this helper.
+    fn help(&self, index: usize) -> bool {
+        let posted = self.posted.load(SeqCst);
+        posted != 0
+            && (index..index + BOARDS).map(|at| at % BOARDS).filter(|at| posted >> at & 1 == 1).any(|at| {
+                let board = &self.boards[at];
+                index < self.helpers_allowed(board.threads()) && board.join(index + 1)
+            })
+    }
+}
+
+#[cfg(unix)]
+fn forget_pool_on_fork() {
+    static REGISTERED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn forget() {
+        POOL.store(ptr::null_mut(), Release);
+    }
+    if !REGISTERED.swap(true, Relaxed) {
+        // SAFETY: the handler only stores to an atomic, which is allowed in a forked child.
+        unsafe { libc::pthread_atfork(None, None, Some(forget)) };
+    }
+}
+
+#[cfg(not(unix))]
+fn forget_pool_on_fork() {}
+
+/// Waits by spinning, and then by offering the core to other threads.
+#[derive(Default)]
+struct Backoff {
+    spins: u32,
+    since: Option<Instant>,
+}
+
+impl Backoff {
+    /// Pauses briefly. False once it is time to sleep instead.
+    fn pause(&mut self) -> bool {
+        self.spins = self.spins.wrapping_add(1);
+        if !self.spins.is_multiple_of(256) {
+            std::hint::spin_loop();
+            return true;
+        }
+        thread::yield_now();
+        self.since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
+    }
+}
+
+/// The calling thread and its claim on the helpers, for the length of one run or one compilation.
+pub struct Team {
+    pool: &'static Pool,
+    threads: usize,
+}
+
+impl Team {
+    /// Starts the helpers that are missing for `threads` threads in all.
+    pub fn new(threads: usize) -> Result<Self> {
+        let (pool, threads) = (Pool::get(), threads.clamp(1, MAX_THREADS));
+        pool.start_helpers(threads - 1)?;
+        pool.teams.fetch_add(1, Relaxed);
+        Ok(Self { pool, threads })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Has the tasks `0..count` done. Each thread that takes part calls `work` once, with a seat of its own below
+    /// [`Team::threads`], and draws tasks until none is left. A panic in any of them is resumed here.
+    pub fn share(&self, count: usize, work: &(dyn Fn(usize, Tasks<'_>) + Sync)) {
+        let helpers = self.pool.helpers_allowed(self.threads).min(count.saturating_sub(1));
+        let shareable = helpers > 0 && u32::try_from(count).is_ok();
+        let Some(at) = shareable.then(|| self.pool.boards.iter().position(Board::reserve)).flatten() else {
+            return work(0, Tasks::alone(count));
+        };
+        let announce = || {
+            self.pool.posted.fetch_or(1 << at, SeqCst);
+            for helper in &self.pool.helpers[..helpers] {
+                if helper.asleep.load(SeqCst) && helper.asleep.swap(false, Relaxed) {
+                    helper.thread.get().inspect(|thread| thread.unpark());
+                }
+            }
+        };
+        let withdraw = || _ = self.pool.posted.fetch_and(!(1 << at), Relaxed);
+        self.pool.boards[at].host(self.threads, helpers + 1, count, work, announce, withdraw);
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.pool.teams.fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+
+    fn assert_each_task_runs_once(team: &Team, count: usize) {
+        let done: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+        let seats: Vec<_> = (0..team.threads()).map(|_| AtomicBool::new(false)).collect();
+        team.share(count, &|seat, tasks| {
+            assert!(!seats[seat].swap(true, Relaxed), "seat {seat} was given twice");
+            tasks.for_each(|task| _ = done[task].fetch_add(1, Relaxed));
+        });
+        assert!(done.iter().all(|times| times.load(Relaxed) == 1));
+    }
+
+    #[test]
+    fn concurrent_teams_do_each_task_once() {
+        thread::scope(|scope| {
+            for threads in [1, 3, 8, 8] {
+                let team = Team::new(threads).unwrap();
+                scope.spawn(move || (0..2000).for_each(|round| assert_each_task_runs_once(&team, round % 70)));
+            }
+        });
+    }
+
+    /// Holds the first seat until a helper has come and called `on_helper`.
+    fn meet_a_helper(on_helper: impl Fn() + Sync) {
+        let met = AtomicBool::new(false);
+        // More threads than other tests have teams, so that a helper is allowed.
+        Team::new(40).unwrap().share(2, &|seat, tasks| {
+            if seat > 0 {
+                met.store(true, Release);
+                on_helper();
+            }
+            let start = Instant::now();
+            while !met.load(Acquire) {
+                assert!(start.elapsed().as_secs() < 600, "no helper came");
+                thread::yield_now();
+            }
+            tasks.for_each(drop);
+        });
+    }
+
+    #[test]
+    fn a_helpers_panic_reaches_the_caller_and_the_pool_survives() {
+        let panic = catch_unwind(AssertUnwindSafe(|| meet_a_helper(|| panic!("in a helper")))).unwrap_err();
+        assert_eq!(panic.downcast_ref::<&str>(), Some(&"in a helper"));
+        meet_a_helper(|| ());
+    }
+}
