@@ -1,13 +1,16 @@
 //! Graph to replayable plan. The runtime sees every device through these traits.
 
 pub mod cpu;
+mod device;
 mod options;
+pub(crate) mod thread;
 mod weight_cache;
 
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use device::{Device, GpuInfo, gpus, open};
 pub use options::{CpuIsa, Options, Precision};
 pub use weight_cache::WeightCache;
 
@@ -24,6 +27,12 @@ pub trait Backend: Send + Sync {
 
     /// Whether runs can take this buffer as an input as it is. Otherwise the runtime copies it through the host.
     fn accepts(&self, buffer: &dyn Buffer) -> bool;
+
+    /// The caller's own device memory as an input or a result. Runs neither upload nor download it, `read` fetches
+    /// it, and dropping it frees nothing. A range that is not this device's memory, or is misaligned, is refused.
+    fn bind(&self, _address: u64, _bytes: usize) -> Result<Box<dyn Buffer>> {
+        bail!(Unsupported, "only a predictor on a GPU can use device pointers")
+    }
 }
 
 /// A compiled network: immutable, and shared by clones.
@@ -65,7 +74,7 @@ pub struct Run<'a> {
     pub spans: Option<&'a mut Vec<Span>>,
 }
 
-/// The runtime's side of a run in progress. Both calls come from the thread inside [`Executor::run`].
+/// The runtime's side of a run in progress. All calls come from the thread inside [`Executor::run`].
 pub trait Observer {
     /// Cheap, and asked between steps. Once it is true the executor returns `Cancelled` as soon as it safely can.
     fn is_cancelled(&self) -> bool;
@@ -73,6 +82,15 @@ pub trait Observer {
     /// The result with this index can now be read, while later steps still run. A run that succeeds need not name
     /// its last results: returning covers them.
     fn result_ready(&self, index: usize);
+
+    /// A CUDA stream of the caller's. The run starts after what is in it now, and what is put into it after
+    /// [`Self::launched`] starts after the run. It is valid until that call.
+    fn stream(&self) -> Option<usize> {
+        None
+    }
+
+    /// All the run's work is on the device, and ordered with [`Self::stream`].
+    fn launched(&self) {}
 }
 
 /// The memory of an input or a result: on a GPU, device memory with a pinned twin on the host.
@@ -85,6 +103,16 @@ pub trait Buffer: Any + Send + Sync {
 
     /// Copies the whole content out, fetching it from the device first if the run did not.
     fn read(&self, bytes: &mut [u8]) -> Result<()>;
+
+    /// The host side, for the caller to fill in place of a `write`. [`Self::filled`] follows.
+    fn host_mut(&mut self) -> Result<&mut [u8]> {
+        bail!(Unsupported, "this device's buffers cannot be filled in place")
+    }
+
+    /// Makes what is in [`Self::host_mut`] the content. It may start an upload, but waits for no run.
+    fn filled(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A stretch of a profiled run.

@@ -1,1 +1,37 @@
 //! Predictors, their queues and their completions: the safe Rust API.
+//!
+//! A [`Model`] is a parsed file. Its [`Builder`] compiles it for some shapes and a device into a [`Predictor`], which
+//! queues [`Run`]s. `docs/async.md` gives the rules that they follow.
+
+mod builder;
+mod engine;
+mod model;
+mod ports;
+mod predictor;
+mod process;
+mod profile;
+mod program;
+mod queue;
+mod record;
+mod run;
+mod settings;
+
+pub use builder::Builder;
+pub use model::Model;
+pub use predictor::Predictor;
+pub use process::wait_for_all;
+pub use profile::{Profiler, Row as ProfileRow};
+pub use record::RunTime;
+pub use run::Run;
+pub use settings::Device;
+
+pub(crate) use process::lock;
+pub(crate) use queue::Listener;
+
+pub use crate::backend::cpu::available_threads;
+pub use crate::backend::{CpuIsa, GpuInfo, Precision, Step, gpus};
+pub use crate::graph::{Element, Port, Tensor};
+pub use crate::import::{DeclaredInput, Summary};
+
+/// The library's version.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

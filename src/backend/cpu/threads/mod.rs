@@ -16,6 +16,7 @@ use board::Board;
 pub use board::Tasks;
 
 use crate::Result;
+use crate::backend::thread::spawn;
 
 /// The most threads that compute one run.
 pub const MAX_THREADS: usize = 256;
@@ -70,11 +71,8 @@ impl Pool {
     fn start_helpers(&'static self, count: usize) -> Result<()> {
         for (index, helper) in self.helpers[..count].iter().enumerate() {
             if !helper.started.load(Relaxed) && !helper.started.swap(true, Relaxed) {
-                let builder = thread::Builder::new().name(format!("mxpred-cpu-{index}")).stack_size(512 << 10);
-                if let Err(cause) = builder.spawn(move || self.serve(index)) {
-                    helper.started.store(false, Relaxed);
-                    bail!(OutOfMemory, "cannot start a compute thread: {cause}");
-                }
+                spawn(&format!("mxpred-cpu-{index}"), 512 << 10, move || self.serve(index))
+                    .inspect_err(|_| helper.started.store(false, Relaxed))?;
             }
         }
         Ok(())

@@ -1,0 +1,33 @@
+//! Opens a back end by its kind.
+
+use std::sync::Arc;
+
+use super::{Backend, Options};
+use crate::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Reference,
+    Cpu,
+    Cuda,
+}
+
+/// A CUDA GPU.
+#[derive(Clone, Debug)]
+pub struct GpuInfo {
+    /// The product's name.
+    pub name: String,
+    /// All of its memory.
+    pub memory_bytes: u64,
+    /// Major and minor.
+    pub compute_capability: (u32, u32),
+}
+
+pub fn open(device: Device, _options: &Options) -> Result<Arc<dyn Backend>> {
+    bail!(Unsupported, "the {device:?} back end is not built in")
+}
+
+/// The GPUs that the driver shows; none without a driver.
+pub fn gpus() -> Vec<GpuInfo> {
+    Vec::new()
+}

@@ -1,0 +1,97 @@
+//! The choices made at a predictor's creation.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::program::Origin;
+use super::settings::Settings;
+use super::{CpuIsa, Device, Precision, Predictor};
+use crate::import::{self, Request};
+use crate::{DType, Result, backend};
+
+/// The shapes and options of a predictor to be. An option that is set wins over its environment variable.
+#[must_use]
+#[derive(Clone)]
+pub struct Builder {
+    model: Arc<dyn import::Model>,
+    request: Request,
+    settings: Settings,
+}
+
+impl Builder {
+    pub(super) fn new(model: Arc<dyn import::Model>) -> Self {
+        Self { model, request: Request::default(), settings: Settings::default() }
+    }
+
+    /// Gives an input's shape. Those that the file fixes, or that follow from others, may be left out.
+    pub fn input(mut self, name: &str, shape: &[usize]) -> Self {
+        self.request.shapes.push((name.into(), shape.into()));
+        self
+    }
+
+    /// Gives an input's type, where it is neither float32 nor fixed by the file.
+    pub fn input_type(mut self, name: &str, dtype: DType) -> Self {
+        self.request.dtypes.push((name.into(), dtype));
+        self
+    }
+
+    /// Adds a layer to use as an output, in place of the model's own outputs.
+    pub fn output(mut self, layer: &str) -> Self {
+        self.request.outputs.push(layer.into());
+        self
+    }
+
+    /// Where to compute; the CPU by default.
+    pub fn device(mut self, device: Device) -> Self {
+        self.settings.device = device;
+        self
+    }
+
+    /// How many threads compute one run on the CPU (`MXPRED_NUM_THREADS`).
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = Some(threads);
+        self
+    }
+
+    /// The narrowest arithmetic to permit (`MXPRED_PRECISION`).
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.settings.precision = Some(precision);
+        self
+    }
+
+    /// The highest family of CPU kernels to use (`MXPRED_CPU_ISA`).
+    pub fn cpu_isa(mut self, isa: CpuIsa) -> Self {
+        self.settings.cpu_isa = Some(isa);
+        self
+    }
+
+    /// Where compiled kernels and tuning results are kept (`MXPRED_CACHE_DIR`).
+    pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.cache_dir = Some(folder.into());
+        self
+    }
+
+    /// How many runs may be queued at once; 4 by default.
+    pub fn queue_depth(mut self, places: usize) -> Self {
+        self.settings.queue_depth = Some(places);
+        self
+    }
+
+    /// Leaves this output on the GPU until it is read, as suits one that only feeds another predictor.
+    pub fn lazy_output(mut self, index: usize) -> Self {
+        self.settings.lazy_outputs.push(index);
+        self
+    }
+
+    /// Compiles the model.
+    pub fn build(self) -> Result<Predictor> {
+        let Self { model, request, settings } = self;
+        let (device, queue_depth) = (settings.device, settings.queue_depth()?);
+        let options = settings.backend_options(|name| std::env::var_os(name))?;
+        let backend = backend::open(device.kind(), &options)?;
+        let origin = Origin { model, backend, device, threads: options.threads, queue_depth };
+        let predictor = Predictor::compile(origin, request)?;
+        options.lazy_outputs.iter().try_for_each(|&index| predictor.output_port(index).map(drop))?;
+        Ok(predictor)
+    }
+}

@@ -1,0 +1,134 @@
+//! A queue's lock, and sleeping and waking under it. Threads are woken only once the lock is free for them.
+
+use std::mem;
+use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Instant;
+
+use super::state::{Role, State};
+use super::sync::{self, Condvar, MutexGuard};
+use super::{Queue, spin};
+
+/// Tells the threads of one role that the state has changed.
+#[derive(Default)]
+pub(super) struct Bell {
+    /// For those that spin. It is only a hint: they look at the state under the lock.
+    rings: AtomicU32,
+    sleepers: Condvar,
+}
+
+pub(super) type Bells = [Bell; 3];
+
+pub(super) struct Locked<'a> {
+    queue: &'a Queue,
+    /// Absent only inside this file's methods.
+    guard: Option<MutexGuard<'a, State>>,
+}
+
+impl Queue {
+    fn guard(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn lock(&self) -> Locked<'_> {
+        Locked { queue: self, guard: Some(self.guard()) }
+    }
+}
+
+impl Locked<'_> {
+    /// Rings the bells that are due, and returns those that have sleepers to wake.
+    fn ring_bells(&mut self) -> [bool; 3] {
+        Role::ALL.map(|role| {
+            let rung = mem::take(&mut self.rung[role as usize]);
+            if rung {
+                self.queue.bells[role as usize].rings.fetch_add(1, Ordering::Relaxed);
+            }
+            rung && mem::take(&mut self.asleep[role as usize])
+        })
+    }
+
+    fn notify(&self, roles: [bool; 3]) {
+        self.queue.bells.iter().zip(roles).filter(|&(_, due)| due).for_each(|(bell, _)| bell.sleepers.notify_all());
+    }
+
+    fn release(&mut self) {
+        loop {
+            let (roles, waker) = (self.ring_bells(), self.take_due_waker());
+            self.guard = None;
+            self.notify(roles);
+            let Some(waker) = waker else { return };
+            waker.wake();
+            self.guard = Some(self.queue.guard());
+        }
+    }
+
+    pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.release();
+        let result = work();
+        self.guard = Some(self.queue.guard());
+        result
+    }
+
+    /// Waits briefly for the role's bell without sleeping, and tells whether it rang. The state may have changed
+    /// either way.
+    pub fn spin(&mut self, role: Role, deadline: Option<Instant>) -> bool {
+        let rings = &self.queue.bells[role as usize].rings;
+        let (seen, device) = (rings.load(Ordering::Relaxed), self.queue.network.origin.device);
+        let Some(permit) = spin::Permit::request(role, device) else { return false };
+        self.unlocked(|| permit.spin(deadline, || rings.load(Ordering::Relaxed) != seen))
+    }
+
+    /// Sleeps until the role's bell rings or the deadline passes, or for no reason.
+    pub fn sleep(&mut self, role: Role, deadline: Option<Instant>) {
+        // Whoever is due is woken first. That opens the lock, so the caller has to look at the state again.
+        if self.owes_a_wake() {
+            return self.unlocked(|| ());
+        }
+        self.ring_bells();
+        self.asleep[role as usize] = true;
+        let guard = self.guard.take().expect("the lock is held");
+        self.guard = Some(sync::wait(&self.queue.bells[role as usize].sleepers, guard, deadline));
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        if self.guard.is_some() {
+            self.release();
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        self.guard.as_ref().expect("the lock is held")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        self.guard.as_mut().expect("the lock is held")
+    }
+}
+
+/// A queue held still across a fork.
+#[cfg(all(unix, not(loom)))]
+pub(in crate::runtime) struct Frozen<'a>(MutexGuard<'a, State>);
+
+#[cfg(all(unix, not(loom)))]
+impl Queue {
+    pub(in crate::runtime) fn freeze(&self) -> Frozen<'_> {
+        Frozen(self.guard())
+    }
+}
+
+#[cfg(all(unix, not(loom)))]
+impl Frozen<'_> {
+    pub fn restart_in_child(mut self) {
+        self.0.restart_in_child();
+        spin::forget_other_threads();
+    }
+}

@@ -1,0 +1,251 @@
+//! A handle's queue: who computes its runs, who hears of them, and who waits for whom.
+//!
+//! One mutex guards all of it, is never held during a copy, a computation or a callback, and never together with
+//! another queue's. Three kinds of thread meet here: callers; the *driver*, which computes runs; and the *notifier*,
+//! which calls callbacks. A caller that can only wait for a run's end computes the run itself if it comes first.
+
+mod context;
+mod descriptor;
+mod locked;
+mod pool;
+mod spin;
+mod state;
+mod sync;
+mod workers;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Wake, Waker};
+use std::time::Instant;
+
+#[cfg(all(unix, not(loom)))]
+pub(super) use locked::Frozen;
+pub(super) use state::Callback;
+pub(crate) use state::Listener;
+
+use super::engine::Engine;
+use super::process;
+use super::program::{Network, Setup};
+use super::record::{Goal, Record, Source};
+use crate::backend::Buffer;
+use crate::{Error, Result};
+use context::Context;
+use locked::{Bells, Locked};
+use state::{Role, State};
+
+pub(super) struct Queue {
+    pub network: Arc<Network>,
+    /// Unique in the process.
+    id: u64,
+    state: sync::Mutex<State>,
+    bells: Bells,
+}
+
+fn freed() -> Error {
+    error!(InvalidHandle, "the predictor's handle was freed")
+}
+
+impl Queue {
+    /// Gets the memory for a first run now, so that a lack of it shows at creation.
+    pub fn new(network: Arc<Network>, setup: Setup) -> Result<Arc<Self>> {
+        static IDS: AtomicU64 = AtomicU64::new(1);
+        let mut engine = Box::<Engine>::default();
+        engine.load(&network, &setup.program)?;
+        let state = sync::Mutex::new(State::new(&network, setup, engine, Record::allocate(&network)?));
+        let id = IDS.fetch_add(1, Ordering::Relaxed);
+        let queue = Arc::new(Self { network, id, state, bells: Bells::default() });
+        process::register(&queue);
+        Ok(queue)
+    }
+
+    fn lock_open(&self) -> Result<Locked<'_>> {
+        let state = self.lock();
+        if state.closed { Err(freed()) } else { Ok(state) }
+    }
+
+    /// Locks for a call that only reads, which the callbacks of a freed handle may still do, and finds the current run.
+    fn lock_current(&self) -> Result<(Locked<'_>, Option<Arc<Record>>)> {
+        let in_own_callback = Context::current() == Context::Callback(self.id);
+        let state = if in_own_callback { self.lock() } else { self.lock_open()? };
+        let record = if in_own_callback { state.calling_back.clone() } else { state.newest.clone() };
+        Ok((state, record))
+    }
+
+    pub fn current(&self) -> Result<Option<Arc<Record>>> {
+        Ok(self.lock_current()?.1)
+    }
+
+    pub fn setup(&self) -> Arc<Setup> {
+        self.lock().setup.clone()
+    }
+
+    pub fn change_setup(&self, change: impl FnOnce(&mut Setup)) -> Result<()> {
+        let mut state = self.lock_open()?;
+        let old = state.setup.clone();
+        change(Arc::make_mut(&mut state.setup));
+        // The old one may own a plan or a closure of the caller's, which must not be dropped under the lock.
+        drop(state);
+        drop(old);
+        Ok(())
+    }
+
+    pub fn input(&self, index: usize) -> Source {
+        self.lock().inputs[index].clone()
+    }
+
+    pub fn set_input(&self, index: usize, source: Source) -> Result<()> {
+        let old = std::mem::replace(&mut self.lock_open()?.inputs[index], source);
+        drop(old);
+        Ok(())
+    }
+
+    /// A buffer for this input that nothing else refers to, for [`Self::commit_input`].
+    pub fn spare_input(&self, index: usize) -> Result<Arc<dyn Buffer>> {
+        let spare = self.lock_open()?.input_buffers[index].take_unused();
+        spare.map_or_else(|| self.network.allocate(self.network.inputs[index].byte_len()), Ok)
+    }
+
+    pub fn commit_input(&self, index: usize, buffer: Arc<dyn Buffer>) -> Result<()> {
+        let mut state = self.lock_open()?;
+        state.input_buffers[index].keep(buffer.clone());
+        let old = std::mem::replace(&mut state.inputs[index], Source::Buffer(buffer));
+        drop(state);
+        drop(old);
+        Ok(())
+    }
+
+    /// Hands the current run to `reader`, which is woken when it finishes.
+    pub fn share_current(&self, reader: &Arc<Self>) -> Result<Option<Arc<Record>>> {
+        let (mut state, record) = self.lock_current()?;
+        if let Some(record) = record.as_ref().filter(|_| reader.id != self.id) {
+            state.taken_through = state.taken_through.max(record.number);
+            state.wake_when_finished(record, &Waker::from(reader.clone()));
+        }
+        Ok(record)
+    }
+
+    /// Queues a run. With no place free it waits for one only if `patient` and outside callbacks.
+    pub fn submit(self: &Arc<Self>, patient: bool, callback: Option<Callback>) -> Result<Arc<Record>> {
+        let depth = self.network.origin.queue_depth;
+        let mut state = self.lock();
+        loop {
+            if state.closed {
+                return Err(freed());
+            }
+            if state.places_taken() >= depth {
+                let may_wait = patient && Context::current() == Context::Caller;
+                ensure!(may_wait, QueueFull, "queue full: all {depth} places of the handle are taken");
+                state.hurry();
+                state.sleep(Role::Caller, None);
+                continue;
+            }
+            self.start_workers(&mut state, callback.is_some())?;
+            match state.take_record() {
+                Some(record) => return Ok(state.enqueue(record, callback)),
+                None => {
+                    let record = state.unlocked(|| Record::allocate(&self.network))?;
+                    state.records.keep(record);
+                }
+            }
+        }
+    }
+
+    /// Whether the current run has reached the goal. Asking for the end also clears the descriptor.
+    pub fn poll_current(&self, goal: Goal) -> Result<bool> {
+        let (mut state, record) = self.lock_current()?;
+        if goal == Goal::End {
+            state.news.clear();
+        }
+        state.hurry();
+        Ok(record.is_none_or(|record| record.has_reached(goal)))
+    }
+
+    /// Whether the run has finished; if not, `waker` is woken when it has.
+    pub fn poll(&self, record: &Record, waker: &Waker) -> bool {
+        self.lock().wake_when_finished(record, waker);
+        record.is_finished()
+    }
+
+    /// Whether the run reached the goal before the deadline.
+    pub fn wait(&self, record: &Record, goal: Goal, deadline: Option<Instant>) -> Result<bool> {
+        if record.has_reached(goal) {
+            return Ok(true);
+        }
+        let context = Context::current();
+        ensure!(context != Context::Monitor(self.id), InvalidArgument, "a monitor cannot wait for its own predictor");
+        let waits_for_end = goal == Goal::End || Some(goal) == self.network.final_output.map(Goal::Output);
+        let may_compute = waits_for_end && deadline.is_none() && context == Context::Caller;
+
+        let mut state = self.lock();
+        if may_compute {
+            state.note_willing_caller();
+        }
+        let mut may_spin = true;
+        let reached = loop {
+            if state.closed {
+                break Err(freed());
+            }
+            if record.has_reached(goal) {
+                break Ok(true);
+            }
+            // Freeing the handle must wake this thread, yet does not stop a run that another handle took.
+            if may_compute && !state.next_is_taken() && self.compute_next(&mut state) {
+                continue;
+            }
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                break Ok(false);
+            }
+            state.hurry();
+            may_spin = may_spin && state.spin(Role::Caller, deadline);
+            if !may_spin && !state.closed && !record.has_reached(goal) {
+                state.sleep(Role::Caller, deadline);
+            }
+        };
+        state.hurry();
+        reached
+    }
+
+    /// Waits for the newest run, whatever becomes of it.
+    pub fn drain(&self, deadline: Option<Instant>) {
+        let newest = self.lock().newest.clone();
+        if let Some(record) = newest {
+            let _ = self.wait(&record, Goal::End, deadline);
+        }
+    }
+
+    #[cfg(unix)]
+    pub fn descriptor(&self) -> Result<std::os::fd::RawFd> {
+        let mut state = self.lock_open()?;
+        state.hurry();
+        state.news.descriptor()
+    }
+
+    pub fn cancel(&self) -> Result<()> {
+        self.lock_open()?.cancel_all();
+        Ok(())
+    }
+
+    /// Frees the handle. Outside callbacks it returns once no code of the caller's can be called any more.
+    pub fn close(&self) {
+        let Ok(mut state) = self.lock_open() else { return };
+        state.close();
+        if Context::current() != Context::Caller {
+            return;
+        }
+        while !state.has_wound_down() {
+            state.sleep(Role::Caller, None);
+        }
+        // Runs that another handle took keep the driver going without us.
+        let driver = state.driver.take().filter(|_| state.is_empty());
+        let notifier = state.notifier.take();
+        drop(state);
+        driver.into_iter().chain(notifier).for_each(|thread| drop(thread.join()));
+    }
+}
+
+/// A queue is woken when a run that it reads from has finished.
+impl Wake for Queue {
+    fn wake(self: Arc<Self>) {
+        self.lock().hurry();
+    }
+}

@@ -1,0 +1,173 @@
+//! Merges creation options, environment variables and defaults.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::Result;
+use crate::backend::{self, CpuIsa, Precision};
+use crate::graph::limits;
+
+const DEFAULT_QUEUE_DEPTH: usize = 4;
+
+const PRECISIONS: [(&str, Precision); 4] =
+    [("f32", Precision::F32), ("tf32", Precision::Tf32), ("f16", Precision::F16), ("bf16", Precision::Bf16)];
+const CPU_ISAS: [(&str, CpuIsa); 4] =
+    [("scalar", CpuIsa::Scalar), ("avx2", CpuIsa::Avx2), ("avx512", CpuIsa::Avx512), ("neon", CpuIsa::Neon)];
+
+/// Where a predictor computes.
+#[non_exhaustive]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    /// The tuned CPU kernels.
+    #[default]
+    Cpu,
+    /// The CUDA GPU with this index in [`gpus`](super::gpus).
+    Cuda(usize),
+    /// Slow and plain code on the CPU, to check the others against.
+    Reference,
+}
+
+impl Device {
+    pub(super) fn kind(self) -> backend::Device {
+        match self {
+            Self::Cpu => backend::Device::Cpu,
+            Self::Cuda(_) => backend::Device::Cuda,
+            Self::Reference => backend::Device::Reference,
+        }
+    }
+
+    pub(super) fn is_gpu(self) -> bool {
+        matches!(self, Self::Cuda(_))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "gpu {index}"),
+            Self::Reference => f.write_str("reference"),
+        }
+    }
+}
+
+/// The options as the caller left them.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Settings {
+    pub device: Device,
+    pub threads: Option<usize>,
+    pub precision: Option<Precision>,
+    pub cpu_isa: Option<CpuIsa>,
+    pub cache_dir: Option<PathBuf>,
+    pub queue_depth: Option<usize>,
+    pub lazy_outputs: Vec<usize>,
+}
+
+impl Settings {
+    pub fn queue_depth(&self) -> Result<usize> {
+        within("the queue depth", self.queue_depth.unwrap_or(DEFAULT_QUEUE_DEPTH), limits::QUEUE_DEPTH)
+    }
+
+    /// Fills the gaps from `environment`, where an empty variable counts as unset.
+    pub fn backend_options(self, environment: impl Fn(&str) -> Option<OsString>) -> Result<backend::Options> {
+        let path = |name: &str| environment(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let text = |name: &str| Some(path(name)?.to_string_lossy().trim().to_owned());
+        let precision = choose(self.precision, "MXPRED_PRECISION", text, &PRECISIONS)?;
+        Ok(backend::Options {
+            device_id: if let Device::Cuda(index) = self.device { index } else { 0 },
+            threads: threads(self.threads, text)?,
+            precision: precision.unwrap_or(if self.device.is_gpu() { Precision::Tf32 } else { Precision::F32 }),
+            cpu_isa: choose(self.cpu_isa, "MXPRED_CPU_ISA", text, &CPU_ISAS)?,
+            cache_dir: self.cache_dir.or_else(|| path("MXPRED_CACHE_DIR")).or_else(|| user_cache(path)),
+            lazy_outputs: self.lazy_outputs,
+        })
+    }
+}
+
+fn within(what: &str, count: usize, most: usize) -> Result<usize> {
+    ensure!((1..=most).contains(&count), InvalidArgument, "{what} must be from 1 to {most}, not {count}");
+    Ok(count)
+}
+
+fn threads(option: Option<usize>, text: impl Fn(&str) -> Option<String>) -> Result<usize> {
+    if let Some(count) = option {
+        return within("the number of threads", count, limits::THREADS);
+    }
+    if let Some(value) = text("MXPRED_NUM_THREADS") {
+        let count = value.parse().map_err(|_| error!(InvalidArgument, "MXPRED_NUM_THREADS is {value:?}, not a number"));
+        return within("MXPRED_NUM_THREADS", count?, limits::THREADS);
+    }
+    // This one is set for other libraries too, so a value that makes no sense to us is not ours to refuse.
+    let open_mp = text("OMP_NUM_THREADS").and_then(|list| list.split(',').next()?.trim().parse().ok());
+    Ok(open_mp.filter(|&count| count > 0).unwrap_or_else(backend::cpu::available_threads).min(limits::THREADS))
+}
+
+fn choose<T: Copy>(
+    option: Option<T>,
+    variable: &str,
+    text: impl Fn(&str) -> Option<String>,
+    choices: &[(&str, T)],
+) -> Result<Option<T>> {
+    let (None, Some(value)) = (option, text(variable)) else { return Ok(option) };
+    let Some(&(_, choice)) = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&value)) else {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        bail!(InvalidArgument, "{variable} is {value:?}, not one of {}", names.join(", "));
+    };
+    Ok(Some(choice))
+}
+
+fn user_cache(path: impl Fn(&str) -> Option<PathBuf>) -> Option<PathBuf> {
+    let folder = if cfg!(windows) {
+        path("LOCALAPPDATA")?
+    } else if cfg!(target_vendor = "apple") {
+        path("HOME")?.join("Library/Caches")
+    } else {
+        path("XDG_CACHE_HOME").filter(|folder| folder.is_absolute()).or_else(|| Some(path("HOME")?.join(".cache")))?
+    };
+    Some(folder.join("mxpred"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(settings: Settings, variables: &[(&str, &str)]) -> Result<backend::Options> {
+        settings.backend_options(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into()))
+    }
+
+    #[test]
+    fn options_win_over_variables_even_bad_ones() {
+        let settings = Settings {
+            threads: Some(3),
+            precision: Some(Precision::F16),
+            cache_dir: Some("mine".into()),
+            ..Settings::default()
+        };
+        let variables = [("MXPRED_NUM_THREADS", "x"), ("MXPRED_PRECISION", "x"), ("MXPRED_CACHE_DIR", "theirs")];
+        let options = resolve(settings, &variables).unwrap();
+        assert_eq!((options.threads, options.precision, options.cache_dir), (3, Precision::F16, Some("mine".into())));
+    }
+
+    #[test]
+    fn threads_come_from_our_variable_then_from_open_mp() {
+        let threads = |variables| resolve(Settings::default(), variables).unwrap().threads;
+        assert_eq!(threads(&[("MXPRED_NUM_THREADS", " 5 "), ("OMP_NUM_THREADS", "7")]), 5);
+        assert_eq!(threads(&[("MXPRED_NUM_THREADS", ""), ("OMP_NUM_THREADS", "7,2")]), 7);
+        assert_eq!(threads(&[("OMP_NUM_THREADS", "many")]), backend::cpu::available_threads());
+    }
+
+    #[test]
+    fn precision_defaults_by_device() {
+        let precision = |device| resolve(Settings { device, ..Settings::default() }, &[]).unwrap().precision;
+        assert_eq!((precision(Device::Cpu), precision(Device::Cuda(1))), (Precision::F32, Precision::Tf32));
+    }
+
+    #[test]
+    fn bad_variables_are_named() {
+        for variable in [("MXPRED_NUM_THREADS", "0"), ("MXPRED_PRECISION", "int4"), ("MXPRED_CPU_ISA", "sse")] {
+            let message = resolve(Settings::default(), &[variable]).unwrap_err().to_string();
+            assert!(message.contains(variable.0) && message.contains(variable.1), "{message}");
+        }
+    }
+}
