@@ -60,6 +60,17 @@ impl DType {
         matches!(self, Self::F32 | Self::F64 | Self::F16)
     }
 
+    /// The least and the greatest value. They are infinite for floats and for int64, to which infinity converts.
+    pub fn range(self) -> (f64, f64) {
+        match self {
+            Self::Bool => (0.0, 1.0),
+            Self::U8 => (0.0, 255.0),
+            Self::I8 => (-128.0, 127.0),
+            Self::I32 => (i32::MIN.into(), i32::MAX.into()),
+            _ => (f64::NEG_INFINITY, f64::INFINITY),
+        }
+    }
+
     /// The type that arithmetic on this one is done in: float16 is only ever a storage format.
     pub fn widened(self) -> Self {
         if self == Self::F16 { Self::F32 } else { self }

@@ -96,6 +96,22 @@ impl Layout {
         })
     }
 
+    /// The axes from the one with the longest stride to the one with the shortest. Broadcast axes and those of size 1
+    /// stay behind the axis before them.
+    pub fn memory_order(&self) -> Vec<usize> {
+        let mut reach = usize::MAX;
+        let mut keyed: Vec<_> = (self.axes().enumerate())
+            .map(|(axis, (size, stride))| {
+                if size > 1 && stride != 0 {
+                    reach = stride.unsigned_abs();
+                }
+                (std::cmp::Reverse(reach), axis)
+            })
+            .collect();
+        keyed.sort_unstable();
+        keyed.into_iter().map(|(_, axis)| axis).collect()
+    }
+
     /// Axis `i` of the result is axis `order[i]` of this layout.
     #[must_use]
     pub fn permuted(&self, order: &[usize]) -> Self {

@@ -5,7 +5,9 @@
 
 #![forbid(unsafe_code)]
 
+mod builder;
 mod dtype;
+pub mod eval;
 mod expr;
 mod layout;
 pub mod limits;
@@ -14,6 +16,7 @@ mod network;
 mod op;
 mod tensor;
 
+pub use builder::{Builder, Cell, Operand, PadMode, Recurrent, Taps, Transform, Value, broadcast_shapes};
 pub use dtype::{DType, Element, Scalar};
 pub use expr::{Activation, BinaryOp, Expr, Instr, Reg, UnaryOp};
 pub use layout::{Layout, coalesce, element_count};

@@ -3,7 +3,9 @@
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use super::eval::Evaluator;
 use super::{DType, Instr, Layout, Map, Op, Tensor};
+use crate::Result;
 
 /// A position in [`Graph::nodes`].
 pub type NodeId = usize;
@@ -135,6 +137,16 @@ impl Graph {
         }
         self.results().for_each(|id| counts[id] += 1);
         counts
+    }
+
+    /// Makes a computed node a constant, if all of its inputs are.
+    pub fn fold(&mut self, id: NodeId, evaluate: Evaluator) -> Result<()> {
+        let buffers: Option<Vec<Tensor>> = self[id].inputs.iter().map(|v| self[v.node].constant().cloned()).collect();
+        if let Some(buffers) = buffers.filter(|_| self[id].is_computed()) {
+            self[id].op = Op::Constant(evaluate(&self[id], &buffers)?);
+            self[id].inputs.clear();
+        }
+        Ok(())
     }
 
     /// Whether the view is all of its node's buffer, in order.

@@ -4,6 +4,7 @@
 //! inputs have any strides. Only [`Op::Map`] meets empty tensors, and then as an empty output of the graph.
 
 use super::{Activation, Expr, Tensor};
+use crate::Result;
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -85,6 +86,7 @@ impl Op {
 }
 
 /// An expression over a loop nest. Every input has the nest's shape: the node's own, then the reduced axes.
+/// What is reduced is float32, float64 or int64, and booleans meet no arithmetic but `Max`, `Min` and comparisons.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Map {
     pub expr: Expr,
@@ -128,9 +130,38 @@ impl Window {
     /// The window that picks each element once.
     pub const POINT: Self = Self { size: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
 
+    /// Checks that nothing is 0 that must not be, or so large that positions would overflow.
+    pub fn validate(&self) -> Result<()> {
+        let Self { size, stride, dilation, pad_before, pad_after } = *self;
+        let extent = [size.saturating_mul(dilation), stride, pad_before, pad_after];
+        ensure!(
+            size > 0 && stride > 0 && dilation > 0 && extent.iter().all(|&n| n < 1 << 28),
+            InvalidModel,
+            "invalid window: size {size}, stride {stride}, dilation {dilation}, padding {pad_before} and {pad_after}"
+        );
+        Ok(())
+    }
+
+    /// The number of windows that fit an axis of `len` elements with its padding.
+    pub fn count(&self, len: usize) -> Result<usize> {
+        self.validate()?;
+        let (span, padded) = (self.span(), len + self.pad_before + self.pad_after);
+        ensure!(span <= padded, InvalidModel, "a window of {span} does not fit a padded size of {padded}");
+        Ok((padded - span) / self.stride + 1)
+    }
+
     /// The distance from the first tap to the last, both included.
     pub fn span(&self) -> usize {
         (self.size - 1) * self.dilation + 1
+    }
+
+    /// How many taps of window number `output` fall inside an axis of `len` elements, with or without its padding.
+    pub fn counted_taps(&self, output: usize, len: usize, count_padding: bool) -> usize {
+        let (start, end) = (self.pad_before, self.pad_before + len);
+        let (start, end) = if count_padding { (0, end + self.pad_after) } else { (start, end) };
+        let taps_before =
+            |limit: usize| limit.saturating_sub(output * self.stride).div_ceil(self.dilation).min(self.size);
+        taps_before(end) - taps_before(start)
     }
 
     /// Where `tap` of window number `output` falls; padding is negative or past the input's end.

@@ -1,0 +1,160 @@
+//! Convolutions of any number of axes, lowered to the 2-d primitive. Shapes are `[batch, channels, spatial..]`.
+
+use super::{PadMode, Value};
+use crate::Result;
+use crate::graph::{Conv, DType, Epilogue, Op, Window, element_count};
+
+impl Value {
+    /// The sizes of the spatial axes, one for each window.
+    pub(super) fn spatial_sizes(&self, windows: &[Window]) -> Result<&[usize]> {
+        let count = windows.len();
+        ensure!(count > 0 && self.rank() == count + 2, InvalidModel, "a {count}-d window does not fit {self:?}");
+        windows.iter().try_for_each(Window::validate)?;
+        Ok(&self.shape()[2..])
+    }
+
+    /// The number of windows that fit along each spatial axis.
+    pub fn window_counts(&self, windows: &[Window]) -> Result<Vec<usize>> {
+        self.spatial_sizes(windows)?.iter().zip(windows).map(|(&size, window)| window.count(size)).collect()
+    }
+
+    /// Every window's taps, as `[batch, channels, taps.., windows..]`.
+    pub fn unfold(&self, windows: &[Window], padding: PadMode) -> Result<Value> {
+        let counts = self.window_counts(windows)?;
+        let mut widths = vec![(0, 0); 2];
+        widths.extend(windows.iter().map(|window| (window.pad_before as i64, window.pad_after as i64)));
+        let padded = self.pad(&widths, padding)?;
+        let mut layout = padded.layout().clone();
+        for (axis, (window, count)) in (2..).zip(windows.iter().zip(counts)) {
+            let stride = layout.strides[axis];
+            layout.shape[axis] = window.size;
+            layout.strides[axis] = if window.size > 1 { stride * window.dilation as isize } else { 0 };
+            layout.shape.push(count);
+            layout.strides.push(if count > 1 { stride * window.stride as isize } else { 0 });
+        }
+        element_count(&layout.shape)?;
+        Ok(padded.viewed(layout))
+    }
+
+    /// Convolves with weights `[filters, channels / groups, kernel..]`.
+    pub fn conv(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {
+        self.expect_dtype_of(weights)?;
+        let counts = self.window_counts(windows)?;
+        let (batch, channels, filters) = (self.shape()[0], self.shape()[1], weights.size(0)?);
+        let divisible = groups > 0 && channels.is_multiple_of(groups) && filters.is_multiple_of(groups);
+        ensure!(divisible, InvalidModel, "{channels} channels and {filters} filters do not form {groups} groups");
+        let expected = with_kernel([filters, channels / groups], windows);
+        ensure!(weights.shape() == expected, InvalidModel, "weights are {:?}, expected {expected:?}", weights.shape());
+        let shape = [&[batch, filters], &counts[..]].concat();
+        if self.is_empty() || shape.contains(&0) {
+            return self.builder.full(self.dtype, &shape, 0);
+        }
+        let result = match *windows {
+            _ if !(self.is_f32() && weights.is_constant()) => self.conv_by_matmul(weights, windows, groups)?,
+            [width] => self.unsqueeze(2)?.conv(&weights.unsqueeze(2)?, &[Window::POINT, width], groups)?,
+            [height, width] => {
+                let op = Op::Conv(Conv { window: [height, width], groups, epilogue: Epilogue::default() });
+                let (images, weights) = (self.move_axis(1, 3)?.dense()?, weights.widened()?.move_axis(1, 3)?);
+                let stored = [batch, counts[0], counts[1], filters];
+                self.builder.compute(op, &[&images, &weights], self.dtype, &stored)?.move_axis(3, 1)?
+            }
+            [depth, ref rest @ ..] if rest.iter().all(|&window| window == Window::POINT) => {
+                let flat = |value: &Value| value.merge_axes(3..value.rank());
+                flat(self)?.conv(&flat(weights)?, &[depth, Window::POINT], groups)?
+            }
+            _ => self.conv_by_frames(weights, windows, groups)?,
+        };
+        result.reshape(&shape)
+    }
+
+    fn conv_by_matmul(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {
+        let (batch, filters) = (self.shape()[0], weights.shape()[0]);
+        let depth = weights.len() / filters;
+        let columns = self.unfold(windows, PadMode::ZEROS)?;
+        let columns = columns.reshape(&[batch, groups, depth, columns.len() / (batch * groups * depth)])?;
+        weights.reshape(&[groups, filters / groups, depth])?.matmul(&columns)
+    }
+
+    /// Drops the first spatial axis: its windows join the batch, and its taps the channels.
+    fn conv_by_frames(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {
+        let (batch, channels, rest) = (self.shape()[0], self.shape()[1], &self.shape()[3..]);
+        let frames = self.merge_axes(3..self.rank())?.unfold(&[windows[0], Window::POINT], PadMode::ZEROS)?;
+        let [_, _, taps, _, count, pixels] = frames.dims()?;
+        let frames = frames.reshape(&[batch, groups, channels / groups, taps, count, pixels])?;
+        let frames = frames.permute(&[0, 4, 5, 1, 3, 2])?.dense()?;
+        let frames = frames.reshape(&[&[batch * count], rest, &[channels * taps]].concat())?;
+        let weights = weights.swap_axes(1, 2)?.merge_axes(1..3)?;
+        let result = frames.move_axis(frames.rank() - 1, 1)?.conv(&weights, &windows[1..], groups)?;
+        result.reshape_axes(0..1, &[batch, count])?.swap_axes(1, 2)
+    }
+
+    /// The transpose of a convolution, with weights `[channels, filters / groups, kernel..]`: along each axis, input
+    /// `i` and tap `t` add to output `i * stride + t * dilation - pad_before`, of `sizes` outputs.
+    ///
+    /// It runs as one convolution with a filter for each phase of the stride, whose results are then interleaved.
+    pub fn conv_transpose(&self, weights: &Value, windows: &[Window], groups: usize, sizes: &[usize]) -> Result<Value> {
+        let inputs = self.spatial_sizes(windows)?;
+        let (channels, per_group, rank) = (self.shape()[1], weights.size(1)?, windows.len());
+        ensure!(groups > 0 && channels.is_multiple_of(groups), InvalidModel, "{self:?} does not form {groups} groups");
+        let expected = with_kernel([channels, per_group], windows);
+        ensure!(weights.shape() == expected, InvalidModel, "weights are {:?}, expected {expected:?}", weights.shape());
+        ensure!(sizes.len() == rank, InvalidModel, "output sizes {sizes:?} do not fit a {rank}-d window");
+        let shape = [&[self.shape()[0], per_group.saturating_mul(groups)], sizes].concat();
+        if self.is_empty() || element_count(&shape)? == 0 {
+            return self.builder.full(self.dtype, &shape, 0);
+        }
+        let (mut kernel, mut phased, mut starts) = (weights.clone(), Vec::new(), Vec::new());
+        for axis in (0..rank).rev() {
+            let (split, window, start) = split_phases(&kernel, axis + 2, windows[axis], inputs[axis], sizes[axis])?;
+            kernel = split;
+            phased.insert(0, window);
+            starts.insert(0, start);
+        }
+        // [groups, channels, filters, (taps, phases)..] becomes [groups, phases.., filters, channels, taps..].
+        let (taps, phases) = ((0..rank).map(|axis| 3 + 2 * axis), (0..rank).map(|axis| 4 + 2 * axis));
+        let order: Vec<usize> = [0].into_iter().chain(phases).chain([2, 1]).chain(taps).collect();
+        let kernel = kernel.reshape_axes(0..1, &[groups, channels / groups])?.permute(&order)?;
+        let filters = &kernel.shape()[..rank + 2];
+        let result = self.conv(&kernel.merge_axes(0..rank + 2)?, &phased, groups)?.reshape_axes(1..2, filters)?;
+        // [batch, groups, phases.., filters, windows..] becomes [batch, groups, filters, (windows, phases)..].
+        let pairs = (0..rank).flat_map(|axis| [rank + 3 + axis, 2 + axis]);
+        let result = result.permute(&[0, 1, rank + 2].into_iter().chain(pairs).collect::<Vec<_>>())?;
+        let merged = result.shape()[1..].chunks(2).map(|pair| pair[0] * pair[1]);
+        let result = result.reshape_axes(1..result.rank(), &merged.collect::<Vec<_>>())?;
+        (0..rank).try_fold(result, |result, axis| result.slice_by(axis + 2, starts[axis], sizes[axis], 1))
+    }
+}
+
+fn with_kernel(leading: [usize; 2], windows: &[Window]) -> Vec<usize> {
+    leading.into_iter().chain(windows.iter().map(|window| window.size)).collect()
+}
+
+/// For one axis of a transposed convolution: the kernel with that axis split into taps and phases, the window of the
+/// plain convolution, and where the wanted outputs start among its interleaved results.
+fn split_phases(
+    kernel: &Value,
+    axis: usize,
+    window: Window,
+    inputs: usize,
+    outputs: usize,
+) -> Result<(Value, Window, usize)> {
+    let Window { size, stride, dilation, pad_before: crop, .. } = window;
+    let reach = window.span().div_ceil(stride);
+    let (kernel, taps, spacing) = if stride == 1 {
+        (kernel.flip(axis)?.unsqueeze(axis + 1)?, size, dilation)
+    } else {
+        let mut widths = vec![(0, 0); kernel.rank()];
+        widths[axis].1 = 1;
+        // Positions between dilated taps or past the last one read the zero that is appended here.
+        let sources = kernel.builder.tabulate(DType::I64, &[reach, stride], |index| {
+            let position = (reach - 1 - index / stride) * stride + index % stride;
+            (if position.is_multiple_of(dilation) { position / dilation } else { size }) as i64
+        })?;
+        let has_gaps = dilation > 1 || !size.is_multiple_of(stride);
+        let padded = if has_gaps { kernel.pad(&widths, PadMode::ZEROS)? } else { kernel.clone() };
+        (padded.take(axis, &sources)?, reach, 1)
+    };
+    let first = (crop / stride).min(reach - 1);
+    let (pad_before, pad_after) = (reach - 1 - first, (crop + outputs).div_ceil(stride).saturating_sub(inputs));
+    Ok((kernel, Window { size: taps, stride: 1, dilation: spacing, pad_before, pad_after }, crop - first * stride))
+}

@@ -1,0 +1,132 @@
+//! Adds [`Map`] nodes, and chooses the memory order of their results.
+
+use super::Value;
+use super::views::{broadcast_shapes, inverse};
+use crate::Result;
+use crate::graph::{DType, Expr, Instr, Map, Op, ReduceOp, Reduction, Reg, Scalar, View};
+
+/// The memory order of the largest operand. Among equals, one that has left row-major order did so for a reason.
+pub(super) fn leading_order(operands: &[Value]) -> Vec<usize> {
+    let ranked = operands.iter().map(|operand| {
+        let order = operand.layout().memory_order();
+        ((operand.layout().distinct_len(), !operand.is_constant(), !order.is_sorted()), order)
+    });
+    ranked.rev().max_by_key(|(rank, _)| *rank).map(|(_, order)| order).unwrap_or_default()
+}
+
+/// A loop nest over operands of one shape.
+pub(super) struct Nest {
+    operands: Vec<Value>,
+    /// The operands' axes, from the outermost loop to the innermost.
+    order: Vec<usize>,
+    /// With the number of innermost loops that it reduces.
+    reduction: Option<(ReduceOp, usize)>,
+    inputs: Vec<View>,
+    pub expr: Expr,
+}
+
+impl Nest {
+    /// Broadcasts the operands against each other.
+    pub fn new(operands: &[&Value]) -> Result<Self> {
+        let shape = operands.iter().try_fold(Vec::new(), |shape, operand| broadcast_shapes(&shape, operand.shape()))?;
+        let operands = operands.iter().map(|operand| operand.broadcast_to(&shape)).collect::<Result<Vec<_>>>()?;
+        let order = leading_order(&operands);
+        Ok(Self { operands, order, reduction: None, inputs: Vec::new(), expr: Expr::default() })
+    }
+
+    pub fn ordered(self, order: Vec<usize>) -> Self {
+        Self { order, ..self }
+    }
+
+    /// Reduces over distinct axes that are not empty; the result keeps them with size 1.
+    pub fn reducing(mut self, op: ReduceOp, axes: &[usize]) -> Self {
+        let (mut reduced, kept): (Vec<_>, Vec<_>) = self.order.iter().partition(|axis| axes.contains(axis));
+        if matches!(op, ReduceOp::ArgMax | ReduceOp::ArgMin) {
+            reduced.sort_unstable();
+        }
+        self.order = [kept, reduced].concat();
+        Self { reduction: Some((op, axes.len())), ..self }
+    }
+
+    /// Makes an operand an input of the node.
+    pub fn input(&mut self, operand: usize) -> usize {
+        let View { node, layout } = &self.operands[operand].view;
+        self.inputs.push(View { node: *node, layout: layout.permuted(&self.order) });
+        self.inputs.len() - 1
+    }
+
+    pub fn load(&mut self, operand: usize) -> Reg {
+        let value = &self.operands[operand];
+        let dtype = value.dtype();
+        let instr = uniform_constant(value).map_or_else(|| Instr::Load(self.input(operand)), Instr::Const);
+        self.expr.push(instr, dtype)
+    }
+
+    /// Adds the node. Along axes where every operand is broadcast it computes one element, and is broadcast itself.
+    pub fn finish(mut self, dtype: DType) -> Result<Value> {
+        let kept = self.order.len() - self.reduction.map_or(0, |(_, axes)| axes);
+        let mut full_shape = self.operands[0].layout().permuted(&self.order).shape;
+        let reduction = self.reduction.map(|(op, _)| Reduction { op, shape: full_shape[kept..].to_vec() });
+        full_shape[kept..].fill(1);
+        let builder = self.operands[0].builder();
+        let mut shape = full_shape.clone();
+        for axis in (0..kept).filter(|&axis| full_shape[axis] > 1) {
+            if self.inputs.iter().all(|input| input.layout.strides[axis] == 0) {
+                shape[axis] = 1;
+                self.inputs.iter_mut().for_each(|input| input.layout.shape[axis] = 1);
+            }
+        }
+        let result = if shape.contains(&0) {
+            builder.full(dtype, &shape, 0)?
+        } else {
+            builder.push(Op::Map(Map { expr: self.expr, reduction }), self.inputs, dtype.widened(), &shape[..kept])?
+        };
+        result.labelled(dtype).reshape(&shape)?.broadcast_to(&full_shape)?.permute(&inverse(&self.order))
+    }
+}
+
+/// The one number that a stored constant is everywhere.
+fn uniform_constant(value: &Value) -> Option<Scalar> {
+    let state = value.builder.0.borrow();
+    let tensor = state.graph[value.view.node].constant()?;
+    (value.layout().distinct_len() == 1 && !value.is_empty()).then(|| tensor.get(value.layout().offset as usize))
+}
+
+impl Value {
+    /// One instruction on the registers that hold the operands.
+    pub(super) fn map<const N: usize>(
+        operands: [&Value; N],
+        dtype: DType,
+        instr: impl FnOnce([Reg; N]) -> Instr,
+    ) -> Result<Value> {
+        let mut nest = Nest::new(&operands)?;
+        let registers = std::array::from_fn(|operand| nest.load(operand));
+        nest.expr.push(instr(registers), dtype);
+        nest.finish(dtype)
+    }
+
+    /// A row-major copy in a new node of type `stored`.
+    pub(super) fn store(&self, stored: DType) -> Result<Value> {
+        let mut expr = Expr::default();
+        let inputs = if self.is_empty() { Vec::new() } else { vec![self.view.clone()] };
+        expr.push(if self.is_empty() { Instr::Const(Scalar::Int(0).cast(stored)) } else { Instr::Load(0) }, stored);
+        let copy = self.builder.push(Op::Map(Map { expr, reduction: None }), inputs, stored, self.shape())?;
+        Ok(copy.labelled(self.dtype))
+    }
+
+    /// The value in a buffer of the type that it is computed in.
+    pub(super) fn widened(&self) -> Result<Value> {
+        if self.stored_dtype() == self.dtype.widened() {
+            return Ok(self.clone());
+        }
+        let mut nest = Nest::new(&[self])?;
+        nest.load(0);
+        nest.finish(self.dtype)
+    }
+
+    /// The value as primitives want it: widened, and row-major without gaps.
+    pub(super) fn dense(&self) -> Result<Value> {
+        let fits = self.layout().is_dense() && self.stored_dtype() == self.dtype.widened();
+        if fits || self.is_empty() { Ok(self.clone()) } else { self.store(self.dtype.widened()) }
+    }
+}

@@ -1,0 +1,153 @@
+//! Builds a [`Graph`] from NumPy-like operations on [`Value`]s: what both importers lower their operators to.
+//!
+//! A result keeps the memory order of its operands. Convolutions write channels last, so that order spreads through a
+//! network by itself, and a copy appears only where a primitive cannot read a view as it is.
+
+mod convolution;
+mod detection;
+mod einsum;
+mod elementwise;
+mod indexing;
+mod linear;
+mod map;
+mod normalize;
+mod pooling;
+mod recurrent;
+mod reduce;
+mod sampling;
+mod value;
+mod views;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub use indexing::PadMode;
+pub use recurrent::{Cell, Recurrent, Transform};
+pub use sampling::Taps;
+pub use value::{Operand, Value};
+pub use views::broadcast_shapes;
+
+use super::{
+    Check, DType, Graph, Input, Layout, Node, NodeId, Op, Output, Port, ReduceOp, Scalar, Tensor, View, eval, limits,
+};
+use crate::Result;
+
+/// A graph under construction. Clones, and the values made from it, all add to the same graph.
+#[derive(Clone, Default)]
+pub struct Builder(Rc<RefCell<State>>);
+
+#[derive(Default)]
+struct State {
+    graph: Graph,
+    /// For each node, whether no input reaches it.
+    is_constant: Vec<bool>,
+    layer: Option<Arc<str>>,
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Names the layer of the model that the following operations belong to.
+    pub fn enter_layer(&self, name: &str) {
+        self.0.borrow_mut().layer = Some(name.into());
+    }
+
+    /// The graph's next input.
+    pub fn input(&self, name: &str, dtype: DType, shape: &[usize], initial: Option<Tensor>) -> Result<Value> {
+        Tensor::byte_count(dtype, shape).map_err(|error| error.context(format_args!("input '{name}'")))?;
+        let value = self.push(Op::Input, Vec::new(), dtype, shape)?;
+        let port = Port { name: name.to_owned(), dtype, shape: shape.to_vec() };
+        self.0.borrow_mut().graph.inputs.push(Input { port, node: value.view.node, initial });
+        Ok(value)
+    }
+
+    pub fn constant(&self, tensor: Tensor) -> Result<Value> {
+        let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+        self.push(Op::Constant(tensor), Vec::new(), dtype, &shape)
+    }
+
+    /// A constant whose element at each row-major position is `element(position)`.
+    pub fn tabulate<S: Into<Scalar>>(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        element: impl FnMut(usize) -> S,
+    ) -> Result<Value> {
+        Ok(self.constant(Tensor::from_fn(dtype.widened(), shape, element)?)?.labelled(dtype))
+    }
+
+    /// A constant that is `value` everywhere, and takes no memory.
+    pub fn full(&self, dtype: DType, shape: &[usize], value: impl Into<Scalar>) -> Result<Value> {
+        let value = value.into();
+        self.tabulate(dtype, &[], |_| value)?.broadcast_to(shape)
+    }
+
+    /// `0, 1, .., len - 1` along `axis` of a constant whose other axes have size 1.
+    pub fn iota(&self, dtype: DType, len: usize, axis: usize, rank: usize) -> Result<Value> {
+        self.tabulate(dtype, &[len], |index| index as i64)?.along(axis, rank)
+    }
+
+    /// The graph's next output.
+    pub fn output(&self, name: &str, value: &Value) -> Result<()> {
+        let node = value.store(value.dtype())?.view.node;
+        let port = Port { name: name.to_owned(), dtype: value.dtype(), shape: value.shape().to_vec() };
+        let graph = &mut self.0.borrow_mut().graph;
+        graph[node].layers = graph[value.view.node].layers.clone();
+        graph.outputs.push(Output { port, node });
+        Ok(())
+    }
+
+    /// Fails any run in which an element of `violated` is not zero. The message should name the operator and layer.
+    pub fn check(&self, violated: &Value, message: &str) -> Result<()> {
+        if !violated.is_empty() {
+            let any = violated.cast(DType::Bool)?.reduce(ReduceOp::Max, &violated.all_axes(), false)?;
+            let node = any.store(DType::Bool)?.view.node;
+            self.0.borrow_mut().graph.checks.push(Check { node, message: message.to_owned() });
+        }
+        Ok(())
+    }
+
+    /// The graph as built; its values must not be used afterwards.
+    pub fn finish(self) -> Graph {
+        self.0.take().graph
+    }
+
+    fn push(&self, op: Op, inputs: Vec<View>, dtype: DType, shape: &[usize]) -> Result<Value> {
+        Tensor::byte_count(dtype, shape)?;
+        let state = &mut *self.0.borrow_mut();
+        let (node, limit) = (state.graph.nodes.len(), limits::PRIMITIVES);
+        ensure!(node < limit, LimitExceeded, "the model lowers to more than {limit} primitives");
+        let is_constant = !matches!(op, Op::Input) && inputs.iter().all(|input| state.is_constant[input.node]);
+        state.is_constant.push(is_constant);
+        let layers = state.layer.iter().cloned().collect();
+        state.graph.nodes.push(Node { op, inputs, dtype, shape: shape.to_vec(), layers });
+        Ok(Value { builder: self.clone(), view: View { node, layout: Layout::dense(shape) }, dtype })
+    }
+
+    /// Adds a primitive, unless its result is empty. The value has type `dtype`, and is stored widened.
+    fn compute(&self, op: Op, inputs: &[&Value], dtype: DType, shape: &[usize]) -> Result<Value> {
+        if shape.contains(&0) {
+            return self.full(dtype, shape, 0);
+        }
+        let inputs = inputs.iter().map(|input| input.view.clone()).collect();
+        Ok(self.push(op, inputs, dtype.widened(), shape)?.labelled(dtype))
+    }
+
+    /// The buffer of a constant node. What has to be computed for it becomes [`Op::Constant`] on the way.
+    fn evaluate(&self, root: NodeId) -> Result<Tensor> {
+        let graph = &mut self.0.borrow_mut().graph;
+        let mut pending = vec![root];
+        while let Some(&id) = pending.last() {
+            let waiting = pending.len();
+            pending.extend(graph[id].inputs.iter().map(|input| input.node).filter(|&input| graph[input].is_computed()));
+            if pending.len() == waiting {
+                graph.fold(id, eval::evaluate)?;
+                pending.pop();
+            }
+        }
+        graph[root].constant().cloned().ok_or_else(|| error!(Internal, "a constant depends on an input"))
+    }
+}

@@ -1,0 +1,89 @@
+//! Softmax and the normalisation layers.
+
+use super::Value;
+use crate::Result;
+use crate::graph::{Op, ReduceOp};
+
+impl Value {
+    /// Softmax along an axis, or its logarithm.
+    pub fn softmax(&self, axis: usize, log: bool) -> Result<Value> {
+        self.size(axis)?;
+        if self.is_f32() && (axis + 1 == self.rank() || self.lies_innermost(&[axis])) {
+            return self
+                .by_rows(&[axis], |rows| self.builder.compute(Op::Softmax { log }, &[rows], self.dtype, rows.shape()));
+        }
+        let x = self.to_float()?;
+        let greatest = x.reduce(ReduceOp::Max, &[axis], true)?;
+        let powers = x.sub(&greatest)?.exp()?;
+        let total = powers.sum(&[axis], true)?;
+        if log { x.sub(&greatest)?.sub(total.log()?)? } else { powers.div(total)? }.convert(self.dtype)
+    }
+
+    /// Normalises over distinct axes: subtracts the mean if `center`, divides by `sqrt(mean of squares + epsilon)`,
+    /// then multiplies by `scale` and adds `bias`, which broadcast against this value and may be of another type.
+    pub fn normalize(
+        &self,
+        axes: &[usize],
+        epsilon: f64,
+        center: bool,
+        scale: Option<&Value>,
+        bias: Option<&Value>,
+    ) -> Result<Value> {
+        axes.iter().try_for_each(|&axis| self.size(axis).map(drop))?;
+        let x = self.to_float()?;
+        let spread = |factor: Option<&Value>| factor.map(|f| f.convert(x.dtype)?.broadcast_to(x.shape())).transpose();
+        let (mut scale, mut bias) = (spread(scale)?, spread(bias)?);
+        let mut result = if x.is_f32() && !x.is_empty() && (axes.len() == 1 || x.lies_innermost(axes)) {
+            let (row_scale, row_bias) = (x.take_row(&mut scale, axes, 1.0)?, x.take_row(&mut bias, axes, 0.0)?);
+            let op = Op::Normalize { epsilon: epsilon as f32, center };
+            x.by_rows(axes, |rows| x.builder.compute(op, &[rows, &row_scale, &row_bias], x.dtype, rows.shape()))?
+        } else {
+            // Centred twice, so that each copy fuses into its reader instead of being stored.
+            let mean = center.then(|| x.mean(axes, true)).transpose()?;
+            let centered = || mean.as_ref().map_or(Ok(x.clone()), |mean| x.sub(mean));
+            let deviation = centered()?.square()?.mean(axes, true)?.add(epsilon)?.sqrt()?;
+            centered()?.mul(deviation.reciprocal()?)?
+        };
+        if let Some(scale) = scale {
+            result = result.mul(scale)?;
+        }
+        if let Some(bias) = bias {
+            result = result.add(bias)?;
+        }
+        result.convert(self.dtype)
+    }
+
+    /// Takes a factor that is the same for every row along `axes`, as one dense row; else gives the neutral row.
+    fn take_row(&self, factor: &mut Option<Value>, axes: &[usize], neutral: f64) -> Result<Value> {
+        let same_for_all = |factor: &mut Value| {
+            factor.layout().axes().enumerate().all(|(a, (size, stride))| axes.contains(&a) || size == 1 || stride == 0)
+        };
+        let factor = factor.take_if(same_for_all).map_or_else(|| self.full_like(neutral), Ok)?;
+        factor.viewed(factor.layout().permuted(axes)).flatten()?.dense()
+    }
+
+    /// Whether these axes, in this order, are the innermost in memory.
+    fn lies_innermost(&self, axes: &[usize]) -> bool {
+        let significant = |axes: &[usize]| axes.iter().copied().filter(|&a| self.shape()[a] > 1).collect::<Vec<_>>();
+        significant(&self.layout().memory_order()).ends_with(&significant(axes))
+    }
+
+    /// Normalises each sample of `[batch, channels, ..]` over each of `groups` runs of channels.
+    pub fn group_norm(&self, groups: usize, epsilon: f64) -> Result<Value> {
+        let channels = self.size(1)?;
+        ensure!(groups > 0 && channels.is_multiple_of(groups), InvalidModel, "{self:?} does not form {groups} groups");
+        let grouped = self.reshape_axes(1..2, &[groups, channels / groups])?;
+        grouped.normalize(&grouped.all_axes()[2..], epsilon, true, None, None)?.reshape(self.shape())
+    }
+
+    /// Batch normalisation by stored statistics: `[scale, bias, mean, variance]`, each as long as `axis`.
+    pub fn batch_norm(&self, axis: usize, parameters: [&Value; 4], epsilon: f64) -> Result<Value> {
+        let (x, channels) = (self.to_float()?, self.size(axis)?);
+        let [scale, bias, mean, variance] = parameters.map(|parameter| {
+            ensure!(parameter.len() == channels, InvalidModel, "{parameter:?} does not fit {channels} channels");
+            parameter.convert(x.dtype)?.along(axis, x.rank())
+        });
+        let factor = scale?.div(variance?.add(epsilon)?.sqrt()?)?;
+        x.mul(&factor)?.add(bias?.sub(mean?.mul(&factor)?)?)?.convert(self.dtype)
+    }
+}
