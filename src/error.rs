@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 
 /// The kind of a failure. The numbers are part of the C interface and never change.
-#[repr(i32)]
+#[repr(C)]
 #[non_exhaustive]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorCode {

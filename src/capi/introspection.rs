@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use super::arguments::{self, out};
+use super::arguments::{self, out, text};
 use super::asynchronous::answer;
 use super::creation::{DeviceKind, MXPredTensorInfo, open};
 use super::guard::{guard, lend_text};
@@ -127,6 +127,19 @@ pub unsafe extern "C" fn MXPredGetInputCount(handle: PredictorHandle, count: *mu
 pub unsafe extern "C" fn MXPredGetInputInfo(handle: PredictorHandle, index: u32, info: *mut MXPredTensorInfo) -> c_int {
     // SAFETY: the caller vouches for the pointer.
     unsafe { answer(handle, (info, "info"), |predictor| input(&predictor.c_inputs, index).map(describe)) }
+}
+
+/// Describes what `MXPredSetInput` takes under `key`: an input, or a stored weight. Never waits.
+///
+/// The name and the shape last until the handle is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXPredFindInput(
+    handle: PredictorHandle,
+    key: *const c_char,
+    info: *mut MXPredTensorInfo,
+) -> c_int {
+    // SAFETY: the caller vouches for the pointers.
+    unsafe { answer(handle, (info, "info"), |predictor| predictor.with_target(text(key, "key")?, describe)) }
 }
 
 /// How many outputs there are. Never waits.

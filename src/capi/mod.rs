@@ -20,3 +20,4 @@ mod asynchronous;
 mod creation;
 mod introspection;
 mod profiling;
+mod zero_copy;

@@ -5,7 +5,7 @@ use std::fmt;
 use half::f16;
 
 /// The type of a tensor's elements. The numbers are MXNet's type flags.
-#[repr(i32)]
+#[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum DType {
     /// 32-bit float.

@@ -21,6 +21,8 @@ pub(super) struct Task<'a> {
     /// All settled.
     pub inputs: &'a [Source],
     pub record: &'a Record,
+    /// The caller's CUDA stream to order the run with.
+    pub stream: Option<usize>,
     /// Called whenever the record has advanced before the run's end.
     pub announce: &'a dyn Fn(),
 }
@@ -195,6 +197,17 @@ impl Observer for Progress<'_> {
         if self.checks_passed.get() == self.checks.len() && !is_last && self.task.setup.monitor.is_none() {
             self.outputs_delivered.update(|delivered| delivered + 1);
             self.task.record.deliver_early(output);
+            (self.task.announce)();
+        }
+    }
+
+    fn stream(&self) -> Option<usize> {
+        self.task.stream
+    }
+
+    fn launched(&self) {
+        if self.task.stream.is_some() {
+            self.task.record.mark_launched();
             (self.task.announce)();
         }
     }

@@ -15,6 +15,7 @@ mod queue;
 mod record;
 mod run;
 mod settings;
+mod zero_copy;
 
 pub use builder::Builder;
 pub use model::Model;
@@ -24,6 +25,7 @@ pub use profile::{Profiler, Row as ProfileRow};
 pub use record::RunTime;
 pub use run::Run;
 pub use settings::Device;
+pub use zero_copy::MappedInput;
 
 pub(crate) use process::lock;
 pub(crate) use queue::Listener;

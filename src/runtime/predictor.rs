@@ -1,23 +1,24 @@
 //! The handle through which runs are submitted.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::ports::{check_size, check_type};
 use super::program::{Monitor, Network, Origin, Setup};
-use super::queue::{Callback, Listener, Queue};
+use super::queue::{Callback, Listener, Queue, Submission};
 use super::record::{Goal, Source};
 use super::{Device, Element, Port, Profiler, Run, Step, Tensor};
 use crate::import::Request;
-use crate::{DType, Error, Result};
+use crate::{Error, Result};
 
 /// A compiled network with inputs and a queue of runs. Any method may be called from any thread.
 ///
 /// Its *current run* is its newest or, inside one of its callbacks, that callback's run. Dropping it cancels its runs,
 /// except those that another predictor reads from, and waits for its callbacks unless it happens inside one.
 pub struct Predictor {
-    queue: Arc<Queue>,
+    pub(super) queue: Arc<Queue>,
     /// False for the stand-in that a callback is given.
     is_owner: bool,
 }
@@ -59,9 +60,9 @@ impl Predictor {
         self.network().output(index)
     }
 
-    /// The type of the input or stored weight with this name.
-    pub fn input_type(&self, name: &str) -> Result<DType> {
-        Ok(self.network().target(name)?.port.dtype)
+    /// The input or stored weight with this name.
+    pub fn input_port(&self, name: &str) -> Result<Cow<'_, Port>> {
+        Ok(self.network().target(name)?.port)
     }
 
     /// Where it computes.
@@ -113,26 +114,26 @@ impl Predictor {
 
     /// Queues a run on the inputs as they stand. It waits only for a place in the queue, and never inside a callback.
     pub fn forward(&self) -> Result<Run> {
-        self.submit(true, None)
+        self.submit(Submission { patient: true, ..Submission::default() })
     }
 
     /// As [`Self::forward`], but a full queue is the error [`QueueFull`](crate::ErrorCode::QueueFull).
     pub fn try_forward(&self) -> Result<Run> {
-        self.submit(false, None)
+        self.submit(Submission::default())
     }
 
     /// As [`Self::try_forward`], and calls `callback` on a thread of the library's once the run has finished, well or
     /// badly. A predictor's callbacks come in order and never overlap.
     pub fn forward_then(&self, callback: impl FnOnce(&Self, Run) + Send + 'static) -> Result<Run> {
-        self.submit(false, Some(Callback::Closure(Box::new(callback))))
+        self.submit(Submission { callback: Some(Callback::Closure(Box::new(callback))), ..Submission::default() })
     }
 
     pub(crate) fn forward_for(&self, listener: Arc<dyn Listener>, token: [usize; 2]) -> Result<Run> {
-        self.submit(false, Some(Callback::Listener(listener, token)))
+        self.submit(Submission { callback: Some(Callback::Listener(listener, token)), ..Submission::default() })
     }
 
-    fn submit(&self, patient: bool, callback: Option<Callback>) -> Result<Run> {
-        Ok(Run::new(self.queue.clone(), self.queue.submit(patient, callback)?))
+    pub(super) fn submit(&self, submission: Submission) -> Result<Run> {
+        Ok(Run::new(self.queue.clone(), self.queue.submit(submission)?))
     }
 
     /// The current run.
@@ -154,7 +155,7 @@ impl Predictor {
     /// Whether the current run, if any, finished within `limit`, well or badly. Does not wait for callbacks.
     pub fn wait(&self, limit: Option<Duration>) -> Result<bool> {
         let Some(record) = self.queue.current()? else { return Ok(true) };
-        self.queue.wait(&record, Goal::End, limit.and_then(|limit| std::time::Instant::now().checked_add(limit)))
+        self.queue.wait(&record, Goal::End, limit.and_then(|limit| Instant::now().checked_add(limit)))
     }
 
     /// A descriptor that is readable while a run has finished since the last [`Self::is_ready`]. It stays the

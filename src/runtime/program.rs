@@ -1,5 +1,6 @@
 //! What a run computes: a model compiled for one set of shapes, and the variants of it that a handle can ask for.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use super::{Device, Port, Profiler, Tensor, process};
@@ -121,10 +122,12 @@ pub(super) struct Setup {
     pub program: Arc<Program>,
     pub monitor: Option<Arc<Monitor>>,
     pub profiler: Option<Profiler>,
+    /// Device memory of the caller's, by the index of the output that goes there.
+    pub bound_outputs: BTreeMap<usize, Arc<dyn Buffer>>,
 }
 
 impl From<Arc<Program>> for Setup {
     fn from(program: Arc<Program>) -> Self {
-        Self { program, monitor: None, profiler: None }
+        Self { program, monitor: None, profiler: None, bound_outputs: BTreeMap::new() }
     }
 }

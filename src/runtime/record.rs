@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::program::Network;
+use super::program::{Network, Setup};
 use crate::Result;
 use crate::backend::Buffer;
 
@@ -20,7 +20,11 @@ pub struct RunTime {
 pub(super) struct Record {
     /// Counts a handle's runs from 1.
     pub number: u64,
+    /// Where its outputs are: in `own`, or in device memory of the caller's.
     pub outputs: Vec<Arc<dyn Buffer>>,
+    own: Vec<Arc<dyn Buffer>>,
+    /// Whether it has been ordered with the caller's stream.
+    launched: AtomicBool,
     /// Which outputs can be read before the run has finished.
     early: Vec<AtomicBool>,
     /// Set when the run finishes, with its queue locked. A cancelled run finishes before its executor stops.
@@ -29,22 +33,37 @@ pub(super) struct Record {
 
 impl Record {
     pub fn allocate(network: &Network) -> Result<Arc<Self>> {
+        let own = network.outputs.iter().map(|port| network.allocate(port.byte_len())).collect::<Result<Vec<_>>>()?;
         Ok(Arc::new(Self {
             number: 0,
-            outputs: network.outputs.iter().map(|port| network.allocate(port.byte_len())).collect::<Result<_>>()?,
+            outputs: own.clone(),
+            own,
+            launched: AtomicBool::new(false),
             early: network.outputs.iter().map(|_| AtomicBool::new(false)).collect(),
             outcome: OnceLock::new(),
         }))
     }
 
-    pub fn reset(&mut self, number: u64) {
+    pub fn reset(&mut self, number: u64, setup: &Setup) {
         self.number = number;
+        for (index, (output, own)) in self.outputs.iter_mut().zip(&self.own).enumerate() {
+            *output = setup.bound_outputs.get(&index).unwrap_or(own).clone();
+        }
+        *self.launched.get_mut() = false;
         self.early.iter_mut().for_each(|early| *early.get_mut() = false);
         self.outcome.take();
     }
 
     pub fn deliver_early(&self, output: usize) {
         self.early[output].store(true, Ordering::Release);
+    }
+
+    pub fn mark_launched(&self) {
+        self.launched.store(true, Ordering::Release);
+    }
+
+    pub fn is_launched(&self) -> bool {
+        self.launched.load(Ordering::Acquire)
     }
 
     pub fn is_finished(&self) -> bool {

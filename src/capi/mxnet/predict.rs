@@ -51,7 +51,7 @@ pub unsafe extern "C" fn MXPredSetInput(
     // SAFETY: the caller vouches for the key, and for `size` elements of the input's type.
     guard(|| unsafe {
         let (predictor, key) = (find(handle)?, text(key, "key")?);
-        predictor.set_input_bytes(key, array(data, byte_len(size as usize, predictor.input_type(key)?)?, "data")?)
+        predictor.set_input_bytes(key, array(data, byte_len(size as usize, predictor.input_port(key)?.dtype)?, "data")?)
     })
 }
 

@@ -70,9 +70,17 @@ impl Locked<'_> {
         result
     }
 
-    /// Waits briefly for the role's bell without sleeping, and tells whether it rang. The state may have changed
-    /// either way.
-    pub fn spin(&mut self, role: Role, deadline: Option<Instant>) -> bool {
+    /// Waits for a change: by spinning while `may_spin`, which that clears if it was in vain, and else asleep.
+    pub fn pause(&mut self, role: Role, deadline: Option<Instant>, may_spin: &mut bool) {
+        if *may_spin {
+            *may_spin = self.spin(role, deadline);
+        } else {
+            self.sleep(role, deadline);
+        }
+    }
+
+    /// Whether the role's bell rang within a short while.
+    fn spin(&mut self, role: Role, deadline: Option<Instant>) -> bool {
         let rings = &self.queue.bells[role as usize].rings;
         let (seen, device) = (rings.load(Ordering::Relaxed), self.queue.network.origin.device);
         let Some(permit) = spin::Permit::request(role, device) else { return false };

@@ -20,8 +20,8 @@ use std::time::Instant;
 
 #[cfg(all(unix, not(loom)))]
 pub(super) use locked::Frozen;
-pub(super) use state::Callback;
 pub(crate) use state::Listener;
+pub(super) use state::{Callback, Submission};
 
 use super::engine::Engine;
 use super::process;
@@ -124,8 +124,27 @@ impl Queue {
         Ok(record)
     }
 
-    /// Queues a run. With no place free it waits for one only if `patient` and outside callbacks.
-    pub fn submit(self: &Arc<Self>, patient: bool, callback: Option<Callback>) -> Result<Arc<Record>> {
+    pub fn submit(self: &Arc<Self>, submission: Submission) -> Result<Arc<Record>> {
+        if submission.stream.is_none() {
+            return self.enqueue(submission);
+        }
+        self.refuse_own_monitor()?;
+        let record = self.enqueue(submission)?;
+        // Not even freeing the handle ends this wait early: the stream is the caller's again only afterwards.
+        let (mut state, mut may_spin) = (self.lock(), true);
+        while !record.is_launched() && !state.has_let_go_of(&record) {
+            state.pause(Role::Caller, None, &mut may_spin);
+        }
+        if record.is_launched() { Ok(record) } else { record.status().map(|()| record) }
+    }
+
+    fn refuse_own_monitor(&self) -> Result<()> {
+        let is_own = Context::current() == Context::Monitor(self.id);
+        ensure!(!is_own, InvalidArgument, "a monitor cannot wait for its own predictor");
+        Ok(())
+    }
+
+    fn enqueue(self: &Arc<Self>, submission: Submission) -> Result<Arc<Record>> {
         let depth = self.network.origin.queue_depth;
         let mut state = self.lock();
         loop {
@@ -133,15 +152,15 @@ impl Queue {
                 return Err(freed());
             }
             if state.places_taken() >= depth {
-                let may_wait = patient && Context::current() == Context::Caller;
+                let may_wait = submission.patient && Context::current() == Context::Caller;
                 ensure!(may_wait, QueueFull, "queue full: all {depth} places of the handle are taken");
                 state.hurry();
                 state.sleep(Role::Caller, None);
                 continue;
             }
-            self.start_workers(&mut state, callback.is_some())?;
+            self.start_workers(&mut state, submission.callback.is_some())?;
             match state.take_record() {
-                Some(record) => return Ok(state.enqueue(record, callback)),
+                Some(record) => return Ok(state.enqueue(record, submission)),
                 None => {
                     let record = state.unlocked(|| Record::allocate(&self.network))?;
                     state.records.keep(record);
@@ -171,10 +190,9 @@ impl Queue {
         if record.has_reached(goal) {
             return Ok(true);
         }
-        let context = Context::current();
-        ensure!(context != Context::Monitor(self.id), InvalidArgument, "a monitor cannot wait for its own predictor");
+        self.refuse_own_monitor()?;
         let waits_for_end = goal == Goal::End || Some(goal) == self.network.final_output.map(Goal::Output);
-        let may_compute = waits_for_end && deadline.is_none() && context == Context::Caller;
+        let may_compute = waits_for_end && deadline.is_none() && Context::current() == Context::Caller;
 
         let mut state = self.lock();
         if may_compute {
@@ -196,10 +214,7 @@ impl Queue {
                 break Ok(false);
             }
             state.hurry();
-            may_spin = may_spin && state.spin(Role::Caller, deadline);
-            if !may_spin && !state.closed && !record.has_reached(goal) {
-                state.sleep(Role::Caller, deadline);
-            }
+            state.pause(Role::Caller, deadline, &mut may_spin);
         };
         state.hurry();
         reached

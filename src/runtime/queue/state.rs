@@ -31,6 +31,16 @@ pub(in crate::runtime) enum Callback {
     Listener(Arc<dyn Listener>, [usize; 2]),
 }
 
+/// How a run's submitter wants it followed up.
+#[derive(Default)]
+pub(in crate::runtime) struct Submission {
+    /// Whether to wait for a place in a full queue, which is never done inside a callback.
+    pub patient: bool,
+    pub callback: Option<Callback>,
+    /// A CUDA stream to order the run with. Submitting then returns only once that is done.
+    pub stream: Option<usize>,
+}
+
 /// The kinds of thread that sleep on a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -48,7 +58,7 @@ struct Job {
     record: Arc<Record>,
     inputs: Vec<Source>,
     setup: Arc<Setup>,
-    callback: Option<Callback>,
+    submission: Submission,
     submitted: Instant,
 }
 
@@ -58,6 +68,7 @@ pub(super) struct Claim {
     pub record: Arc<Record>,
     pub inputs: Vec<Source>,
     pub setup: Arc<Setup>,
+    pub stream: Option<usize>,
     pub queued: Duration,
 }
 
@@ -70,6 +81,7 @@ pub(super) struct State {
     unfinished: VecDeque<Job>,
     /// Absent while a thread computes.
     engine: Option<Box<Engine>>,
+    last_claimed: u64,
     pub newest: Option<Arc<Record>>,
     /// The number of the last run that another handle reads from.
     pub taken_through: u64,
@@ -112,6 +124,7 @@ impl State {
             closed: false,
             unfinished: VecDeque::new(),
             engine: Some(engine),
+            last_claimed: 0,
             newest: None,
             taken_through: 0,
             callbacks: VecDeque::new(),
@@ -149,17 +162,18 @@ impl State {
         // If only the pool holds the newest record besides, the next run can take its place and its memory.
         self.newest.take_if(|record| Arc::strong_count(record) == 2);
         let mut record = self.records.take_unused()?;
-        Arc::get_mut(&mut record).expect("it is unused").reset(number);
+        Arc::get_mut(&mut record).expect("it is unused").reset(number, &self.setup);
         Some(record)
     }
 
-    pub fn enqueue(&mut self, record: Arc<Record>, callback: Option<Callback>) -> Arc<Record> {
+    pub fn enqueue(&mut self, record: Arc<Record>, submission: Submission) -> Arc<Record> {
         // Waking the driver takes a system call, which is wasted if the caller computes the run as it did the last.
-        let caller_may_come = self.driver_naps && self.is_empty() && callback.is_none() && !self.news.is_watched();
+        let caller_may_come =
+            self.driver_naps && self.is_empty() && submission.callback.is_none() && !self.news.is_watched();
         let mut inputs = self.spare_lists.pop().unwrap_or_default();
         inputs.extend_from_slice(&self.inputs);
         let setup = self.setup.clone();
-        self.unfinished.push_back(Job { record: record.clone(), inputs, setup, callback, submitted: Instant::now() });
+        self.unfinished.push_back(Job { record: record.clone(), inputs, setup, submission, submitted: Instant::now() });
         self.records.keep(record.clone());
         self.newest = Some(record.clone());
         if !caller_may_come {
@@ -193,18 +207,26 @@ impl State {
             return None;
         }
         let job = self.unfinished.front_mut()?;
+        self.last_claimed = job.record.number;
         Some(Claim {
             engine: self.engine.take()?,
             record: job.record.clone(),
             inputs: mem::take(&mut job.inputs),
             setup: job.setup.clone(),
+            stream: job.submission.stream,
             queued: job.submitted.elapsed(),
         })
+    }
+
+    /// Whether the executor is done with the run, or will never see it.
+    pub fn has_let_go_of(&self, record: &Record) -> bool {
+        record.is_finished() && (self.engine.is_some() || self.last_claimed != record.number)
     }
 
     pub fn complete(&mut self, claim: Claim, compute: Result<Duration>) {
         self.engine = Some(claim.engine);
         self.recycle(claim.inputs);
+        self.ring(Role::Caller);
         if !claim.record.is_finished() {
             self.finish_oldest(compute.map(|compute| RunTime { queued: claim.queued, compute }));
         }
@@ -227,7 +249,7 @@ impl State {
         self.news.raise();
         job.record.outcome.set(outcome).expect("a run finishes once");
         self.ring(Role::Caller);
-        if let Some(callback) = job.callback {
+        if let Some(callback) = job.submission.callback {
             self.callbacks.push_back((job.record, callback));
             self.ring(Role::Notifier);
         }
@@ -254,7 +276,7 @@ impl State {
     }
 
     pub fn owes_callbacks(&self) -> bool {
-        !self.callbacks.is_empty() || self.unfinished.iter().any(|job| job.callback.is_some())
+        !self.callbacks.is_empty() || self.unfinished.iter().any(|job| job.submission.callback.is_some())
     }
 
     /// Whether no callback or monitor is left to call, and no work goes on but for other handles.

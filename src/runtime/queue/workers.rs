@@ -47,6 +47,7 @@ impl Queue {
                 setup: &claim.setup,
                 inputs: &claim.inputs,
                 record: &claim.record,
+                stream: claim.stream,
                 announce: &|| self.lock().ring(Role::Caller),
             })
         });
@@ -68,11 +69,11 @@ impl Queue {
                 (state.driver_naps, may_spin) = (true, false);
                 state.sleep(Role::Driver, Some(Instant::now() + NAP));
                 state.driver_naps = false;
-            } else if may_spin {
-                may_spin = state.spin(Role::Driver, None);
             } else {
-                state.sleep(Role::Driver, None);
-                may_spin = on_gpu;
+                // A GPU's driver stays awake for the next run even if a caller was quicker to take this one.
+                let stay_awake = on_gpu && !may_spin;
+                state.pause(Role::Driver, None, &mut may_spin);
+                may_spin |= stay_awake;
             }
         }
     }
@@ -90,10 +91,8 @@ impl Queue {
                     state.ring(Role::Caller);
                 }
                 may_spin = true;
-            } else if may_spin {
-                may_spin = state.spin(Role::Notifier, None);
             } else {
-                state.sleep(Role::Notifier, None);
+                state.pause(Role::Notifier, None, &mut may_spin);
             }
         }
     }

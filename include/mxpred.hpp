@@ -1,0 +1,338 @@
+// mxpred for C++17: ownership, exceptions, futures and lambdas over mxpred.h, and co_await under C++20.
+//
+// SPDX-License-Identifier: Apache-2.0
+#ifndef MXPRED_HPP_
+#define MXPRED_HPP_
+
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <future>
+#include <iterator>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#if defined(__cpp_impl_coroutine) && __has_include(<coroutine>)
+#include <coroutine>
+#define MXPRED_HAS_COROUTINES 1
+#endif
+
+#include "mxpred.h"
+
+namespace mxpred {
+
+/// What every failed call throws.
+class Error : public std::runtime_error {
+ public:
+  Error(MXPRED_ERROR code, const std::string &message) : std::runtime_error(message), code_(code) {}
+  /// This thread's last failure.
+  static Error last() { return {static_cast<MXPRED_ERROR>(MXPredGetLastErrorCode()), MXGetLastError()}; }
+  MXPRED_ERROR code() const noexcept { return code_; }
+
+ private:
+  MXPRED_ERROR code_;
+};
+
+/// Throws if a C function failed.
+inline void check(int status) {
+  if (status != 0) throw Error::last();
+}
+
+/// The type flag of an element type. Specialise it to use a half-precision type of your own.
+template <class T> inline constexpr int dtype_of = MXPRED_DTYPE_AUTO;
+template <> inline constexpr int dtype_of<float> = MXPRED_DTYPE_F32;
+template <> inline constexpr int dtype_of<double> = MXPRED_DTYPE_F64;
+template <> inline constexpr int dtype_of<std::uint8_t> = MXPRED_DTYPE_U8;
+template <> inline constexpr int dtype_of<std::int8_t> = MXPRED_DTYPE_I8;
+template <> inline constexpr int dtype_of<std::int32_t> = MXPRED_DTYPE_I32;
+template <> inline constexpr int dtype_of<std::int64_t> = MXPRED_DTYPE_I64;
+
+/// An input or an output.
+struct TensorInfo {
+  std::string name;
+  std::vector<std::uint32_t> shape;
+  int dtype = MXPRED_DTYPE_AUTO;
+
+  std::size_t size() const noexcept {
+    std::size_t count = 1;
+    for (std::uint32_t length : shape) count *= length;
+    return count;
+  }
+};
+
+/// As MXPredOptions: what is 0 or empty has its default.
+struct Options {
+  int dev_type = MXPRED_DEVICE_CPU;
+  int dev_id = 0;
+  std::uint32_t num_threads = 0;
+  std::uint32_t queue_depth = 0;
+  MXPRED_PRECISION precision = MXPRED_PRECISION_DEFAULT;
+  MXPRED_CPU_ISA cpu_isa = MXPRED_CPU_ISA_DEFAULT;
+  std::string cache_dir;
+  std::vector<std::string> output_keys;
+  std::vector<std::uint32_t> lazy_outputs;
+};
+
+struct RunTime {
+  std::chrono::duration<double, std::micro> queued, compute;
+};
+
+inline std::string version() { return MXPredGetVersion(); }
+
+namespace detail {
+
+/// Calls a C function whose last parameter receives a T.
+template <class T, class Function, class... Arguments>
+T ask(Function function, Arguments... arguments) {
+  T answer{};
+  check(function(arguments..., &answer));
+  return answer;
+}
+
+inline TensorInfo copy(const MXPredTensorInfo &info) {
+  return {info.name, {info.shape, info.shape + info.ndim}, info.dtype};
+}
+
+/// Booleans travel as bytes.
+template <class T>
+void check_type(const MXPredTensorInfo &info) {
+  static_assert(dtype_of<T> != MXPRED_DTYPE_AUTO, "this is not an element type: see mxpred::dtype_of");
+  if (info.dtype == dtype_of<T> || (info.dtype == MXPRED_DTYPE_BOOL && dtype_of<T> == MXPRED_DTYPE_U8)) return;
+  throw Error(MXPRED_ERROR_INVALID_ARGUMENT, std::string(info.name) + " has the type flag " +
+                                                 std::to_string(info.dtype) + ", not " + std::to_string(dtype_of<T>));
+}
+
+inline std::uint32_t element_count(std::size_t size) {
+  if (size <= (std::numeric_limits<std::uint32_t>::max)()) return static_cast<std::uint32_t>(size);
+  throw Error(MXPRED_ERROR_LIMIT_EXCEEDED, std::to_string(size) + " elements are too many for one copy");
+}
+
+}  // namespace detail
+
+inline std::vector<MXPredDeviceInfo> devices() {
+  std::vector<MXPredDeviceInfo> found(detail::ask<std::uint32_t>(MXPredGetDeviceCount));
+  for (std::uint32_t i = 0; i < found.size(); ++i) check(MXPredGetDeviceInfo(i, &found[i]));
+  return found;
+}
+
+/// Records the steps of the predictors that it is given to.
+class Profiler {
+ public:
+  Profiler() : handle_(detail::ask<MXPredProfilerHandle>(MXPredProfilerCreate), MXPredProfilerFree) {}
+  MXPredProfilerHandle handle() const noexcept { return handle_.get(); }
+  std::string table() const { return detail::ask<const char *>(MXPredProfilerGetTable, handle()); }
+  std::string chrome_trace() const { return detail::ask<const char *>(MXPredProfilerGetTrace, handle()); }
+
+ private:
+  std::unique_ptr<void, int (*)(void *)> handle_;
+};
+
+class Predictor;
+
+/// A predictor that someone else owns, as a callback is given it. Its members wait as their C functions do.
+class PredictorView {
+ public:
+  explicit PredictorView(PredictorHandle handle) noexcept : handle_(handle) {}
+  PredictorHandle handle() const noexcept { return handle_; }
+
+  std::vector<TensorInfo> inputs() const { return ports(MXPredGetInputCount, MXPredGetInputInfo); }
+  std::vector<TensorInfo> outputs() const { return ports(MXPredGetOutputCount, MXPredGetOutputInfo); }
+
+  template <class T>
+  void set_input(const std::string &name, const T *values, std::size_t size) const {
+    detail::check_type<T>(detail::ask<MXPredTensorInfo>(MXPredFindInput, handle_, name.c_str()));
+    check(MXPredSetInput(handle_, name.c_str(), reinterpret_cast<const float *>(values), detail::element_count(size)));
+  }
+  /// From a vector, an array or a span.
+  template <class Range>
+  void set_input(const std::string &name, const Range &values) const {
+    set_input(name, std::data(values), std::size(values));
+  }
+  void set_input_from_output(const std::string &name, PredictorView source, std::uint32_t index = 0) const {
+    check(MXPredSetInputFromOutput(handle_, name.c_str(), source.handle_, index));
+  }
+
+  void forward() const { check(MXPredForward(handle_)); }
+
+  /// Queues a run, or throws if the queue is full. `callback(PredictorView, std::exception_ptr)` is called on a
+  /// thread of the library's, with a null exception on success. As in a std::thread, it must not throw.
+  template <class Callback>
+  void forward_then(Callback callback) const {
+    auto owned = std::make_unique<Callback>(std::move(callback));
+    check(MXPredForwardAsync(handle_, &call_back<Callback>, owned.get()));
+    owned.release();
+  }
+
+  /// Queues a run, or throws if the queue is full. The future holds one output of that very run, or its failure.
+  template <class T = float>
+  std::future<std::vector<T>> forward_async(std::uint32_t index = 0) const {
+    std::promise<std::vector<T>> promise;
+    auto future = promise.get_future();
+    forward_then([promise = std::move(promise), index](PredictorView self, std::exception_ptr) mutable {
+      try {
+        promise.set_value(self.output<T>(index));
+      } catch (...) {
+        promise.set_exception(std::current_exception());
+      }
+    });
+    return future;
+  }
+
+#ifdef MXPRED_HAS_COROUTINES
+  /// `co_await predictor.run()` queues a run, and throws if it fails. The coroutine goes on inside the run's
+  /// callback, where output() gives that run's outputs at once.
+  [[nodiscard]] auto run() const noexcept {
+    struct Awaiter {
+      PredictorHandle handle;
+      std::exception_ptr failure;
+
+      bool await_ready() const noexcept { return false; }
+      void await_suspend(std::coroutine_handle<> coroutine) {
+        PredictorView(handle).forward_then([this, coroutine](PredictorView, std::exception_ptr error) {
+          failure = std::move(error);
+          coroutine.resume();
+        });
+      }
+      void await_resume() const {
+        if (failure) std::rethrow_exception(failure);
+      }
+    };
+    return Awaiter{handle_, nullptr};
+  }
+#endif
+
+  template <class T>
+  void read_output(std::uint32_t index, T *values, std::size_t size) const {
+    detail::check_type<T>(detail::ask<MXPredTensorInfo>(MXPredGetOutputInfo, handle_, index));
+    check(MXPredGetOutput(handle_, index, reinterpret_cast<float *>(values), detail::element_count(size)));
+  }
+  template <class T = float>
+  std::vector<T> output(std::uint32_t index = 0) const {
+    std::vector<T> values(detail::copy(detail::ask<MXPredTensorInfo>(MXPredGetOutputInfo, handle_, index)).size());
+    read_output(index, values.data(), values.size());
+    return values;
+  }
+
+  bool is_ready() const { return detail::ask<int>(MXPredIsReady, handle_) != 0; }
+  bool is_output_ready(std::uint32_t index) const { return detail::ask<int>(MXPredIsOutputReady, handle_, index) != 0; }
+  void wait() const { detail::ask<int>(MXPredWait, handle_, -1); }
+  /// Whether the current run finished in time.
+  template <class Rep, class Period>
+  bool wait_for(std::chrono::duration<Rep, Period> limit) const {
+    const double us = std::chrono::duration<double, std::micro>(limit).count();
+    const std::int64_t timeout = us <= 0 ? 0 : us < 9e18 ? static_cast<std::int64_t>(us) + 1 : -1;
+    return detail::ask<int>(MXPredWait, handle_, timeout) != 0;
+  }
+  int event_fd() const { return detail::ask<int>(MXPredGetEventFd, handle_); }
+  void cancel() const { check(MXPredCancel(handle_)); }
+
+  RunTime run_time() const {
+    double queued = 0, compute = 0;
+    check(MXPredGetRunTime(handle_, &queued, &compute));
+    return {decltype(RunTime::queued)(queued), decltype(RunTime::compute)(compute)};
+  }
+  /// Null turns profiling off.
+  void set_profiler(const Profiler *profiler) const {
+    check(MXPredSetProfiler(handle_, profiler ? profiler->handle() : nullptr));
+  }
+
+  Predictor clone() const;
+  /// Only the names and shapes of `inputs` count.
+  Predictor reshape(const std::vector<TensorInfo> &inputs) const;
+
+ protected:
+  PredictorHandle handle_;
+
+ private:
+  template <class Count, class Describe>
+  std::vector<TensorInfo> ports(Count count, Describe describe) const {
+    std::vector<TensorInfo> found(detail::ask<std::uint32_t>(count, handle_));
+    for (std::uint32_t i = 0; i < found.size(); ++i) {
+      found[i] = detail::copy(detail::ask<MXPredTensorInfo>(describe, handle_, i));
+    }
+    return found;
+  }
+
+  template <class Callback>
+  static void call_back(PredictorHandle handle, int status, void *data) noexcept {
+    std::unique_ptr<Callback> callback(static_cast<Callback *>(data));
+    (*callback)(PredictorView(handle), status == 0 ? nullptr : std::make_exception_ptr(Error::last()));
+  }
+};
+
+/// Owns a predictor. Destroying it cancels its runs and waits for its callbacks, except inside one.
+class Predictor : public PredictorView {
+ public:
+  /// Takes over a handle from the C interface.
+  explicit Predictor(PredictorHandle handle = nullptr) noexcept : PredictorView(handle) {}
+  Predictor(Predictor &&other) noexcept : PredictorView(other.release()) {}
+  Predictor &operator=(Predictor other) noexcept {
+    std::swap(handle_, other.handle_);
+    return *this;
+  }
+  ~Predictor() { MXPredFree(handle_); }
+
+  PredictorHandle release() noexcept { return std::exchange(handle_, nullptr); }
+
+  /// An ONNX model has no symbol.
+  static Predictor from_files(const std::optional<std::string> &symbol_path, const std::string &weights_path,
+                              const std::vector<TensorInfo> &inputs = {}, const Options &options = {}) {
+    const char *symbol = symbol_path ? symbol_path->c_str() : nullptr;
+    return create(inputs, options, MXPredCreateFromFiles, symbol, weights_path.c_str());
+  }
+  static Predictor from_memory(const std::optional<std::string> &symbol_json, const void *weights, std::size_t size,
+                               const std::vector<TensorInfo> &inputs = {}, const Options &options = {}) {
+    const char *symbol = symbol_json ? symbol_json->c_str() : nullptr;
+    return create(inputs, options, MXPredCreateWithOptions, symbol, weights, size);
+  }
+
+ private:
+  template <class Function, class... Model>
+  static Predictor create(const std::vector<TensorInfo> &inputs, const Options &options, Function function,
+                          Model... model) {
+    std::vector<MXPredTensorInfo> infos;
+    for (const TensorInfo &input : inputs) {
+      const auto ndim = static_cast<std::uint32_t>(input.shape.size());
+      infos.push_back({input.name.c_str(), input.dtype, ndim, input.shape.data()});
+    }
+    std::vector<const char *> keys;
+    for (const std::string &key : options.output_keys) keys.push_back(key.c_str());
+    MXPredOptions raw = MXPRED_OPTIONS_INIT;
+    raw.dev_type = options.dev_type;
+    raw.dev_id = options.dev_id;
+    raw.num_threads = options.num_threads;
+    raw.queue_depth = options.queue_depth;
+    raw.precision = options.precision;
+    raw.cpu_isa = options.cpu_isa;
+    raw.cache_dir = options.cache_dir.empty() ? nullptr : options.cache_dir.c_str();
+    raw.output_keys = keys.data();
+    raw.num_output_keys = keys.size();
+    raw.lazy_outputs = options.lazy_outputs.data();
+    raw.num_lazy_outputs = options.lazy_outputs.size();
+    return Predictor(detail::ask<PredictorHandle>(function, model..., infos.data(), infos.size(), &raw));
+  }
+};
+
+inline Predictor PredictorView::clone() const { return Predictor(detail::ask<PredictorHandle>(MXPredClone, handle_)); }
+
+inline Predictor PredictorView::reshape(const std::vector<TensorInfo> &inputs) const {
+  std::vector<const char *> keys;
+  std::vector<std::uint32_t> ends{0}, sizes;
+  for (const TensorInfo &input : inputs) {
+    keys.push_back(input.name.c_str());
+    sizes.insert(sizes.end(), input.shape.begin(), input.shape.end());
+    ends.push_back(static_cast<std::uint32_t>(sizes.size()));
+  }
+  const auto count = static_cast<std::uint32_t>(keys.size());
+  return Predictor(detail::ask<PredictorHandle>(MXPredReshape, count, keys.data(), ends.data(), sizes.data(), handle_));
+}
+
+}  // namespace mxpred
+
+#endif

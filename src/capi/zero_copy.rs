@@ -1,0 +1,96 @@
+//! Inputs and outputs without the copy.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use super::arguments::{byte_len, null, text};
+use super::asynchronous::answer;
+use super::guard::guard;
+use super::predictor::{Entry, PredictorHandle, find};
+use crate::runtime::{MappedInput, lock};
+
+fn take_mapped(predictor: &Entry, key: &str) -> Option<MappedInput> {
+    let mut mapped = lock(&predictor.mapped);
+    let index = mapped.iter().position(|input| input.port().name == key)?;
+    Some(mapped.swap_remove(index))
+}
+
+/// Gives a buffer of the library's, pinned on a GPU, to write the input `key` into. Waits for no run.
+///
+/// Fill all of it and call `MXPredCommitInput`, which saves the copy that `MXPredSetInput` makes. The pointer is valid
+/// until then, and the next value needs a new call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXPredMapInput(handle: PredictorHandle, key: *const c_char, data: *mut *mut c_void) -> c_int {
+    // SAFETY: the caller vouches for the pointers.
+    unsafe {
+        answer(handle, (data, "data"), |predictor| {
+            let key = text(key, "key")?;
+            let mut input = take_mapped(predictor, key).map_or_else(|| predictor.map_input(key), Ok)?;
+            let pointer = input.bytes_mut()?.as_mut_ptr();
+            lock(&predictor.mapped).push(input);
+            Ok(pointer.cast())
+        })
+    }
+}
+
+/// Makes the buffer from `MXPredMapInput` the input `key` of later runs. Waits for no run.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXPredCommitInput(handle: PredictorHandle, key: *const c_char) -> c_int {
+    guard(|| {
+        // SAFETY: the caller vouches for the key.
+        let (predictor, key) = (find(handle)?, unsafe { text(key, "key") }?);
+        let unmapped = || error!(InvalidArgument, "input {key:?} is not mapped: call MXPredMapInput first");
+        take_mapped(&predictor, key).ok_or_else(unmapped)?.commit()
+    })
+}
+
+/// Has later runs read the input `key` from `size` elements of device memory, until it is set again. Waits for no run.
+///
+/// The memory must stay allocated and unchanged while a run that reads it is on the device. After `MXPredCancel` that
+/// lasts until a later run has finished or `MXPredFree` has returned.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXPredBindInput(
+    handle: PredictorHandle,
+    key: *const c_char,
+    device_data: *const c_void,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller vouches for the key and the device memory.
+    guard(|| unsafe {
+        let (predictor, key) = (find(handle)?, text(key, "key")?);
+        if device_data.is_null() {
+            return Err(null("device_data"));
+        }
+        predictor.bind_input(key, device_data.addr() as u64, byte_len(size, predictor.input_port(key)?.dtype)?)
+    })
+}
+
+/// Has later runs write output `index` to `size` elements of device memory; NULL undoes that. Waits for no run.
+///
+/// Each run overwrites it, and it is copied to the host only if it is read. It must last as for `MXPredBindInput`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXPredBindOutput(
+    handle: PredictorHandle,
+    index: u32,
+    device_data: *mut c_void,
+    size: usize,
+) -> c_int {
+    guard(|| {
+        let (predictor, index) = (find(handle)?, index as usize);
+        if device_data.is_null() {
+            return predictor.unbind_output(index);
+        }
+        let bytes = byte_len(size, predictor.output_port(index)?.dtype)?;
+        // SAFETY: the caller vouches for the device memory.
+        unsafe { predictor.bind_output(index, device_data.addr() as u64, bytes) }
+    })
+}
+
+/// As `MXPredForward`, with the run placed in a `cudaStream_t`: after the work that is in it now, and before any that
+/// follows. Waits until the run is launched, and so for the handle's earlier runs, but not for its end.
+///
+/// NULL is the legacy default stream. To order with an event, have the stream wait for it or record it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXPredForwardOnStream(handle: PredictorHandle, stream: *mut c_void) -> c_int {
+    // SAFETY: the caller vouches for the stream.
+    guard(|| unsafe { find(handle)?.forward_on_stream(stream.expose_provenance()) }.map(drop))
+}
