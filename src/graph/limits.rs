@@ -6,6 +6,14 @@ pub const FILE_BYTES: u64 = 1 << 36;
 pub const SYMBOL_BYTES: usize = 1 << 28;
 /// Nodes in a model file.
 pub const SOURCE_NODES: usize = 1_000_000;
+/// Nodes, attributes, tensors and other messages in an ONNX file.
+pub const ONNX_MESSAGES: usize = 4_000_000;
+/// Fields and list entries in an ONNX file, the elements of tensors aside.
+pub const ONNX_FIELDS: usize = 24_000_000;
+/// Attributes of one ONNX node or function.
+pub const ONNX_ATTRIBUTES: usize = 256;
+/// Tensors in one ONNX sequence.
+pub const ONNX_SEQUENCE: usize = 16_384;
 /// Primitives that a model lowers to; recurrent layers are unrolled over time.
 pub const PRIMITIVES: usize = 4_000_000;
 /// Depth of nested JSON values, subgraphs and function calls.

@@ -5,6 +5,8 @@
 mod arrays;
 mod mixups;
 pub mod mxnet;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod safetensors;
 
 use std::collections::{BTreeMap, HashMap};
@@ -66,6 +68,9 @@ pub struct DeclaredInput {
 pub fn load(symbol: Option<&[u8]>, weights: &[u8]) -> Result<Arc<dyn Model>> {
     match symbol {
         Some(symbol) => Ok(Arc::new(mxnet::Network::parse(symbol, Source::Borrowed(weights))?)),
+        #[cfg(feature = "onnx")]
+        None => Ok(Arc::new(onnx::load(weights)?)),
+        #[cfg(not(feature = "onnx"))]
         None => bail!(Unsupported, "the symbol is null, and this build does not read ONNX models"),
     }
 }
@@ -78,6 +83,9 @@ pub fn load_files(symbol: Option<&Path>, weights: &Path) -> Result<Arc<dyn Model
             let symbol_file = mapped_file::open(symbol)?;
             Ok(Arc::new(mxnet::Network::parse((*symbol_file).as_ref(), Source::Shared(&weights_file))?))
         }
+        #[cfg(feature = "onnx")]
+        None => Ok(Arc::new(onnx::load_mapped(&weights_file, weights)?)),
+        #[cfg(not(feature = "onnx"))]
         None => load(None, (*weights_file).as_ref()),
     }
 }

@@ -1,0 +1,224 @@
+//! One node as an operator's lowering sees it: its inputs as values, and typed access to its attributes.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::source::{Attribute, Body, Node};
+use super::tensors::{element_type, sizes};
+use crate::Result;
+use crate::graph::{Builder, DType, Scalar, Tensor, Value, limits};
+
+/// What a name in a graph stands for.
+#[derive(Clone)]
+pub enum Item {
+    Tensor(Value),
+    /// Its length is known at creation.
+    Sequence(Rc<[Value]>),
+    /// An optional input that was left out.
+    Absent,
+    /// It would come from an operator that we do not run.
+    Refused,
+}
+
+pub type Attributes<'a> = Vec<(&'a str, &'a Attribute)>;
+
+/// A Rust type that an attribute can be read as.
+pub trait FromAttribute<'a>: Sized {
+    const KIND: &'static str;
+
+    fn from_attribute(attribute: &'a Attribute) -> Option<Self>;
+}
+
+macro_rules! attribute_kinds {
+    ($($rust:ty, $kind:literal, $variant:ident($value:ident) => $converted:expr;)*) => {
+        $(impl<'a> FromAttribute<'a> for $rust {
+            const KIND: &'static str = $kind;
+
+            fn from_attribute(attribute: &'a Attribute) -> Option<Self> {
+                if let Attribute::$variant($value) = attribute { $converted } else { None }
+            }
+        })*
+    };
+}
+
+attribute_kinds! {
+    i64, "an integer", Int(value) => Some(*value);
+    usize, "an integer that is not negative", Int(value) => usize::try_from(*value).ok();
+    bool, "0 or 1", Int(value) => matches!(value, 0 | 1).then_some(*value == 1);
+    f64, "a float", Float(value) => Some((*value).into());
+    &'a str, "a string", Text(value) => Some(value);
+    Vec<i64>, "a list of integers", Ints(values) => Some(values.clone());
+    Vec<usize>, "a list of integers that are not negative", Ints(values) => sizes(values).ok();
+    &'a [f32], "a list of floats", Floats(values) => Some(values);
+    &'a [String], "a list of strings", Texts(values) => Some(values);
+    Result<Tensor>, "a tensor", Tensor(value) => Some((**value).clone());
+    &'a Body, "a graph", Graph(value) => Some(value);
+}
+
+pub struct Call<'a> {
+    pub builder: Builder,
+    node: &'a Node,
+    inputs: Vec<Item>,
+    attributes: Attributes<'a>,
+    unread: RefCell<Vec<&'a str>>,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(builder: Builder, node: &'a Node, inputs: Vec<Item>, attributes: Attributes<'a>) -> Self {
+        // Tools leave notes of their own under names that start with an underscore.
+        let unread = attributes.iter().map(|&(name, _)| name).filter(|name| !name.starts_with('_')).collect();
+        Self { builder, node, inputs, attributes, unread: RefCell::new(unread) }
+    }
+
+    /// The version of the standard that the node follows.
+    pub fn opset(&self) -> i64 {
+        self.node.opset
+    }
+
+    pub fn output_count(&self) -> usize {
+        self.node.outputs.len()
+    }
+
+    /// Whether the model takes this output.
+    pub fn wants(&self, output: usize) -> bool {
+        self.node.outputs.get(output).is_some_and(|name| !name.is_empty())
+    }
+
+    pub fn item(&self, index: usize) -> &Item {
+        self.inputs.get(index).unwrap_or(&Item::Absent)
+    }
+
+    pub fn optional_input(&self, index: usize) -> Result<Option<&Value>> {
+        match self.item(index) {
+            Item::Tensor(value) => Ok(Some(value)),
+            Item::Absent => Ok(None),
+            _ => bail!(InvalidModel, "input {index} is not a tensor"),
+        }
+    }
+
+    pub fn input(&self, index: usize) -> Result<&Value> {
+        self.optional_input(index)?.ok_or_else(|| error!(InvalidModel, "input {index} is missing"))
+    }
+
+    /// Every input; there is at least one.
+    pub fn inputs(&self) -> Result<Vec<Value>> {
+        (0..self.inputs.len().max(1)).map(|index| self.input(index).cloned()).collect()
+    }
+
+    pub fn sequence(&self, index: usize) -> Result<&[Value]> {
+        let Item::Sequence(values) = self.item(index) else { bail!(InvalidModel, "input {index} is not a sequence") };
+        Ok(values)
+    }
+
+    /// An input that has to be known at creation; `role` is its name in messages.
+    pub fn known(&self, index: usize, role: &str) -> Result<Option<Tensor>> {
+        let Some(value) = self.optional_input(index)? else { return Ok(None) };
+        value.to_tensor()?.map(Some).ok_or_else(|| error!(Unsupported, "its {role} input depends on the data"))
+    }
+
+    /// A known input that lists axes, sizes or the like.
+    pub fn known_list(&self, index: usize, role: &str) -> Result<Option<Vec<Scalar>>> {
+        let (len, most) = (self.optional_input(index)?.map_or(0, Value::len), limits::SOURCE_NODES);
+        ensure!(len <= most, LimitExceeded, "its {role} input lists {len} numbers, over the limit of {most}");
+        Ok(self.known(index, role)?.map(|tensor| tensor.scalars().collect()))
+    }
+
+    pub fn known_ints(&self, index: usize, role: &str) -> Result<Option<Vec<i64>>> {
+        Ok(self.known_list(index, role)?.map(|list| list.into_iter().map(Scalar::as_i64).collect()))
+    }
+
+    pub fn known_scalar(&self, index: usize, role: &str) -> Result<Option<Scalar>> {
+        let single = |list: Vec<Scalar>| match list[..] {
+            [number] => Ok(number),
+            _ => bail!(InvalidModel, "its {role} input has {} elements, not one", list.len()),
+        };
+        self.known_list(index, role)?.map(single).transpose()
+    }
+
+    pub fn required_ints(&self, index: usize, role: &str) -> Result<Vec<i64>> {
+        present(self.known_ints(index, role)?, role)
+    }
+
+    pub fn required_sizes(&self, index: usize, role: &str) -> Result<Vec<usize>> {
+        sizes(&self.required_ints(index, role)?)
+    }
+
+    pub fn required_scalar(&self, index: usize, role: &str) -> Result<Scalar> {
+        present(self.known_scalar(index, role)?, role)
+    }
+
+    /// A list that was an attribute before opset `since`, and is an input from then on.
+    pub fn moved_ints(&self, name: &str, since: i64, index: usize) -> Result<Option<Vec<i64>>> {
+        if self.opset() < since { self.attribute(name) } else { self.known_ints(index, name) }
+    }
+
+    pub fn attribute<T: FromAttribute<'a>>(&self, name: &str) -> Result<Option<T>> {
+        self.ignore(&[name]);
+        let Some((_, value)) = self.attributes.iter().find(|(key, _)| *key == name) else { return Ok(None) };
+        T::from_attribute(value).map(Some).ok_or_else(|| error!(InvalidModel, "attribute '{name}' must be {}", T::KIND))
+    }
+
+    pub fn attribute_or<T: FromAttribute<'a>>(&self, name: &str, default: T) -> Result<T> {
+        Ok(self.attribute(name)?.unwrap_or(default))
+    }
+
+    pub fn required<T: FromAttribute<'a>>(&self, name: &str) -> Result<T> {
+        present(self.attribute(name)?, name)
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        self.attribute_or(name, false)
+    }
+
+    /// The `axis` attribute, as an axis of `value`.
+    pub fn axis(&self, value: &Value, default: i64) -> Result<usize> {
+        value.axis(self.attribute_or("axis", default)?)
+    }
+
+    pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
+        self.attribute(name)?.map(element_type).transpose()
+    }
+
+    /// What a string attribute names among `options`, the first of which is the default.
+    pub fn choice<T: Copy>(&self, name: &str, options: &[(&str, T)]) -> Result<T> {
+        let given = self.attribute_or(name, "")?;
+        let option = options.iter().find(|(text, _)| given.is_empty() || text.eq_ignore_ascii_case(given));
+        option.map(|&(_, value)| value).ok_or_else(|| error!(Unsupported, "attribute '{name}' is '{given}'"))
+    }
+
+    /// Accepts attributes that make no difference here.
+    pub fn ignore(&self, names: &[&str]) {
+        self.unread.borrow_mut().retain(|name| !names.contains(name));
+    }
+
+    /// An attribute that the lowering did not ask for may change the meaning in a way that we do not know.
+    pub fn expect_all_read(&self) -> Result<()> {
+        self.unread.borrow().first().map_or(Ok(()), |name| bail!(Unsupported, "attribute '{name}' is not known"))
+    }
+
+    /// Fails now if `violated` is known at creation and anywhere true, and else fails each run in which it is.
+    pub fn forbid(&self, violated: &Value, message: &str) -> Result<()> {
+        if let Some(known) = violated.to_tensor()? {
+            ensure!(!known.scalars().any(Scalar::is_true), InvalidModel, "{message}");
+            return Ok(());
+        }
+        self.builder.check(violated, &format!("{} '{}': {message}", self.node.operator, self.node.name))
+    }
+}
+
+/// An attribute or input that the operator cannot do without.
+pub fn present<T>(value: Option<T>, name: &str) -> Result<T> {
+    value.ok_or_else(|| error!(InvalidModel, "'{name}' is missing"))
+}
+
+/// Distinct axes among `rank`, which count from the end if they are negative.
+pub fn distinct_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    ensure!(rank <= limits::RANK, LimitExceeded, "a tensor has {rank} axes, over the limit of {}", limits::RANK);
+    let (mut resolved, rank) = (Vec::new(), rank as i64);
+    for &axis in axes {
+        ensure!((-rank..rank).contains(&axis), InvalidModel, "axis {axis} is out of range for {rank} axes");
+        ensure!(!resolved.contains(&(axis.rem_euclid(rank) as usize)), InvalidModel, "axis {axis} is given twice");
+        resolved.push(axis.rem_euclid(rank) as usize);
+    }
+    Ok(resolved)
+}

@@ -1,0 +1,229 @@
+//! Walks the nodes that the outputs need, into the functions that they call and the branches that they take.
+
+use std::collections::{HashMap, HashSet};
+
+use super::call::{Attributes, Call, Item};
+use super::inputs;
+use super::operators::{self, Lowering};
+use super::refusals::Refusals;
+use super::source::{Attribute, Body, Function, Node, Source};
+use crate::graph::{Builder, Graph, limits};
+use crate::import::Request;
+use crate::{ErrorCode, Result};
+
+pub fn graph(source: &Source, request: &Request) -> Result<Graph> {
+    let mut walk = Walk { source, builder: Builder::new(), refusals: Refusals::default(), nodes: 0, fields: 0 };
+    let outputs = chosen_outputs(source, request)?;
+    let (nodes, read) = walk.needed(&source.main, &outputs)?;
+    let mut scope = Scope::default();
+    for (name, weight) in &request.replaced_weights {
+        scope.items.insert(name, Item::Tensor(walk.builder.constant(weight.clone())?));
+    }
+    let inputs = inputs::settle(source, request, |name| read.contains(name))?;
+    for (port, initial) in &inputs {
+        let input = walk.builder.input(&port.name, port.dtype, &port.shape, initial.clone())?;
+        scope.items.insert(&port.name, Item::Tensor(input));
+    }
+    let results = walk.run(&source.main, &nodes, &outputs, &mut scope);
+    // What follows a refused node is only looked over, so a later failure matters less than the refusals.
+    walk.refusals.into_result()?;
+    for (name, result) in outputs.iter().zip(results?) {
+        let Item::Tensor(value) = result else { bail!(Unsupported, "output '{name}' is not a tensor") };
+        walk.builder.output(name, &value)?;
+    }
+    for name in nodes.iter().filter(|_| request.every_layer).flat_map(|node| node.writes()) {
+        match scope.items.get(name) {
+            Some(Item::Tensor(value)) if !value.is_constant() => walk.builder.output(name, value)?,
+            _ => {}
+        }
+    }
+    Ok(walk.builder.finish())
+}
+
+/// An inner output is named as a value or, for a node's first result, as the node.
+fn chosen_outputs<'a>(source: &'a Source, request: &Request) -> Result<Vec<&'a str>> {
+    if request.outputs.is_empty() {
+        return Ok(names(&source.main.outputs));
+    }
+    let nodes = &source.main.nodes;
+    let find = |wanted: &String| {
+        let value = nodes.iter().flat_map(Node::writes).find(|name| name == wanted);
+        let name = value.or_else(|| nodes.iter().find(|node| node.name == *wanted)?.writes().next());
+        name.ok_or_else(|| error!(InvalidArgument, "the model has no value or node named '{wanted}'"))
+    };
+    request.outputs.iter().map(find).collect()
+}
+
+fn names(list: &[String]) -> Vec<&str> {
+    list.iter().map(String::as_str).collect()
+}
+
+/// The values of one graph or function call.
+#[derive(Default)]
+struct Scope<'a> {
+    items: HashMap<&'a str, Item>,
+    /// The graph around a branch.
+    outer: Option<&'a Scope<'a>>,
+    /// The attributes that the function was called with.
+    arguments: Option<&'a Attributes<'a>>,
+    depth: usize,
+}
+
+impl Scope<'_> {
+    fn get(&self, name: &str) -> Result<Item> {
+        if name.is_empty() {
+            return Ok(Item::Absent);
+        }
+        let item = std::iter::successors(Some(self), |scope| scope.outer).find_map(|scope| scope.items.get(name));
+        item.cloned().ok_or_else(|| error!(InvalidModel, "nothing in the model gives the value '{name}'"))
+    }
+}
+
+struct Walk<'a> {
+    source: &'a Source,
+    builder: Builder,
+    refusals: Refusals,
+    /// Counted again at each call, since a few nested functions can stand for any number of nodes.
+    nodes: usize,
+    fields: usize,
+}
+
+impl Walk<'_> {
+    /// The nodes that these outputs depend on, and the names that those read.
+    fn needed<'a>(&mut self, body: &'a Body, outputs: &[&'a str]) -> Result<(Vec<&'a Node>, HashSet<&'a str>)> {
+        let (mut nodes, mut read) = (Vec::new(), outputs.iter().copied().collect::<HashSet<_>>());
+        self.nodes += body.nodes.len();
+        self.fields += outputs.len();
+        for node in body.nodes.iter().rev() {
+            self.fields += node.reads().count() + node.outputs.len() + node.attributes.len();
+            if node.writes().any(|name| read.contains(name)) {
+                read.extend(node.reads());
+                nodes.push(node);
+            }
+        }
+        let (most, within) = (limits::SOURCE_NODES, self.fields <= limits::ONNX_FIELDS);
+        ensure!(self.nodes <= most && within, LimitExceeded, "its functions expand past the limit of {most} nodes");
+        nodes.reverse();
+        Ok((nodes, read))
+    }
+
+    fn run<'a>(
+        &mut self,
+        body: &'a Body,
+        nodes: &[&'a Node],
+        outputs: &[&'a str],
+        scope: &mut Scope<'a>,
+    ) -> Result<Vec<Item>> {
+        for name in nodes.iter().flat_map(|node| node.reads()).chain(outputs.iter().copied()) {
+            if let Some(stored) = body.weights.get(name).filter(|_| !scope.items.contains_key(name)) {
+                let item = match stored {
+                    Ok(tensor) => Item::Tensor(self.builder.constant(tensor.clone())?),
+                    Err(error) => {
+                        self.refusals.add("a weight", error.message(), name);
+                        Item::Refused
+                    }
+                };
+                scope.items.insert(name, item);
+            }
+        }
+        for node in nodes {
+            let place = || format!("{} '{}'", node.operator, node.name);
+            let results = self.node(node, scope).map_err(|error| error.context(place()))?;
+            let mut results = results.map(Vec::into_iter);
+            for name in &node.outputs {
+                match results.as_mut().map_or(Some(Item::Refused), Iterator::next) {
+                    _ if name.is_empty() => {}
+                    Some(item) => drop(scope.items.insert(name, item)),
+                    None => bail!(InvalidModel, "{}: it has no output to give as '{name}'", place()),
+                }
+            }
+        }
+        outputs.iter().map(|name| scope.get(name)).collect()
+    }
+
+    /// The node's results, or `None` if it, or something that it reads, is refused.
+    fn node(&mut self, node: &Node, scope: &Scope<'_>) -> Result<Option<Vec<Item>>> {
+        let inputs = node.inputs.iter().map(|name| scope.get(name)).collect::<Result<Vec<_>>>()?;
+        let attributes = resolved_attributes(node, scope);
+        let Some(lowering) = operators::find(&node.operator) else {
+            if let Some(function) = self.source.functions.get(&node.operator) {
+                return self.call(function, inputs, attributes, scope.depth).map(Some);
+            }
+            self.look_over(node);
+            return Ok(None);
+        };
+        if inputs.iter().any(|input| matches!(input, Item::Refused)) {
+            self.look_over(node);
+            return Ok(None);
+        }
+        self.builder.enter_layer(&node.name);
+        let call = Call::new(self.builder.clone(), node, inputs, attributes);
+        let results = match lowering {
+            Lowering::One(lower) => lower(&call).map(|value| vec![Item::Tensor(value)]),
+            Lowering::Many(lower) => lower(&call).map(|values| values.into_iter().map(Item::Tensor).collect()),
+            Lowering::Item(lower) => lower(&call).map(|item| vec![item]),
+            Lowering::Branch(choose) => choose(&call).and_then(|branch| {
+                let depth = scope.depth + 1;
+                self.enter(branch, Scope { outer: Some(scope), arguments: scope.arguments, depth, ..Scope::default() })
+            }),
+        };
+        match results.and_then(|results| call.expect_all_read().map(|()| results)) {
+            Err(error) if error.code() == ErrorCode::Unsupported => {
+                self.refusals.add(&node.operator, error.message(), &node.name);
+                self.look_over(node);
+                Ok(None)
+            }
+            results => results.map(Some),
+        }
+    }
+
+    fn call<'a>(
+        &mut self,
+        function: &'a Function,
+        inputs: Vec<Item>,
+        mut arguments: Attributes<'a>,
+        depth: usize,
+    ) -> Result<Vec<Item>> {
+        let (expected, actual) = (function.inputs.len(), inputs.len());
+        ensure!(actual <= expected, InvalidModel, "the function takes {expected} inputs, not {actual}");
+        self.fields += expected + function.defaults.len();
+        arguments.extend(function.defaults.iter().map(|(name, value)| (name.as_str(), value)));
+        let items = names(&function.inputs).into_iter().zip(inputs.into_iter().chain(std::iter::repeat(Item::Absent)));
+        self.enter(
+            &function.body,
+            Scope { items: items.collect(), outer: None, arguments: Some(&arguments), depth: depth + 1 },
+        )
+    }
+
+    fn enter<'a>(&mut self, body: &'a Body, mut scope: Scope<'a>) -> Result<Vec<Item>> {
+        let most = limits::NESTING;
+        ensure!(scope.depth <= most, LimitExceeded, "functions and branches nest past the limit of {most} levels");
+        let outputs = names(&body.outputs);
+        let (nodes, _) = self.needed(body, &outputs)?;
+        self.run(body, &nodes, &outputs, &mut scope)
+    }
+
+    /// Refuses the unknown operators in a node that cannot be lowered.
+    fn look_over(&mut self, node: &Node) {
+        let mut pending = vec![node];
+        while let Some(node) = pending.pop() {
+            if operators::find(&node.operator).is_none() && !self.source.functions.contains_key(&node.operator) {
+                self.refusals.add_unknown(&node.operator, &node.name);
+            }
+            let waiting = pending.len();
+            pending.extend(node.subgraphs().flat_map(|body| &body.nodes));
+            self.nodes += pending.len() - waiting;
+        }
+    }
+}
+
+/// The node's attributes, with those of the function's caller in the place of references to them.
+fn resolved_attributes<'a>(node: &'a Node, scope: &Scope<'a>) -> Attributes<'a> {
+    let resolve = |(name, value): &'a (String, Attribute)| match value {
+        Attribute::Reference(wanted) => {
+            scope.arguments?.iter().find(|(name, _)| name == wanted).map(|&(_, value)| (name.as_str(), value))
+        }
+        _ => Some((name.as_str(), value)),
+    };
+    node.attributes.iter().filter_map(resolve).collect()
+}

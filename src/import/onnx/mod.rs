@@ -1,0 +1,79 @@
+//! ONNX models. `decode` and `source` read the file once; `inputs`, `lower` and `operators` make a graph of it for
+//! each set of shapes.
+
+mod call;
+mod decode;
+mod inputs;
+mod lower;
+mod operators;
+mod proto;
+mod refusals;
+mod source;
+mod tensors;
+
+use std::path::Path;
+
+use super::{DeclaredInput, Model, Request, Summary, mixups};
+use crate::graph::{Graph, Storage, Tensor};
+use crate::{ErrorCode, Result};
+use source::{Dim, Source};
+use tensors::TensorReader;
+
+/// Parses a model in the caller's memory, and copies its weights.
+pub fn load(file: &[u8]) -> Result<impl Model + use<>> {
+    parse(file, decode::borrowed(file), None)
+}
+
+/// Parses the model that was read from `path`. Its weights stay in `file`, or in files within its folder.
+pub fn load_mapped(file: &Storage, path: &Path) -> Result<impl Model + use<>> {
+    parse((**file).as_ref(), decode::shared(file.clone()), path.parent())
+}
+
+/// The operators that we run, in alphabetical order.
+pub fn operator_names() -> Vec<&'static str> {
+    let mut names: Vec<_> = operators::names().collect();
+    names.sort_unstable();
+    names
+}
+
+fn parse(file: &[u8], model: Result<proto::Model>, folder: Option<&Path>) -> Result<Source> {
+    model.and_then(|model| Source::new(model, TensorReader::new(folder))).map_err(|error| {
+        // Every writer starts with field 1, the version of the format.
+        let is_foreign = error.code() == ErrorCode::InvalidModel && !file.starts_with(b"\x08");
+        match mixups::describe(file).filter(|_| is_foreign) {
+            Some(kind) => error!(InvalidModel, "a null symbol asks for an ONNX model, but the data is {kind}"),
+            None => error,
+        }
+    })
+}
+
+impl Model for Source {
+    fn lower(&self, request: &Request) -> Result<Graph> {
+        lower::graph(self, request)
+    }
+
+    fn weight(&self, name: &str) -> Option<&Tensor> {
+        self.main.weights.get(name)?.as_ref().ok()
+    }
+
+    fn summary(&self) -> Summary {
+        let size = |dim: &Dim| if let Dim::Fixed(size) = dim { Some(*size) } else { None };
+        let inputs = self.needed_inputs().map(|input| DeclaredInput {
+            name: input.name.clone(),
+            dtype: input.dtype.as_ref().ok().copied(),
+            shape: input.shape.as_ref().map(|dims| dims.iter().map(size).collect()),
+        });
+        let mut summary = Summary { inputs: inputs.collect(), ..Summary::default() };
+        let mut bodies: Vec<_> = self.functions.values().map(|function| &function.body).chain([&self.main]).collect();
+        while let Some(body) = bodies.pop() {
+            summary.weight_bytes += body.weights.values().flatten().map(|weight| weight.bytes().len()).sum::<usize>();
+            for node in &body.nodes {
+                *summary.operators.entry(node.operator.clone()).or_default() += 1;
+                bodies.extend(node.subgraphs());
+            }
+        }
+        let is_known = |name: &str| operators::find(name).is_some() || self.functions.contains_key(name);
+        summary.unsupported = summary.operators.keys().filter(|name| !is_known(name)).cloned().collect();
+        summary
+    }
+}

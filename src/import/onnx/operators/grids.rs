@@ -1,0 +1,168 @@
+//! Sampling at positions that the network computes.
+
+use super::Lowering::One;
+use super::Table;
+use super::windows::{stated_windows, with_bias};
+use crate::Result;
+use crate::graph::{DType, UnaryOp, Value, Window};
+use crate::import::onnx::call::Call;
+
+pub const OPERATORS: Table =
+    &[("AffineGrid", One(affine_grid)), ("DeformConv", One(deformable_conv)), ("GridSample", One(grid_sample))];
+
+#[derive(Clone, Copy)]
+enum Mode {
+    Linear,
+    Nearest,
+    Cubic,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Padding {
+    Zeros,
+    Border,
+    Reflection,
+}
+
+/// One spatial axis of the sampled image.
+struct Extent {
+    size: f64,
+    /// How far the edges lie beyond the centres of the outer pixels.
+    margin: f64,
+    padding: Padding,
+}
+
+impl Extent {
+    /// From -1 and 1 at the edges, to pixels.
+    fn pixels(&self, normalized: &Value) -> Result<Value> {
+        normalized.add(1.0)?.mul((self.size - 1.0) / 2.0 + self.margin)?.sub(self.margin)
+    }
+
+    /// Moves a position that is beyond the edges to where the padding takes its value from.
+    fn confine(&self, position: &Value) -> Result<Value> {
+        let width = self.size - 1.0 + 2.0 * self.margin;
+        match self.padding {
+            Padding::Zeros => Ok(position.clone()),
+            Padding::Reflection if width > 0.0 => {
+                let phase = position.add(self.margin)?.floor_mod(2.0 * width)?;
+                phase.sub(width)?.abs()?.subtracted_from(width - self.margin)
+            }
+            Padding::Border | Padding::Reflection => {
+                let inside = position.greater_equal(-self.margin)?.and(&position.less_equal(width - self.margin)?)?;
+                position.keep_where(&inside, position.clamp(0.0, self.size - 1.0)?)
+            }
+        }
+    }
+
+    /// `value`, or zero where the pixel at `index` is zero padding.
+    fn masked(&self, value: &Value, index: &Value) -> Result<Value> {
+        match self.padding {
+            Padding::Zeros => value.keep_where(&index.greater_equal(0.0)?.and(&index.less(self.size)?)?, 0),
+            _ => Ok(value.clone()),
+        }
+    }
+}
+
+/// Keys' cubic convolution kernel with a = -0.75, at distances up to 2.
+fn cubic_weight(distance: &Value) -> Result<Value> {
+    let x = distance.abs()?;
+    let near = x.mul(1.25)?.sub(2.25)?.mul(x.square()?)?.add(1.0)?;
+    near.keep_where(&x.less_equal(1.0)?, x.sub(2.0)?.square()?.mul(x.sub(1.0)?)?.mul(-0.75)?)
+}
+
+fn borrowed(coordinates: &[(usize, Value)]) -> Vec<(usize, &Value)> {
+    coordinates.iter().map(|(axis, coordinate)| (*axis, coordinate)).collect()
+}
+
+fn grid_sample(call: &Call) -> Result<Value> {
+    let (x, grid) = (call.input(0)?, call.input(1)?.to_float()?);
+    let (rank, last) = (x.rank(), grid.axis(-1)?);
+    let fits = rank > 2 && grid.rank() == rank && grid.shape()[0] == x.shape()[0] && grid.shape()[last] == rank - 2;
+    ensure!(fits, InvalidModel, "the grid {grid:?} does not fit {x:?}");
+    ensure!(rank <= 5, Unsupported, "it samples more than 3 axes");
+    let modes = [
+        ("linear", Mode::Linear),
+        ("bilinear", Mode::Linear),
+        ("nearest", Mode::Nearest),
+        ("cubic", Mode::Cubic),
+        ("bicubic", Mode::Cubic),
+    ];
+    let paddings = [("zeros", Padding::Zeros), ("border", Padding::Border), ("reflection", Padding::Reflection)];
+    let (mode, padding) = (call.choice("mode", &modes)?, call.choice("padding_mode", &paddings)?);
+    let margin = if call.flag("align_corners")? { 0.0 } else { 0.5 };
+
+    // The points run along a new axis 2; cubic taps run along the spatial axes after it.
+    let images = x.unsqueeze(2)?;
+    let mut points = vec![x.shape()[0], 1, grid.shape()[1..last].iter().product()];
+    points.resize(rank + 1, 1);
+    let (mut coordinates, mut weights) = (Vec::new(), call.builder.full(grid.dtype(), &[], 1)?);
+    for axis in 3..=rank {
+        let extent = Extent { size: images.size(axis)? as f64, margin, padding };
+        let position = extent.pixels(&grid.at(last, rank - axis)?.reshape(&points)?)?;
+        let coordinate = match mode {
+            Mode::Linear if padding == Padding::Zeros => position,
+            Mode::Linear => extent.confine(&position)?.clamp(0.0, extent.size - 1.0)?,
+            Mode::Nearest => extent.confine(&position.unary(UnaryOp::RoundHalfEven)?)?,
+            Mode::Cubic => {
+                let position = extent.confine(&position)?;
+                let taps = position.floor()?.sub(1.0)?.add(call.builder.iota(grid.dtype(), 4, axis, rank + 1)?)?;
+                weights = weights.mul(cubic_weight(&taps.sub(&position)?)?)?;
+                extent.confine(&taps)?
+            }
+        };
+        weights = extent.masked(&weights, &coordinate)?;
+        coordinates.push((axis, coordinate));
+    }
+    let sampled = match mode {
+        Mode::Linear => images.sample_linear(&borrowed(&coordinates))?,
+        Mode::Nearest => images.gather(&borrowed(&coordinates))?.keep_where(&weights, 0)?,
+        Mode::Cubic => {
+            let taps = images.to_float()?.gather(&borrowed(&coordinates))?;
+            taps.mul(weights.convert(taps.dtype())?)?.sum(&images.all_axes()[3..], true)?.convert(x.dtype())?
+        }
+    };
+    sampled.reshape(&[&x.shape()[..2], &grid.shape()[1..last]].concat())
+}
+
+fn affine_grid(call: &Call) -> Result<Value> {
+    let (theta, size, aligned) = (call.input(0)?, call.required_sizes(1, "size")?, call.flag("align_corners")?);
+    let [batch, rank, columns] = theta.dims()?;
+    let fits = columns == rank + 1 && size.len() == rank + 2 && size[0] == batch;
+    ensure!(fits, InvalidModel, "the matrices {theta:?} do not fit the size {size:?}");
+    let column = |index| theta.at(2, index)?.reshape_axes(1..1, &vec![1; rank]);
+    (0..rank).try_fold(column(rank)?, |sum, axis| {
+        let len = size[axis + 2];
+        let position = |index: usize| match aligned {
+            true => (2 * index) as f64 / (len as f64 - 1.0).max(1.0) - 1.0,
+            false => (2 * index + 1) as f64 / len as f64 - 1.0,
+        };
+        let positions = call.builder.tabulate(theta.dtype(), &[len], position)?.along(axis + 1, rank + 2)?;
+        sum.add(column(rank - 1 - axis)?.mul(positions)?)
+    })
+}
+
+fn deformable_conv(call: &Call) -> Result<Value> {
+    let (x, weights) = (call.input(0)?, call.input(1)?);
+    ensure!(x.rank() == 4, Unsupported, "it is not 2-d");
+    let ([batch, channels, height, width], [filters, per_group, rows, columns]) = (x.dims()?, weights.dims()?);
+    let (groups, offset_groups) = (call.attribute_or("group", 1_usize)?, call.attribute_or("offset_group", 1_usize)?);
+    ensure!(groups > 0 && offset_groups > 0, InvalidModel, "it has no groups");
+    let windows = stated_windows(call, &[rows, columns])?;
+    let counts = x.window_counts(&windows)?;
+    // Everything is laid out as [batch, offset groups, channels, rows, columns, output rows, output columns].
+    let field = |parts: usize| [batch, offset_groups, 1, rows, columns, parts, counts[0], counts[1]];
+    let offsets = call.input(2)?.reshape(&field(2))?;
+    let coordinate = |axis: usize| {
+        let (window, iota) = (windows[axis], |len, along| call.builder.iota(DType::I64, len, along, 7));
+        let start = iota(counts[axis], 5 + axis)?.mul(window.stride as i64)?.sub(window.pad_before as i64)?;
+        let tap = iota(window.size, 3 + axis)?.mul(window.dilation as i64)?.add(start)?;
+        offsets.at(5, axis)?.add(tap.convert(offsets.dtype())?)
+    };
+    let images = x.reshape(&[batch, offset_groups, channels / offset_groups, 1, 1, height, width])?;
+    let mut taps = images.sample_linear(&[(5, &coordinate(0)?), (6, &coordinate(1)?)])?;
+    if let Some(mask) = call.optional_input(4)? {
+        taps = taps.mul(mask.reshape(&field(1))?.squeeze(5)?)?;
+    }
+    let weights = weights.reshape(&[filters, per_group * rows * columns, 1, 1])?;
+    with_bias(taps.merge_axes(1..5)?.conv(&weights, &[Window::POINT; 2], groups)?, call.optional_input(3)?)
+}

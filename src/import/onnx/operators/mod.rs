@@ -1,0 +1,66 @@
+//! The standard operators, a file a family. Each is a row in its family's table, and reads all of its attributes.
+
+mod attention;
+mod constants;
+mod control;
+mod detection;
+mod elementwise;
+mod grids;
+mod indexing;
+mod linear;
+mod normalize;
+mod recurrent;
+mod reduce;
+mod resize;
+mod shapes;
+mod signal;
+mod windows;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use super::call::{Call, Item};
+use super::source::Body;
+use crate::Result;
+use crate::graph::Value;
+
+#[derive(Clone, Copy)]
+pub enum Lowering {
+    One(fn(&Call) -> Result<Value>),
+    /// May leave off trailing outputs that the model does not take.
+    Many(fn(&Call) -> Result<Vec<Value>>),
+    /// One result that need not be a tensor.
+    Item(fn(&Call) -> Result<Item>),
+    /// The results are those of the subgraph that it picks.
+    Branch(for<'a> fn(&Call<'a>) -> Result<&'a Body>),
+}
+
+type Table = &'static [(&'static str, Lowering)];
+
+const FAMILIES: [Table; 15] = [
+    attention::OPERATORS,
+    constants::OPERATORS,
+    control::OPERATORS,
+    detection::OPERATORS,
+    elementwise::OPERATORS,
+    grids::OPERATORS,
+    indexing::OPERATORS,
+    linear::OPERATORS,
+    normalize::OPERATORS,
+    recurrent::OPERATORS,
+    reduce::OPERATORS,
+    resize::OPERATORS,
+    shapes::OPERATORS,
+    signal::OPERATORS,
+    windows::OPERATORS,
+];
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    FAMILIES.into_iter().flatten().map(|&(name, _)| name)
+}
+
+pub fn find(name: &str) -> Option<Lowering> {
+    static BY_NAME: LazyLock<HashMap<&str, Lowering>> =
+        LazyLock::new(|| FAMILIES.into_iter().flatten().copied().collect());
+    BY_NAME.get(name).copied()
+}

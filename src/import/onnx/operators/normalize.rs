@@ -1,0 +1,118 @@
+//! Softmax and the normalisation layers. Each computes in float32 or wider, which meets any `stash_type` in use.
+
+use super::Lowering::{Many, One};
+use super::Table;
+use super::reduce::lp_norm;
+use crate::Result;
+use crate::graph::{DType, PoolKind, ReduceOp, Value, Window};
+use crate::import::onnx::call::{Call, distinct_axes};
+
+pub const OPERATORS: Table = &[
+    ("BatchNormalization", One(batch_norm)),
+    ("GroupNormalization", One(group_norm)),
+    ("Hardmax", One(|call| over_classes(call, hardmax))),
+    ("InstanceNormalization", One(instance_norm)),
+    ("LRN", One(local_response_norm)),
+    ("LayerNormalization", Many(layer_norm)),
+    ("LogSoftmax", One(|call| over_classes(call, |x, axis| x.softmax(axis, true)))),
+    ("LpNormalization", One(lp_normalize)),
+    ("MeanVarianceNormalization", One(mean_variance_norm)),
+    ("RMSNormalization", One(rms_norm)),
+    ("Softmax", One(|call| over_classes(call, |x, axis| x.softmax(axis, false)))),
+];
+
+/// Before opset 13, `axis` and all axes after it count as one.
+fn over_classes(call: &Call, operation: fn(&Value, usize) -> Result<Value>) -> Result<Value> {
+    let x = call.input(0)?;
+    if call.opset() >= 13 {
+        return operation(x, call.axis(x, -1)?);
+    }
+    let axis = call.axis(x, 1)?;
+    operation(&x.merge_axes(axis..x.rank())?, axis)?.reshape(x.shape())
+}
+
+fn hardmax(x: &Value, axis: usize) -> Result<Value> {
+    let classes = x.builder().iota(DType::I64, x.size(axis)?, axis, x.rank())?;
+    x.reduce(ReduceOp::ArgMax, &[axis], true)?.equal(classes)?.convert(x.dtype())
+}
+
+fn epsilon(call: &Call) -> Result<f64> {
+    call.attribute_or("epsilon", 1e-5)
+}
+
+fn batch_norm(call: &Call) -> Result<Value> {
+    call.ignore(&["momentum"]);
+    let is_training = call.flag("training_mode")? || (1..call.output_count()).any(|output| call.wants(output));
+    ensure!(!is_training, Unsupported, "it is in training mode");
+    ensure!(call.attribute_or("spatial", true)?, Unsupported, "attribute 'spatial' is 0");
+    let (x, parameters) = (call.input(0)?, [call.input(1)?, call.input(2)?, call.input(3)?, call.input(4)?]);
+    // A vector is a batch with one channel.
+    let images = if x.rank() == 1 { x.unsqueeze(1)? } else { x.clone() };
+    images.batch_norm(1, parameters, epsilon(call)?)?.reshape(x.shape())
+}
+
+/// Normalises over groups of channels, then scales and shifts with one number for each `run` channels.
+fn grouped(call: &Call, groups: usize, run: usize) -> Result<Value> {
+    let x = call.input(0)?;
+    let normalized = x.group_norm(groups, epsilon(call)?)?;
+    let factor = |index| call.input(index)?.flatten()?.repeat(0, run)?.reshape(&[x.size(1)?])?.along(1, x.rank());
+    normalized.mul(factor(1)?)?.add(factor(2)?)
+}
+
+fn instance_norm(call: &Call) -> Result<Value> {
+    grouped(call, call.input(0)?.size(1)?, 1)
+}
+
+fn group_norm(call: &Call) -> Result<Value> {
+    call.ignore(&["stash_type"]);
+    let groups: usize = call.required("num_groups")?;
+    grouped(call, groups, if call.opset() < 21 { call.input(0)?.size(1)? / groups.max(1) } else { 1 })
+}
+
+/// `axis` and the axes after it.
+fn trailing_axes(call: &Call, x: &Value) -> Result<Vec<usize>> {
+    Ok((call.axis(x, -1)?..x.rank()).collect())
+}
+
+fn layer_norm(call: &Call) -> Result<Vec<Value>> {
+    let x = call.input(0)?;
+    let (axes, epsilon, stash_type) = (trailing_axes(call, x)?, epsilon(call)?, call.dtype("stash_type")?);
+    let mut results = vec![x.normalize(&axes, epsilon, true, Some(call.input(1)?), call.optional_input(2)?)?];
+    if call.output_count() > 1 {
+        let x = x.convert(stash_type.unwrap_or(DType::F32))?;
+        let mean = x.mean(&axes, true)?;
+        let inverse_deviation = x.sub(&mean)?.square()?.mean(&axes, true)?.add(epsilon)?.sqrt()?.reciprocal()?;
+        results.extend([mean, inverse_deviation]);
+    }
+    Ok(results)
+}
+
+fn rms_norm(call: &Call) -> Result<Value> {
+    call.ignore(&["stash_type"]);
+    let (x, scale) = (call.input(0)?, call.input(1)?);
+    x.normalize(&trailing_axes(call, x)?, epsilon(call)?, false, Some(scale), None)?.convert(scale.dtype())
+}
+
+fn lp_normalize(call: &Call) -> Result<Value> {
+    let x = call.input(0)?;
+    let norm = lp_norm(x, &[call.axis(x, -1)?], call.attribute_or("p", 2)?)?;
+    x.div(norm.keep_where(&norm, 1.0)?)
+}
+
+fn mean_variance_norm(call: &Call) -> Result<Value> {
+    let (x, listed) = (call.input(0)?, call.attribute_or("axes", vec![0_i64, 2, 3])?);
+    let axes = if listed.is_empty() { x.all_axes() } else { distinct_axes(&listed, x.rank())? };
+    let centered = x.sub(x.mean(&axes, true)?)?;
+    centered.div(centered.square()?.mean(&axes, true)?.sqrt()?.add(call.attribute_or("epsilon", 1e-9)?)?)
+}
+
+fn local_response_norm(call: &Call) -> Result<Value> {
+    let (x, size) = (call.input(0)?, call.required::<usize>("size")?);
+    let (alpha, beta) = (call.attribute_or("alpha", 1e-4)?, call.attribute_or("beta", 0.75)?);
+    let (channels, last) = (x.size(1)?, x.rank() - 1);
+    let window = Window { size, pad_before: size.saturating_sub(1) / 2, pad_after: size / 2, ..Window::POINT };
+    let squares = x.square()?.move_axis(1, last)?;
+    let sums = squares.merge_axes(0..last)?.unsqueeze(1)?.pool(PoolKind::Sum, &[window], &[channels])?;
+    let sums = sums.reshape(squares.shape())?.move_axis(last, 1)?;
+    x.mul(sums.mul(alpha / size as f64)?.add(call.attribute_or("bias", 1.0)?)?.pow(-beta)?)
+}

@@ -1,0 +1,143 @@
+//! RNN, GRU and LSTM.
+
+use super::Lowering::Many;
+use super::{Table, elementwise};
+use crate::Result;
+use crate::graph::{Cell, Recurrent, Transform, Value};
+use crate::import::onnx::call::Call;
+
+pub const OPERATORS: Table = &[
+    ("GRU", Many(|call| recurrent(call, Kind::Gru))),
+    ("LSTM", Many(|call| recurrent(call, Kind::Lstm))),
+    ("RNN", Many(|call| recurrent(call, Kind::Simple))),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Simple,
+    Gru,
+    Lstm,
+}
+
+type Function = Box<dyn Fn(&Value) -> Result<Value>>;
+
+/// The activations of every direction in turn. Each takes from the lists the parameters that it needs.
+fn activations(call: &Call, defaults: &[&str], directions: usize) -> Result<Vec<Function>> {
+    let list = |name| call.attribute_or::<&[f32]>(name, &[]).map(|list| list.iter().map(|&number| f64::from(number)));
+    let (mut alphas, mut betas, clip) =
+        (list("activation_alpha")?, list("activation_beta")?, call.attribute::<f64>("clip")?);
+    let names: Vec<&str> = match call.attribute::<&[String]>("activations")? {
+        Some(names) => names.iter().map(String::as_str).collect(),
+        None => defaults.repeat(directions),
+    };
+    let expected = defaults.len() * directions;
+    ensure!(names.len() >= expected, InvalidModel, "it needs {expected} activations, and has {names:?}");
+    let function = |(index, name): (usize, &&str)| {
+        let name = name.to_ascii_lowercase();
+        let takes_both = matches!(name.as_str(), "affine" | "scaledtanh" | "hardsigmoid");
+        let takes_alpha = takes_both || matches!(name.as_str(), "leakyrelu" | "thresholdedrelu" | "elu");
+        let (alpha, beta) = (takes_alpha.then(|| alphas.next()).flatten(), takes_both.then(|| betas.next()).flatten());
+        // An LSTM's third activation reads the cell state, which is not clipped.
+        let clip = clip.filter(|_| index % defaults.len() < 2);
+        Box::new(move |x: &Value| {
+            activate(&clip.map_or(Ok(x.clone()), |clip| x.clamp(-clip, clip))?, &name, alpha, beta)
+        }) as Function
+    };
+    Ok(names[..expected].iter().enumerate().map(function).collect())
+}
+
+fn activate(x: &Value, name: &str, alpha: Option<f64>, beta: Option<f64>) -> Result<Value> {
+    match name {
+        "relu" => x.relu(),
+        "tanh" => x.tanh(),
+        "sigmoid" => x.sigmoid(),
+        "affine" => x.mul(alpha.unwrap_or(1.0))?.add(beta.unwrap_or(0.0)),
+        "leakyrelu" => elementwise::leaky_relu(x, alpha),
+        "thresholdedrelu" => elementwise::thresholded_relu(x, alpha),
+        "scaledtanh" => x.mul(beta.unwrap_or(1.0))?.tanh()?.mul(alpha.unwrap_or(1.0)),
+        "hardsigmoid" => elementwise::hard_sigmoid(x, alpha, beta),
+        "elu" => elementwise::elu(x, alpha.unwrap_or(1.0)),
+        "softsign" => elementwise::softsign(x),
+        "softplus" => x.softplus(),
+        _ => bail!(Unsupported, "attribute 'activations' holds '{name}'"),
+    }
+}
+
+/// An optional input, which must have this shape.
+fn shaped(call: &Call, index: usize, role: &str, shape: &[usize]) -> Result<Option<Value>> {
+    let value = call.optional_input(index)?;
+    let found = value.map_or(shape, Value::shape);
+    ensure!(found == shape, InvalidModel, "its input {role} has shape {found:?}, expected {shape:?}");
+    Ok(value.cloned())
+}
+
+fn recurrent(call: &Call, kind: Kind) -> Result<Vec<Value>> {
+    let (gates, defaults): (usize, &[&str]) = match kind {
+        Kind::Simple => (1, &["tanh"]),
+        Kind::Gru => (3, &["sigmoid", "tanh"]),
+        Kind::Lstm => (4, &["sigmoid", "tanh", "tanh"]),
+    };
+    let options: [(_, &[bool]); 3] = [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
+    let (reversals, batch_first) = (call.choice("direction", &options)?, call.flag("layout")?);
+    let batch_second = |value: &Value| if batch_first { value.swap_axes(0, 1) } else { Ok(value.clone()) };
+    let (x, input_weights, state_weights) = (batch_second(call.input(0)?)?, call.input(1)?, call.input(2)?);
+    let ([_, batch, features], [_, _, hidden], directions) = (x.dims()?, state_weights.dims()?, reversals.len());
+    let stated = call.attribute_or("hidden_size", hidden)?;
+    ensure!(stated == hidden, InvalidModel, "attribute 'hidden_size' is {stated}, but the weights have {hidden}");
+    shaped(call, 1, "W", &[directions, gates * hidden, features])?;
+    shaped(call, 2, "R", &[directions, gates * hidden, hidden])?;
+    let biases = shaped(call, 3, "B", &[directions, 2 * gates * hidden])?;
+    let lengths = shaped(call, 4, "sequence_lens", &[batch])?;
+    let peepholes = shaped(call, 7, "P", &[directions, 3 * hidden])?;
+    let state_shape = if batch_first { [batch, directions, hidden] } else { [directions, batch, hidden] };
+    let initial_state = |index| {
+        let given = shaped(call, index, "initial state", &state_shape)?;
+        batch_second(&given.map_or_else(|| call.builder.full(x.dtype(), &state_shape, 0), Ok)?)
+    };
+    let initial = (5..if kind == Kind::Lstm { 7 } else { 6 }).map(initial_state).collect::<Result<Vec<_>>>()?;
+    let functions = activations(call, defaults, directions)?;
+
+    // The sequence of outputs and then each last state, by direction.
+    let mut results = vec![Vec::new(); 1 + initial.len()];
+    for (direction, &reverse) in reversals.iter().enumerate() {
+        let activation = |index: usize| -> Transform<'_> { &functions[direction * defaults.len() + index] };
+        let parts = |value: &Option<Value>, count: usize| {
+            let split = |value: &Value| {
+                super::shapes::split_into(&value.at(0, direction)?, 0, &vec![value.size(1)? / count; count])
+            };
+            value.as_ref().map(split).transpose()
+        };
+        let (biases, peepholes) = (parts(&biases, 2)?, parts(&peepholes, 3)?);
+        // ONNX orders an LSTM's gates input, output, forget, cell, and a GRU's update, reset, hidden.
+        let cell = match kind {
+            Kind::Simple => Cell::Simple { activation: activation(0) },
+            Kind::Gru => Cell::Gru {
+                gates: [1, 0, 2],
+                activations: [0, 1].map(activation),
+                reset_after: call.attribute_or("linear_before_reset", 0_i64)? != 0,
+            },
+            Kind::Lstm => Cell::Lstm {
+                gates: [0, 2, 3, 1],
+                activations: [0, 1, 2].map(activation),
+                peepholes: peepholes.as_ref().map(|parts| [&parts[0], &parts[2], &parts[1]]),
+                coupled: call.flag("input_forget")?,
+                clip: None,
+                projection: None,
+            },
+        };
+        let layer = Recurrent {
+            cell,
+            input_weights: &input_weights.at(0, direction)?,
+            state_weights: &state_weights.at(0, direction)?,
+            biases: biases.as_ref().map(|parts| [&parts[0], &parts[1]]),
+            lengths: lengths.as_ref(),
+            reverse,
+        };
+        let states = initial.iter().map(|state| state.at(0, direction)).collect::<Result<Vec<_>>>()?;
+        let (outputs, states) = layer.run(&x, &states)?;
+        results.iter_mut().zip([outputs].into_iter().chain(states)).for_each(|(list, value)| list.push(value));
+    }
+    let outputs = Value::stack(&results[0], 1)?;
+    let outputs = if batch_first { outputs.move_axis(2, 0) } else { Ok(outputs) };
+    [outputs].into_iter().chain(results[1..].iter().map(|states| batch_second(&Value::stack(states, 0)?))).collect()
+}

@@ -1,0 +1,225 @@
+//! Convolution and pooling: the operators that slide a window over `[batch, channels, spatial..]`.
+
+use super::Lowering::{Many, One};
+use super::Table;
+use super::indexing::checked;
+use super::reduce::{lp_norm, power_sum_root};
+use crate::Result;
+use crate::graph::{DType, Layout, PadMode, PoolKind, ReduceOp, ScatterOp, Value, Window, element_count};
+use crate::import::onnx::call::Call;
+
+pub const OPERATORS: Table = &[
+    ("AveragePool", One(average_pool)),
+    ("Col2Im", One(columns_to_image)),
+    ("Conv", One(conv)),
+    ("ConvTranspose", One(conv_transpose)),
+    ("GlobalAveragePool", One(|call| call.input(0)?.mean(&spatial_axes(call)?, true))),
+    ("GlobalLpPool", One(|call| lp_norm(call.input(0)?, &spatial_axes(call)?, call.attribute_or("p", 2)?))),
+    ("GlobalMaxPool", One(|call| call.input(0)?.reduce(ReduceOp::Max, &spatial_axes(call)?, true))),
+    ("LpPool", One(lp_pool)),
+    ("MaxPool", Many(max_pool)),
+    ("MaxUnpool", One(max_unpool)),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum AutoPad {
+    Stated,
+    None,
+    /// The result is as large as the input over the stride, and an odd pad's larger half goes last or first.
+    SameUpper,
+    SameLower,
+}
+
+impl AutoPad {
+    fn of(call: &Call) -> Result<Self> {
+        let options = [
+            ("NOTSET", Self::Stated),
+            ("VALID", Self::None),
+            ("SAME_UPPER", Self::SameUpper),
+            ("SAME_LOWER", Self::SameLower),
+        ];
+        call.choice("auto_pad", &options)
+    }
+
+    fn is_same(self) -> bool {
+        matches!(self, Self::SameUpper | Self::SameLower)
+    }
+
+    fn before(self, total: usize) -> usize {
+        if self == Self::SameUpper { total / 2 } else { total.div_ceil(2) }
+    }
+}
+
+fn spatial_axes(call: &Call) -> Result<Vec<usize>> {
+    Ok((2..call.input(0)?.rank()).collect())
+}
+
+fn spatial_sizes(x: &Value) -> Result<&[usize]> {
+    x.size(2)?;
+    Ok(&x.shape()[2..])
+}
+
+/// An attribute with `len` numbers.
+fn per_axis(call: &Call, name: &str, len: usize, default: usize) -> Result<Vec<usize>> {
+    let list =
+        call.attribute::<Vec<usize>>(name)?.filter(|list| !list.is_empty()).unwrap_or_else(|| vec![default; len]);
+    ensure!(list.len() == len, InvalidModel, "attribute '{name}' is {list:?}, but must have {len} numbers");
+    Ok(list)
+}
+
+/// The windows of a kernel, padded as `pads` says.
+pub fn stated_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
+    let (rank, stated) = (kernel.len(), call.attribute_or("kernel_shape", kernel.to_vec())?);
+    ensure!(stated == kernel, InvalidModel, "attribute 'kernel_shape' is {stated:?}, but the weights have {kernel:?}");
+    let (strides, dilations) = (per_axis(call, "strides", rank, 1)?, per_axis(call, "dilations", rank, 1)?);
+    let pads = per_axis(call, "pads", 2 * rank, 0)?;
+    let window = |axis: usize| {
+        let (pad_before, pad_after) = (pads[axis], pads[rank + axis]);
+        let window =
+            Window { size: kernel[axis], stride: strides[axis], dilation: dilations[axis], pad_before, pad_after };
+        window.validate().map(|()| window)
+    };
+    (0..rank).map(window).collect()
+}
+
+/// The windows of a kernel over the first input, padded as `pads` or `auto_pad` says.
+fn sliding_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
+    let (sizes, auto_pad) = (spatial_sizes(call.input(0)?)?, AutoPad::of(call)?);
+    ensure!(kernel.len() == sizes.len(), InvalidModel, "a kernel of {kernel:?} does not fit {:?}", call.input(0)?);
+    let mut windows = stated_windows(call, kernel)?;
+    for (window, &size) in windows.iter_mut().zip(sizes).filter(|_| auto_pad != AutoPad::Stated) {
+        let reach = size.saturating_sub(1) / window.stride * window.stride + window.span();
+        let total = if auto_pad.is_same() { reach.saturating_sub(size) } else { 0 };
+        (window.pad_before, window.pad_after) = (auto_pad.before(total), total - auto_pad.before(total));
+    }
+    Ok(windows)
+}
+
+pub fn with_bias(result: Value, bias: Option<&Value>) -> Result<Value> {
+    let Some(bias) = bias else { return Ok(result) };
+    ensure!(bias.len() == result.size(1)?, InvalidModel, "the bias {bias:?} does not fit the result {result:?}");
+    result.add(bias.along(1, result.rank())?)
+}
+
+fn conv(call: &Call) -> Result<Value> {
+    let weights = call.input(1)?;
+    let windows = sliding_windows(call, spatial_sizes(weights)?)?;
+    with_bias(call.input(0)?.conv(weights, &windows, call.attribute_or("group", 1)?)?, call.optional_input(2)?)
+}
+
+/// The length that `count` windows cover, with their padding.
+fn covered(window: &Window, count: usize) -> usize {
+    count.saturating_sub(1).saturating_mul(window.stride).saturating_add(window.span())
+}
+
+fn conv_transpose(call: &Call) -> Result<Value> {
+    let (x, weights, auto_pad) = (call.input(0)?, call.input(1)?, AutoPad::of(call)?);
+    let (inputs, mut windows) = (spatial_sizes(x)?, stated_windows(call, spatial_sizes(weights)?)?);
+    let (rank, stated) = (inputs.len(), call.attribute_or("output_shape", Vec::<usize>::new())?);
+    // Some exporters put the batch and the channels before the spatial sizes.
+    let stated = if stated.len() == rank + 2 { &stated[2..] } else { &stated };
+    let fits = windows.len() == rank && (stated.is_empty() || stated.len() == rank);
+    ensure!(fits, InvalidModel, "weights {weights:?} and output shape {stated:?} do not fit {x:?}");
+    let (extra, mut sizes) = (per_axis(call, "output_padding", rank, 0)?, Vec::new());
+    for (axis, window) in windows.iter_mut().enumerate() {
+        let full = covered(window, inputs[axis]).saturating_add(extra[axis]);
+        let wanted = match auto_pad {
+            _ if !stated.is_empty() => Some(stated[axis]),
+            AutoPad::Stated => None,
+            AutoPad::None => Some(full),
+            AutoPad::SameUpper | AutoPad::SameLower => Some(inputs[axis].saturating_mul(window.stride)),
+        };
+        if let Some(size) = wanted {
+            window.pad_before = auto_pad.before(full.saturating_sub(size));
+        }
+        let size = wanted.or(full.checked_sub(window.pad_before + window.pad_after));
+        sizes.push(size.ok_or_else(|| error!(InvalidModel, "its pads are wider than its result of {full}"))?);
+    }
+    with_bias(x.conv_transpose(weights, &windows, call.attribute_or("group", 1)?, &sizes)?, call.optional_input(2)?)
+}
+
+/// The transposed convolution whose filters each put one tap in its place.
+fn columns_to_image(call: &Call) -> Result<Value> {
+    let (x, image, block) =
+        (call.input(0)?, call.required_sizes(1, "image_shape")?, call.required_sizes(2, "block_shape")?);
+    ensure!(image.len() == block.len(), InvalidModel, "blocks of {block:?} do not fit an image of {image:?}");
+    element_count(&image)?;
+    let (windows, taps) = (stated_windows(call, &block)?, element_count(&block)?);
+    let counts = windows.iter().zip(&image).map(|(window, &size)| window.count(size)).collect::<Result<Vec<_>>>()?;
+    let [batch, depth, _] = x.dims()?;
+    let columns = x.reshape_axes(2..3, &counts)?.reshape_axes(1..2, &[depth / taps, taps])?.merge_axes(0..2)?;
+    let identity =
+        call.builder.tabulate(x.dtype(), &[&[taps, 1], &block[..]].concat(), |i| i64::from(i / taps == i % taps))?;
+    columns.conv_transpose(&identity, &windows, 1, &image)?.reshape_axes(0..2, &[batch, depth / taps])
+}
+
+/// A pooling layer's windows, and how many there are along each axis.
+fn pooling(call: &Call) -> Result<(Vec<Window>, Vec<usize>)> {
+    let (x, windows) = (call.input(0)?, sliding_windows(call, &call.required::<Vec<usize>>("kernel_shape")?)?);
+    if !call.flag("ceil_mode")? || AutoPad::of(call)? != AutoPad::Stated {
+        return x.window_counts(&windows).map(|counts| (windows, counts));
+    }
+    let count = |(window, &size): (&Window, &usize)| {
+        let rounded_up = Window { pad_after: window.pad_after + window.stride - 1, ..*window }.count(size)?;
+        // The last window must not start in the padding.
+        Ok(rounded_up - usize::from((rounded_up - 1) * window.stride >= size + window.pad_before))
+    };
+    let counts = windows.iter().zip(spatial_sizes(x)?).map(count).collect::<Result<_>>()?;
+    Ok((windows, counts))
+}
+
+fn average_pool(call: &Call) -> Result<Value> {
+    let (windows, counts) = pooling(call)?;
+    call.input(0)?.pool(PoolKind::Average { count_padding: call.flag("count_include_pad")? }, &windows, &counts)
+}
+
+fn lp_pool(call: &Call) -> Result<Value> {
+    let (windows, counts) = pooling(call)?;
+    power_sum_root(call.input(0)?, call.attribute_or("p", 2)?, |powers| powers.pool(PoolKind::Sum, &windows, &counts))
+}
+
+fn max_pool(call: &Call) -> Result<Vec<Value>> {
+    let (x, (windows, counts), column_major) = (call.input(0)?, pooling(call)?, call.flag("storage_order")?);
+    let mut results = vec![x.pool(PoolKind::Max, &windows, &counts)?];
+    if call.wants(1) {
+        results.push(positions_of_maxima(x, &windows, &counts, column_major)?);
+    }
+    Ok(results)
+}
+
+/// For each window, where in the flattened input its greatest element lies.
+fn positions_of_maxima(x: &Value, windows: &[Window], counts: &[usize], column_major: bool) -> Result<Value> {
+    let (sizes, rank) = (spatial_sizes(x)?, x.rank());
+    let exact = |((window, &count), size): ((&Window, &usize), &usize)| Window {
+        pad_after: covered(window, count).saturating_sub(size + window.pad_before),
+        ..*window
+    };
+    let windows: Vec<_> = windows.iter().zip(counts).zip(sizes).map(exact).collect();
+    let taps = x.to_float()?.unfold(&windows, PadMode::Constant(f64::NEG_INFINITY.into()))?;
+    let mut tap = taps.reduce(ReduceOp::ArgMax, &(2..rank).collect::<Vec<_>>(), false)?;
+    let (dense, iota) = (Layout::dense(x.shape()), |len, axis| x.builder().iota(DType::I64, len, axis, rank));
+    let plane = iota(x.shape()[0], 0)?.mul(dense.strides[0] as i64)?;
+    let mut position = plane.add(iota(x.shape()[1], 1)?.mul(dense.strides[1] as i64)?)?;
+    for (axis, window) in windows.iter().enumerate().rev() {
+        let start = iota(counts[axis], axis + 2)?.mul(window.stride as i64)?.sub(window.pad_before as i64)?;
+        let coordinate = tap.floor_mod(window.size as i64)?.mul(window.dilation as i64)?.add(start)?.max(0)?;
+        let stride: usize = if column_major { &sizes[..axis] } else { &sizes[axis + 1..] }.iter().product();
+        position = position.add(coordinate.mul(stride as i64)?)?;
+        tap = tap.div(window.size as i64)?;
+    }
+    Ok(position)
+}
+
+fn max_unpool(call: &Call) -> Result<Value> {
+    let (x, windows) = (call.input(0)?, stated_windows(call, &call.required::<Vec<usize>>("kernel_shape")?)?);
+    let size = |(window, &count): (&Window, &usize)| {
+        covered(window, count).saturating_sub(window.pad_before + window.pad_after)
+    };
+    let shape = match call.optional_input(2)? {
+        Some(_) => call.required_sizes(2, "output_shape")?,
+        None => x.shape().iter().take(2).copied().chain(windows.iter().zip(spatial_sizes(x)?).map(size)).collect(),
+    };
+    let zeros = call.builder.full(x.dtype(), &shape, 0)?.flatten()?;
+    let positions = checked(call, &call.input(1)?.reshape(&[x.len()])?, zeros.len())?;
+    zeros.scatter(&[(0, &positions)], &x.flatten()?, ScatterOp::Replace)?.reshape(&shape)
+}

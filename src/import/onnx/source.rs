@@ -1,0 +1,279 @@
+//! A model as the file states it, before any shape is known.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::RangeInclusive;
+
+use super::proto;
+use super::tensors::{TensorReader, element_type};
+use crate::graph::{DType, Tensor, limits};
+use crate::{ErrorCode, Result};
+
+/// The versions of the standard operator set whose operators we follow.
+pub const OPSETS: RangeInclusive<i64> = 9..=29;
+
+/// A tensor, or why we cannot hold it. That only matters if a run needs it.
+pub type Stored = Result<Tensor>;
+
+pub struct Source {
+    pub main: Body,
+    pub inputs: Vec<Input>,
+    /// By [`Node::operator`].
+    pub functions: HashMap<String, Function>,
+}
+
+/// A graph, a branch or the inside of a function.
+pub struct Body {
+    /// Each after those that it reads.
+    pub nodes: Vec<Node>,
+    pub weights: HashMap<String, Stored>,
+    pub outputs: Vec<String>,
+    /// The names that it reads from the graphs around it.
+    captures: BTreeSet<String>,
+}
+
+pub struct Function {
+    pub inputs: Vec<String>,
+    pub defaults: Vec<(String, Attribute)>,
+    pub body: Body,
+}
+
+pub struct Input {
+    pub name: String,
+    pub dtype: Result<DType>,
+    pub shape: Option<Vec<Dim>>,
+}
+
+pub enum Dim {
+    Fixed(usize),
+    /// Axes with the same name, if it is not empty, have the same size.
+    Free(String),
+}
+
+pub struct Node {
+    /// Its own name, or else that of its first output.
+    pub name: String,
+    /// The operator's name; outside the standard domain, `domain.name` or `domain.name:overload`.
+    pub operator: String,
+    pub opset: i64,
+    /// An empty name is an absent input or an unwanted output.
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    pub attributes: Vec<(String, Attribute)>,
+}
+
+pub enum Attribute {
+    Float(f32),
+    Int(i64),
+    Text(String),
+    Tensor(Box<Stored>),
+    Graph(Box<Body>),
+    Floats(Vec<f32>),
+    Ints(Vec<i64>),
+    Texts(Vec<String>),
+    /// The attribute of this name at the call of the function.
+    Reference(String),
+    /// A kind that none of our operators takes.
+    Other,
+}
+
+impl Node {
+    pub fn subgraphs(&self) -> impl Iterator<Item = &Body> {
+        self.attributes
+            .iter()
+            .filter_map(|(_, value)| if let Attribute::Graph(body) = value { Some(&**body) } else { None })
+    }
+
+    /// Every value that it needs, those of its subgraphs included.
+    pub fn reads(&self) -> impl Iterator<Item = &str> {
+        let captures = self.subgraphs().flat_map(|body| &body.captures);
+        self.inputs.iter().chain(captures).map(String::as_str).filter(|name| !name.is_empty())
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = &str> {
+        self.outputs.iter().map(String::as_str).filter(|name| !name.is_empty())
+    }
+}
+
+impl Source {
+    pub fn new(model: proto::Model, tensors: TensorReader<'_>) -> Result<Self> {
+        let mut graph = model.graph.ok_or_else(|| error!(InvalidModel, "the file holds no ONNX graph"))?;
+        ensure!(!model.opsets.is_empty(), InvalidModel, "the ONNX file names no operator set; it may be cut short");
+        let opset = standard_opset(&model.opsets)?.unwrap_or(*OPSETS.end());
+        let mut converter = Converter { tensors, opset };
+        let declared = std::mem::take(&mut graph.inputs);
+        let main = converter.graph(graph)?;
+        ensure!(!main.outputs.is_empty(), InvalidModel, "the ONNX graph has no outputs");
+        let mut functions = HashMap::new();
+        for function in model.functions {
+            let name = operator_name(&function.domain, &function.name, &function.overload);
+            converter.opset = standard_opset(&function.opsets)?.unwrap_or(opset);
+            let function = converter.function(function).map_err(|error| error.context(format!("function '{name}'")))?;
+            functions.insert(name, function);
+        }
+        Ok(Self { main, inputs: declared.into_iter().map(Input::new).collect(), functions })
+    }
+
+    /// The inputs that have no stored value. Old files list every weight as an input too.
+    pub fn needed_inputs(&self) -> impl Iterator<Item = &Input> {
+        self.inputs.iter().filter(|input| !self.main.weights.contains_key(&input.name))
+    }
+}
+
+impl Input {
+    fn new(declared: proto::ValueInfo) -> Self {
+        let Some(tensor) = declared.kind.and_then(|kind| kind.tensor) else {
+            return Self { name: declared.name, dtype: Err(error!(Unsupported, "it is not a tensor")), shape: None };
+        };
+        // Some converters write a free size as -1 or 0.
+        let dim = |dim: proto::Dim| match dim.size.map(usize::try_from) {
+            Some(Ok(size @ 1..)) => Dim::Fixed(size),
+            _ => Dim::Free(dim.symbol),
+        };
+        let shape = tensor.shape.map(|shape| shape.dims.into_iter().map(dim).collect());
+        Self { name: declared.name, dtype: element_type(tensor.data_type.into()), shape }
+    }
+}
+
+fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+fn standard_opset(opsets: &[proto::Opset]) -> Result<Option<i64>> {
+    let Some(&proto::Opset { version, .. }) = opsets.iter().find(|opset| is_standard(&opset.domain)) else {
+        return Ok(None);
+    };
+    let (first, last) = OPSETS.into_inner();
+    ensure!(OPSETS.contains(&version), Unsupported, "ONNX opset {version} is not supported, only {first} to {last}");
+    Ok(Some(version))
+}
+
+fn operator_name(domain: &str, name: &str, overload: &str) -> String {
+    match (is_standard(domain), overload) {
+        (true, "") => name.to_owned(),
+        (false, "") => format!("{domain}.{name}"),
+        _ => format!("{domain}.{name}:{overload}"),
+    }
+}
+
+/// Damage fails the load at once, while a type that we lack waits until the tensor is used.
+fn stored(name: &str, tensor: Result<Tensor>) -> Result<Stored> {
+    match tensor {
+        Err(error) if error.code() != ErrorCode::Unsupported => Err(error.context(format_args!("tensor '{name}'"))),
+        tensor => Ok(tensor),
+    }
+}
+
+/// Recurses into subgraphs, whose depth decoding has limited.
+struct Converter<'a> {
+    tensors: TensorReader<'a>,
+    opset: i64,
+}
+
+impl Converter<'_> {
+    fn graph(&mut self, graph: proto::Graph) -> Result<Body> {
+        let mut weights = HashMap::new();
+        for tensor in graph.initializers {
+            let name = tensor.name.clone();
+            let tensor = stored(&name, self.tensors.dense(tensor))?;
+            weights.insert(name, tensor);
+        }
+        for tensor in graph.sparse_initializers {
+            let name = tensor.values.name.clone();
+            let tensor = stored(&name, self.tensors.sparse(tensor))?;
+            weights.insert(name, tensor);
+        }
+        let outputs = graph.outputs.into_iter().map(|output| output.name).collect();
+        let mut body = self.body(graph.nodes, weights, outputs)?;
+        for input in &graph.inputs {
+            body.captures.remove(&input.name);
+        }
+        Ok(body)
+    }
+
+    fn function(&mut self, function: proto::Function) -> Result<Function> {
+        let defaults = self.attributes(function.defaults)?;
+        let body = self.body(function.nodes, HashMap::new(), function.outputs)?;
+        Ok(Function { inputs: function.inputs, defaults, body })
+    }
+
+    fn body(
+        &mut self,
+        nodes: Vec<proto::Node>,
+        weights: HashMap<String, Stored>,
+        outputs: Vec<String>,
+    ) -> Result<Body> {
+        let nodes = nodes.into_iter().map(|node| self.node(node)).collect::<Result<Vec<_>>>()?;
+        let nodes = in_running_order(nodes)?;
+        let written: HashSet<&str> = nodes.iter().flat_map(Node::writes).collect();
+        let read = nodes.iter().flat_map(Node::reads).chain(outputs.iter().map(String::as_str));
+        let captures = read.filter(|&name| !written.contains(name) && !weights.contains_key(name));
+        let captures = captures.map(str::to_owned).collect();
+        Ok(Body { nodes, weights, outputs, captures })
+    }
+
+    fn node(&mut self, node: proto::Node) -> Result<Node> {
+        let mut names = std::iter::once(&node.name).chain(&node.outputs);
+        let name = names.find(|name| !name.is_empty()).cloned().unwrap_or_default();
+        let attributes = self.attributes(node.attributes).map_err(|error| error.context(format!("node '{name}'")))?;
+        let operator = operator_name(&node.domain, &node.op_type, &node.overload);
+        Ok(Node { name, operator, opset: self.opset, inputs: node.inputs, outputs: node.outputs, attributes })
+    }
+
+    fn attributes(&mut self, attributes: Vec<proto::Attribute>) -> Result<Vec<(String, Attribute)>> {
+        let (count, most) = (attributes.len(), limits::ONNX_ATTRIBUTES);
+        ensure!(count <= most, LimitExceeded, "it has {count} attributes, over the limit of {most}");
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+        let mut converted = Vec::with_capacity(attributes.len());
+        for attribute in attributes {
+            let name = attribute.name;
+            let value = match (attribute.kind, attribute.tensor, attribute.graph, attribute.sparse_tensor) {
+                _ if !attribute.reference.is_empty() => Attribute::Reference(attribute.reference),
+                (1, ..) => Attribute::Float(attribute.float),
+                (2, ..) => Attribute::Int(attribute.int),
+                (3, ..) => Attribute::Text(text(attribute.text)),
+                (4, Some(tensor), ..) => Attribute::Tensor(Box::new(stored(&name, self.tensors.dense(*tensor))?)),
+                (5, _, Some(graph), _) => Attribute::Graph(Box::new(self.graph(*graph)?)),
+                (6, ..) => Attribute::Floats(attribute.floats),
+                (7, ..) => Attribute::Ints(attribute.ints),
+                (8, ..) => Attribute::Texts(attribute.texts.into_iter().map(text).collect()),
+                (11, .., Some(tensor)) => Attribute::Tensor(Box::new(stored(&name, self.tensors.sparse(*tensor))?)),
+                _ => Attribute::Other,
+            };
+            converted.push((name, value));
+        }
+        Ok(converted)
+    }
+}
+
+/// The standard asks for this order, and then it is kept, but graph editors do not always restore it.
+fn in_running_order(nodes: Vec<Node>) -> Result<Vec<Node>> {
+    let mut writers = HashMap::new();
+    for (index, node) in nodes.iter().enumerate() {
+        for name in node.writes() {
+            ensure!(writers.insert(name, index).is_none(), InvalidModel, "the value '{name}' is computed twice");
+        }
+    }
+    let mut entered = vec![false; nodes.len()];
+    let mut places = vec![None; nodes.len()];
+    let mut placed = 0;
+    for root in 0..nodes.len() {
+        let mut path = Vec::new();
+        if !std::mem::replace(&mut entered[root], true) {
+            path.push((root, nodes[root].reads()));
+        }
+        while let Some((index, reads)) = path.last_mut() {
+            if let Some(&next) = reads.find_map(|name| writers.get(name).filter(|&&writer| places[writer].is_none())) {
+                let is_cycle = std::mem::replace(&mut entered[next], true);
+                ensure!(!is_cycle, InvalidModel, "node '{}' depends on its own output", nodes[next].name);
+                path.push((next, nodes[next].reads()));
+            } else {
+                places[*index] = Some(placed);
+                placed += 1;
+                path.pop();
+            }
+        }
+    }
+    let mut nodes: Vec<_> = places.into_iter().zip(nodes).collect();
+    nodes.sort_unstable_by_key(|&(place, _)| place);
+    Ok(nodes.into_iter().map(|(_, node)| node).collect())
+}
