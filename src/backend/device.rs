@@ -24,7 +24,10 @@ pub struct GpuInfo {
 }
 
 pub fn open(device: Device, _options: &Options) -> Result<Arc<dyn Backend>> {
-    bail!(Unsupported, "the {device:?} back end is not built in")
+    match device {
+        Device::Reference => Ok(Arc::new(super::reference::Reference)),
+        _ => bail!(Unsupported, "the {device:?} back end is not built in"),
+    }
 }
 
 /// The GPUs that the driver shows; none without a driver.

@@ -2,7 +2,10 @@
 
 pub mod cpu;
 mod device;
+mod host_buffer;
+pub mod memory_plan;
 mod options;
+mod reference;
 pub(crate) mod thread;
 mod weight_cache;
 
@@ -11,11 +14,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use device::{Device, GpuInfo, gpus, open};
+pub use host_buffer::HostBuffer;
 pub use options::{CpuIsa, Options, Precision};
 pub use weight_cache::WeightCache;
 
 use crate::Result;
 use crate::graph::Graph;
+pub use crate::graph::eval::evaluate as evaluate_constant;
 
 /// A device, opened with one set of [`Options`]. All plans of one back end share their packed weights.
 pub trait Backend: Send + Sync {

@@ -52,6 +52,37 @@ impl Node {
         if let Op::Constant(tensor) = &self.op { Some(tensor) } else { None }
     }
 
+    /// The nodes that it reads, each once.
+    pub fn sources(&self) -> Vec<NodeId> {
+        let mut ids: Vec<NodeId> = self.inputs.iter().map(|input| input.node).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// The sizes of its axes and then, if it reduces, of the reduced ones.
+    pub fn loop_shape(&self) -> Vec<usize> {
+        match &self.op {
+            Op::Map(Map { reduction: Some(reduction), .. }) => [&self.shape[..], &reduction.shape].concat(),
+            _ => self.shape.clone(),
+        }
+    }
+
+    /// Puts the layers of a node that it has absorbed before its own. Long chains keep their first and last names.
+    pub fn inherit_layers(&mut self, absorbed: &Node) {
+        const MOST_NAMES: usize = 32;
+        let own = std::mem::replace(&mut self.layers, absorbed.layers.clone());
+        self.layers.extend(own.into_iter().filter(|name| !absorbed.layers.contains(name)));
+        if self.layers.len() > MOST_NAMES {
+            self.layers.drain(MOST_NAMES - 1..self.layers.len() - 1);
+        }
+    }
+
+    /// Releases what a node holds once nothing reads it any more.
+    pub fn retire(&mut self) {
+        *self = Self { op: Op::Input, inputs: Vec::new(), dtype: self.dtype, shape: Vec::new(), layers: Vec::new() };
+    }
+
     /// The view that it copies, if that is all it does. The source's type may still be float16 where this is float32,
     /// or the reverse.
     pub fn copied_view(&self) -> Option<&View> {
@@ -126,16 +157,24 @@ impl Graph {
         self.checks.iter().map(|check| check.node).chain(self.outputs.iter().map(|output| output.node))
     }
 
+    pub fn results_mut(&mut self) -> impl Iterator<Item = &mut NodeId> {
+        self.checks
+            .iter_mut()
+            .map(|check| &mut check.node)
+            .chain(self.outputs.iter_mut().map(|output| &mut output.node))
+    }
+
+    /// For each node, its position among the results, if it is one.
+    pub fn result_indices(&self) -> Vec<Option<usize>> {
+        let mut indices = vec![None; self.nodes.len()];
+        self.results().enumerate().for_each(|(index, id)| indices[id] = Some(index));
+        indices
+    }
+
     /// For each node, how many other nodes read it, plus one if it is a result.
     pub fn reader_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.nodes.len()];
-        let mut last_reader = vec![usize::MAX; self.nodes.len()];
-        for (id, node) in self.nodes.iter().enumerate() {
-            for input in &node.inputs {
-                counts[input.node] += usize::from(std::mem::replace(&mut last_reader[input.node], id) != id);
-            }
-        }
-        self.results().for_each(|id| counts[id] += 1);
+        self.nodes.iter().flat_map(Node::sources).chain(self.results()).for_each(|id| counts[id] += 1);
         counts
     }
 

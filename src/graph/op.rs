@@ -93,6 +93,12 @@ pub struct Map {
     pub reduction: Option<Reduction>,
 }
 
+impl Map {
+    /// Bounds that every map keeps, so that registers and kernel arguments are few and fusing takes linear time.
+    pub const MOST_INSTRUCTIONS: usize = 96;
+    pub const MOST_INPUTS: usize = 16;
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reduction {
     pub op: ReduceOp,

@@ -1,3 +1,29 @@
-//! Graph to graph, a file a pass.
+//! Graph to graph, a file a pass. Passes leave the nodes that they replace behind; `schedule` sweeps them away.
 
 #![forbid(unsafe_code)]
+
+mod copies;
+mod epilogue;
+mod fold;
+mod fuse;
+mod schedule;
+mod tidy;
+
+use crate::Result;
+use crate::graph::Graph;
+use crate::graph::eval::Evaluator;
+
+/// The graph that back ends compile: no dead nodes, nothing constant left to compute, and results as early as their
+/// order allows. `evaluate` computes the constants.
+pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
+    schedule::run(&mut graph);
+    fold::run(&mut graph, evaluate)?;
+    schedule::run(&mut graph);
+    // Until `fuse`, each map is a single operation, which is what the passes before it match on.
+    epilogue::run(&mut graph)?;
+    schedule::run(&mut graph);
+    fuse::run(&mut graph);
+    copies::run(&mut graph);
+    schedule::run(&mut graph);
+    Ok(graph)
+}

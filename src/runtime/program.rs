@@ -5,9 +5,10 @@ use std::sync::{Arc, OnceLock};
 
 use super::{Device, Port, Profiler, Tensor, process};
 use crate::Result;
-use crate::backend::{Backend, Buffer, Plan};
+use crate::backend::{self, Backend, Buffer, Plan};
 use crate::graph::Graph;
 use crate::import::{self, Request};
+use crate::optimize::optimize;
 
 /// What all handles that stem from one creation have in common, reshaped ones included.
 #[derive(Clone)]
@@ -21,7 +22,7 @@ pub(super) struct Origin {
 
 impl Origin {
     fn compile(&self, request: &Request) -> Result<(Graph, Compiled)> {
-        let graph = self.model.lower(request)?;
+        let graph = optimize(self.model.lower(request)?, backend::evaluate_constant)?;
         let compiled = Compiled {
             plan: self.backend.compile(&graph)?,
             checks: graph.checks.iter().map(|check| check.message.clone()).collect(),

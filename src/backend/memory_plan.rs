@@ -1,0 +1,168 @@
+//! Where activations live: in one arena that they share by lifetime, or straight in the concatenation that reads them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::Result;
+use crate::graph::{Graph, NodeId, Op, limits};
+
+/// A block that is needed from step `first` to step `last`, both included.
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetime {
+    pub bytes: usize,
+    pub first: usize,
+    pub last: usize,
+}
+
+/// The offset of each block, a multiple of `alignment`, and the size of the arena.
+pub fn assign_offsets(blocks: &[Lifetime], alignment: usize) -> Result<(Vec<usize>, usize)> {
+    let size = |block: usize| blocks[block].bytes.max(1).next_multiple_of(alignment);
+    let mut by_birth: Vec<usize> = (0..blocks.len()).collect();
+    by_birth.sort_by_key(|&block| (blocks[block].first, std::cmp::Reverse(blocks[block].bytes)));
+    let (mut arena, mut offsets, mut alive) = (Arena::default(), vec![0; blocks.len()], BTreeSet::new());
+    for block in by_birth {
+        while let Some(&(_, dead)) = alive.first().filter(|&&(last, _)| last < blocks[block].first) {
+            arena.release(offsets[dead], size(dead));
+            alive.pop_first();
+        }
+        offsets[block] = arena.claim(size(block));
+        alive.insert((blocks[block].last, block));
+        let limit = limits::ALLOCATION_BYTES.min(isize::MAX as u64 / 2);
+        ensure!(
+            arena.len as u64 <= limit,
+            OutOfMemory,
+            "the network needs more memory than the limit of {limit} bytes"
+        );
+    }
+    Ok((offsets, arena.len))
+}
+
+/// A best-fit allocator of offsets.
+#[derive(Default)]
+struct Arena {
+    len: usize,
+    gap_sizes: BTreeMap<usize, usize>,
+    gaps_by_size: BTreeSet<(usize, usize)>,
+}
+
+impl Arena {
+    fn claim(&mut self, size: usize) -> usize {
+        if let Some(&(room, start)) = self.gaps_by_size.range((size, 0)..).next() {
+            self.take_gap(start);
+            self.release(start + size, room - size);
+            return start;
+        }
+        let start = self.take_gap_ending_at(self.len);
+        self.len = start.saturating_add(size);
+        start
+    }
+
+    fn release(&mut self, start: usize, size: usize) {
+        if size > 0 {
+            let end = start + size + self.take_gap(start + size);
+            let start = self.take_gap_ending_at(start);
+            self.gap_sizes.insert(start, end - start);
+            self.gaps_by_size.insert((end - start, start));
+        }
+    }
+
+    /// Removes the gap that starts here, and gives its size.
+    fn take_gap(&mut self, start: usize) -> usize {
+        let size = self.gap_sizes.remove(&start).unwrap_or(0);
+        self.gaps_by_size.remove(&(size, start));
+        size
+    }
+
+    /// Removes the gap that ends here, and gives its start.
+    fn take_gap_ending_at(&mut self, end: usize) -> usize {
+        match self.gap_sizes.range(..end).next_back() {
+            Some((&start, &size)) if start + size == end => end - self.take_gap(start),
+            _ => end,
+        }
+    }
+}
+
+/// A node's place inside the buffer of a concatenation: rows of `row` elements, `pitch` apart, from `offset` on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Home {
+    /// The outermost concatenation, which has a buffer of its own.
+    pub concat: NodeId,
+    pub offset: usize,
+    pub row: usize,
+    pub pitch: usize,
+}
+
+impl Home {
+    /// Whether the rows follow each other without gaps, so that any node can write and read them.
+    pub fn is_contiguous(&self) -> bool {
+        self.row == self.pitch
+    }
+}
+
+/// Where each input of the concatenation `id` goes, given the home of the concatenation itself.
+pub fn concat_slots(graph: &Graph, id: NodeId, home: Option<Home>) -> Vec<Home> {
+    let Op::Concat { axis } = graph[id].op else { return Vec::new() };
+    let rows: usize = graph[id].shape[..axis].iter().product();
+    let own_pitch = graph[id].len() / rows;
+    let (concat, mut offset) = home.map_or((id, 0), |home| (home.concat, home.offset));
+    let pitch = home.filter(|home| !home.is_contiguous()).map_or(own_pitch, |home| home.pitch);
+    let slots = graph[id].inputs.iter().map(|input| {
+        let row = input.layout.len() / rows;
+        offset += row;
+        Home { concat, offset: offset - row, row, pitch: if rows == 1 { row } else { pitch } }
+    });
+    slots.collect()
+}
+
+/// For each node, the part of a concatenation that it writes in place of a buffer of its own. The concatenation
+/// then copies only those inputs whose home is not their slot. `can_write` is asked about every candidate; a home that
+/// is not contiguous is only offered to a node that nothing else reads.
+pub fn concat_homes(graph: &Graph, can_write: impl Fn(NodeId, Home) -> bool) -> Vec<Option<Home>> {
+    let results = graph.result_indices();
+    let mut homes = vec![None; graph.nodes.len()];
+    let mut uses = vec![0; graph.nodes.len()];
+    graph.nodes.iter().flat_map(|node| &node.inputs).for_each(|input| uses[input.node] += 1);
+    for id in (0..graph.nodes.len()).rev() {
+        for (view, slot) in graph[id].inputs.iter().zip(concat_slots(graph, id, homes[id])) {
+            let source = &graph[view.node];
+            let same_rows = match source.op {
+                Op::Concat { axis } => source.shape[axis..].iter().product::<usize>() == slot.row,
+                _ => true,
+            };
+            let reachable = slot.is_contiguous() || uses[view.node] == 1 && same_rows;
+            let free = source.is_computed() && results[view.node].is_none() && homes[view.node].is_none();
+            if free && reachable && graph.is_whole(view) && can_write(view.node, slot) {
+                homes[view.node] = Some(slot);
+            }
+        }
+    }
+    homes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_that_live_together_never_overlap() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let block = |_| {
+            let first = rng.usize(..100);
+            Lifetime { bytes: rng.usize(..5000), first, last: first + rng.usize(..10) }
+        };
+        let blocks: Vec<Lifetime> = (0..400).map(block).collect();
+        let (offsets, len) = assign_offsets(&blocks, 64).unwrap();
+        for (i, a) in blocks.iter().enumerate() {
+            assert!(offsets[i] % 64 == 0 && offsets[i] + a.bytes <= len);
+            for (j, b) in blocks[..i].iter().enumerate() {
+                let apart = offsets[i] + a.bytes <= offsets[j] || offsets[j] + b.bytes <= offsets[i];
+                assert!(apart || a.last < b.first || b.last < a.first, "{a:?} meets {b:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_chain_needs_two_blocks() {
+        let chain: Vec<Lifetime> = (0..50).map(|step| Lifetime { bytes: 640, first: step, last: step + 1 }).collect();
+        assert_eq!(assign_offsets(&chain, 64).unwrap().1, 1280);
+    }
+}

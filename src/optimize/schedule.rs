@@ -1,0 +1,32 @@
+//! Orders the nodes for running, and drops those that no result needs.
+
+use crate::graph::{Graph, NodeId};
+
+/// Inputs come first, then each result in turn behind what it needs, depth first, which keeps few tensors alive.
+/// The nodes may be in any order before.
+pub fn run(graph: &mut Graph) {
+    const UNPLACED: NodeId = NodeId::MAX;
+    let mut position = vec![UNPLACED; graph.nodes.len()];
+    let mut order = Vec::new();
+    // A node, and how many of its inputs have been visited.
+    let mut path: Vec<(NodeId, usize)> = Vec::new();
+    for root in graph.inputs.iter().map(|input| input.node).chain(graph.results()) {
+        path.push((root, 0));
+        while let Some((id, visited)) = path.pop() {
+            if position[id] != UNPLACED {
+                continue;
+            }
+            if let Some(input) = graph[id].inputs.get(visited) {
+                path.extend([(id, visited + 1), (input.node, 0)]);
+            } else {
+                position[id] = order.len();
+                order.push(id);
+            }
+        }
+    }
+    let mut old: Vec<_> = std::mem::take(&mut graph.nodes).into_iter().map(Some).collect();
+    graph.nodes = order.into_iter().filter_map(|id| old[id].take()).collect();
+    let views = graph.nodes.iter_mut().flat_map(|node| &mut node.inputs).map(|view| &mut view.node);
+    views.chain(graph.inputs.iter_mut().map(|input| &mut input.node)).for_each(|id| *id = position[*id]);
+    graph.results_mut().for_each(|id| *id = position[*id]);
+}
