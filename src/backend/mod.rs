@@ -13,6 +13,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use cpu::evaluate_constant;
 pub use device::{Device, GpuInfo, gpus, open};
 pub use host_buffer::HostBuffer;
 pub use options::{CpuIsa, Options, Precision};
@@ -20,7 +21,6 @@ pub use weight_cache::WeightCache;
 
 use crate::Result;
 use crate::graph::Graph;
-pub use crate::graph::eval::evaluate as evaluate_constant;
 
 /// A device, opened with one set of [`Options`]. All plans of one back end share their packed weights.
 pub trait Backend: Send + Sync {

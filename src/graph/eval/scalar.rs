@@ -4,6 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, PI};
 
 use crate::graph::{Activation, BinaryOp, Scalar, UnaryOp};
 
+#[inline]
 pub fn unary(op: UnaryOp, x: Scalar) -> Scalar {
     match (op, x) {
         (UnaryOp::Neg, Scalar::Int(x)) => x.wrapping_neg().into(),
@@ -68,6 +69,7 @@ fn inverse_erf(y: f64) -> f64 {
     x.copysign(y)
 }
 
+#[inline]
 pub fn binary(op: BinaryOp, left: Scalar, right: Scalar) -> Scalar {
     match (left, right) {
         (Scalar::Int(a), Scalar::Int(b)) => binary_int(op, a, b).into(),

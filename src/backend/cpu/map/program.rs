@@ -1,0 +1,131 @@
+//! Turns an expression into steps on slots.
+
+use super::registers::Class;
+use super::tiling::Tiling;
+use crate::graph::{Activation, BinaryOp, DType, Expr, Instr, Reg};
+
+#[derive(Clone, Copy)]
+pub enum Operation {
+    Load(usize),
+    Gather {
+        input: usize,
+        offsets: Reg,
+    },
+    /// A gather whose offsets are an input that is the same all along a row.
+    GatherRows {
+        input: usize,
+        offsets: usize,
+    },
+    /// A float32 to a constant power.
+    Power {
+        base: Reg,
+        exponent: f32,
+    },
+    Compute(Instr),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Timing {
+    /// Before the first tile: the value is the same for all.
+    Once,
+    EachTile,
+    /// Another step has taken over its work.
+    Never,
+}
+
+/// The step for the instruction with the same index.
+pub struct Step {
+    pub operation: Operation,
+    pub timing: Timing,
+    pub dtype: DType,
+    pub class: Class,
+    /// Never that of an operand.
+    pub slot: usize,
+}
+
+impl Step {
+    fn operands(&self) -> Vec<Reg> {
+        match self.operation {
+            Operation::Load(_) | Operation::GatherRows { .. } => Vec::new(),
+            Operation::Gather { offsets: operand, .. } | Operation::Power { base: operand, .. } => vec![operand],
+            Operation::Compute(instr) => instr.operands().collect(),
+        }
+    }
+
+    /// Roughly the cycles for 16 elements.
+    fn cost(&self) -> usize {
+        match self.operation {
+            _ if self.timing != Timing::EachTile => 0,
+            Operation::Gather { .. } => 32,
+            Operation::Compute(Instr::Activate(Activation::Clamp { .. }, _)) => 2,
+            Operation::Compute(Instr::Unary(..) | Instr::Activate(..)) | Operation::Power { .. } => 20,
+            _ if self.class != Class::F32 => 16,
+            Operation::Load(_) | Operation::GatherRows { .. } => 6,
+            Operation::Compute(_) => 2,
+        }
+    }
+}
+
+pub struct Program {
+    pub steps: Vec<Step>,
+    pub slots: usize,
+    /// Roughly the cycles for 16 elements.
+    pub cost: usize,
+}
+
+impl Program {
+    pub fn new(expr: &Expr, tiling: &Tiling) -> Self {
+        let mut steps: Vec<Step> = expr.code.iter().map(|&(instr, dtype)| step(expr, tiling, instr, dtype)).collect();
+        let mut last_use = vec![None; steps.len()];
+        last_use[steps.len() - 1] = Some(usize::MAX);
+        for index in (0..steps.len()).rev() {
+            if last_use[index].is_none() {
+                steps[index].timing = Timing::Never;
+            } else {
+                steps[index].operands().into_iter().for_each(|operand| _ = last_use[operand].get_or_insert(index));
+            }
+        }
+        let (mut slots, mut free) = (0, Vec::new());
+        for index in 0..steps.len() {
+            if steps[index].timing == Timing::Never {
+                continue;
+            }
+            // A value that is computed once must not share a slot even with values that die before it in the code.
+            let reused = if steps[index].timing == Timing::EachTile { free.pop() } else { None };
+            steps[index].slot = reused.unwrap_or(slots);
+            slots += usize::from(reused.is_none());
+            for operand in steps[index].operands() {
+                if steps[operand].timing == Timing::EachTile && last_use[operand].take_if(|at| *at == index).is_some() {
+                    free.push(steps[operand].slot);
+                }
+            }
+        }
+        Self { cost: 6 + steps.iter().map(Step::cost).sum::<usize>(), steps, slots }
+    }
+}
+
+fn step(expr: &Expr, tiling: &Tiling, instr: Instr, dtype: DType) -> Step {
+    let operation = match instr {
+        Instr::Load(input) => Operation::Load(input),
+        Instr::Gather { input, offset } => match expr.code[offset].0 {
+            Instr::Load(offsets) if tiling.inputs[offsets].column_stride == 0 => {
+                Operation::GatherRows { input, offsets }
+            }
+            _ => Operation::Gather { input, offsets: offset },
+        },
+        Instr::Binary(BinaryOp::Pow, base, exponent) if dtype == DType::F32 => match expr.code[exponent].0 {
+            Instr::Const(exponent) => Operation::Power { base, exponent: exponent.as_f64() as f32 },
+            _ => Operation::Compute(instr),
+        },
+        _ => Operation::Compute(instr),
+    };
+    let once =
+        matches!(instr, Instr::Const(_)) || matches!(instr, Instr::Load(input) if tiling.inputs[input].stationary);
+    Step {
+        operation,
+        timing: if once { Timing::Once } else { Timing::EachTile },
+        dtype,
+        class: Class::of(dtype),
+        slot: 0,
+    }
+}
