@@ -1,0 +1,60 @@
+//! Sorts, scatters, running sums, suppression and region pooling.
+
+use mxpred::graph::{DType, Nms, RegionMode, ScatterOp, Value};
+
+use crate::harness::{Subject, check};
+
+on_every_backend!(sorts, scatters, running_sums, suppression, regions);
+
+const WIDE: [DType; 4] = [DType::F32, DType::F32, DType::F64, DType::I64];
+
+fn sorts(subjects: &[Subject]) {
+    check(subjects, 30, |net| {
+        let len = net.pick(&[1, 2, 33, 1000, 5000]);
+        let x = net.fed(net.uniform(net.pick(&WIDE), &[len, net.between(1, 3)], -20.0, 20.0));
+        let x = if net.pick(&[true, false]) { x.ceil()?.replace_where(&x.greater(19)?, f64::NAN)? } else { x };
+        Ok(vec![x.argsort(0, net.pick(&[true, false]), net.pick(&[1, len.div_ceil(3), len]))?])
+    });
+}
+
+fn scatters(subjects: &[Subject]) {
+    use ScatterOp::*;
+    check(subjects, 20, |net| {
+        let (dtype, op) = (net.pick(&WIDE), net.pick(&[Replace, Add, Mul, Max, Min]));
+        let [base, updates] = [[40, 9], [60, 5]].map(|shape| net.fed(net.uniform(dtype, &shape, -3.0, 3.0)));
+        let rows = net.fed(net.uniform(DType::I32, &[60, net.pick(&[1, 5])], -5.0, 45.0));
+        Ok(vec![base.scatter(&[(0, &rows)], &updates, op)?])
+    });
+}
+
+fn running_sums(subjects: &[Subject]) {
+    check(subjects, 12, |net| {
+        let x = net.fed(net.uniform(net.pick(&WIDE), &[3, net.pick(&[1, 50, 700]), 5], -2.0, 3.0));
+        Ok(vec![x.cumulative_sum(net.between(0, 2))?])
+    });
+}
+
+fn suppression(subjects: &[Subject]) {
+    check(subjects, 12, |net| {
+        let (batch, len) = (net.between(1, 3), net.pick(&[1, 17, 200, 1500]));
+        // Whole coordinates make every overlap exact, so that no box is on the edge by rounding.
+        let whole = |shape: &[usize], low, high| net.fed(net.uniform(DType::F32, shape, low, high)).floor();
+        let corner = whole(&[batch, len, 2], 0.0, 40.0)?;
+        let boxes = Value::concat(&[corner.clone(), corner.add(whole(&[batch, len, 2], -1.0, 16.0)?)?], 2)?;
+        let rule = Nms { threshold: net.pick(&[0.25, 0.5]), inclusive: net.pick(&[true, false]) };
+        Ok(vec![boxes.suppress_overlaps(&whole(&[batch, len], -1.0, 3.0)?, rule, net.pick(&[5, len, len + 3]))?])
+    });
+}
+
+fn regions(subjects: &[Subject]) {
+    use RegionMode::*;
+    check(subjects, 12, |net| {
+        let images = net.input(&[2, net.pick(&[1, 16, 37]), 9, 11]);
+        // Quarters are exact in every order of summation.
+        let field = |low, high| net.fed(net.uniform(DType::F32, &[30], low * 4.0, high * 4.0)).floor()?.div(4.0);
+        let (image, start, step, count) = (field(-0.5, 2.5)?, field(-2.0, 10.0)?, field(-1.0, 2.0)?, field(0.0, 5.0)?);
+        let fields =
+            [&image, &start, &start.flip(0)?, &step, &step.flip(0)?, &step.neg()?, &step, &count, &count.flip(0)?];
+        Ok(vec![images.pool_regions(net.pick(&[Max, Mean, BilinearMean, BilinearMax]), fields)?])
+    });
+}

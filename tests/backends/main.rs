@@ -1,0 +1,11 @@
+//! One suite for all back ends: each optimised plan against the reference on the graph as it was built.
+//! The GPU's share runs with `cargo test --test backends -- --ignored`.
+
+#[macro_use]
+mod harness;
+
+mod fusion;
+mod irregular;
+mod layers;
+mod lowering;
+mod maps;
