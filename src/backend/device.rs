@@ -23,9 +23,10 @@ pub struct GpuInfo {
     pub compute_capability: (u32, u32),
 }
 
-pub fn open(device: Device, _options: &Options) -> Result<Arc<dyn Backend>> {
+pub fn open(device: Device, options: &Options) -> Result<Arc<dyn Backend>> {
     match device {
         Device::Reference => Ok(Arc::new(super::reference::Reference)),
+        Device::Cpu => super::cpu::open(options),
         _ => bail!(Unsupported, "the {device:?} back end is not built in"),
     }
 }

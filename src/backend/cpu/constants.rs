@@ -23,8 +23,11 @@ pub fn evaluate_constant(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
     Tensor::build(node.dtype, &node.shape, |output| {
         let (output, scratch_bytes) = (output.as_mut_ptr(), scratch.len());
         let scratch = scratch.as_mut_ptr();
+        let (shared, flushes_denormals) = (std::ptr::null_mut(), false);
+        let context =
+            Context { inputs: &inputs, output, shared, scratch, scratch_bytes, flushes_denormals, target, team: &team };
         // SAFETY: the buffers are the node's, and the one thread has the scratch space that the kernel asked for.
-        unsafe { kernel.run(&Context { inputs: &inputs, output, scratch, scratch_bytes, target, team: &team }) };
+        unsafe { kernel.run(&context) };
         Ok(())
     })
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::simd::Simd;
+use super::simd::{FlushDenormals, Simd};
 use super::threads::Team;
 
 /// Work, in cycles, below which handing a task to another thread costs more than it saves.
@@ -44,6 +44,16 @@ pub trait Kernel: Send + Sync {
         0
     }
 
+    /// The bytes of [`Context::shared`] that it needs.
+    fn shared_bytes(&self) -> usize {
+        0
+    }
+
+    /// Whether its tasks may treat denormal floats as zero, as sums of products can afford to.
+    fn flushes_denormals(&self) -> bool {
+        false
+    }
+
     /// # Safety
     /// The context's buffers are those of the node that the kernel was prepared for, nothing else writes to them
     /// meanwhile, and its scratch space is as large as the kernel asked.
@@ -54,9 +64,11 @@ pub trait Kernel: Send + Sync {
 pub struct Context<'a> {
     pub(super) inputs: &'a [*const u8],
     pub(super) output: *mut u8,
+    pub(super) shared: *mut u8,
     /// `scratch_bytes` for each of the team's threads.
     pub(super) scratch: *mut u8,
     pub(super) scratch_bytes: usize,
+    pub(super) flushes_denormals: bool,
     pub(super) target: Target,
     pub(super) team: &'a Team,
 }
@@ -75,9 +87,15 @@ impl Context<'_> {
         self.output.cast()
     }
 
+    /// Working memory for all threads together. It starts on a cache line, with arbitrary content.
+    pub fn shared<T>(&self) -> *mut T {
+        self.shared.cast()
+    }
+
     /// Calls `task` for each of `0..count`, on any of the threads. Calls must not nest.
     pub fn parallel(&self, count: usize, task: impl Fn(usize, &mut Scratch) + Sync) {
         self.team.share(count, &|seat, tasks| {
+            let _mode = self.flushes_denormals.then(FlushDenormals::enable);
             let mut scratch = Scratch { start: self.scratch.wrapping_add(seat * self.scratch_bytes), holds: None };
             tasks.for_each(|index| task(index, &mut scratch));
         });

@@ -1,11 +1,59 @@
 //! The CPU back end. `docs/cpu.md` explains its kernels.
 
+mod attention;
+mod concat;
 mod constants;
-pub mod irregular;
-pub mod kernel;
-pub mod map;
-pub mod simd;
-pub mod threads;
+mod gemm;
+mod image;
+mod irregular;
+mod kernel;
+mod map;
+mod matmul;
+mod plan;
+mod rows;
+mod simd;
+mod steps;
+mod threads;
+
+use std::sync::Arc;
 
 pub use constants::evaluate_constant;
 pub use threads::available_threads;
+
+use self::image::conv::{Machine, PackedWeights, Workshop};
+use self::kernel::Target;
+use self::plan::CpuPlan;
+use self::simd::Simd;
+use self::threads::{MAX_THREADS, Team};
+use super::{Backend, Buffer, HostBuffer, Options, Plan, Precision};
+use crate::Result;
+use crate::graph::{Graph, Node};
+
+struct Cpu {
+    target: Target,
+    precision: Precision,
+    packed: PackedWeights,
+}
+
+pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
+    let target = Target { simd: Simd::best(options.cpu_isa), threads: options.threads.clamp(1, MAX_THREADS) };
+    Ok(Arc::new(Cpu { target, precision: options.precision, packed: PackedWeights::default() }))
+}
+
+impl Backend for Cpu {
+    fn compile(&self, graph: &Graph) -> Result<Arc<dyn Plan>> {
+        let network_bytes = graph.nodes.iter().filter_map(Node::constant).map(|tensor| tensor.bytes().len()).sum();
+        let machine = Machine::new(self.target, self.precision, network_bytes);
+        let workshop = Workshop { machine: &machine, packed: &self.packed, team: &Team::new(self.target.threads)? };
+        let (drafts, homes) = steps::prepare(graph, &workshop)?;
+        Ok(Arc::new(CpuPlan::new(graph, drafts, &homes, self.target)?))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(HostBuffer::zeroed(bytes)?))
+    }
+
+    fn accepts(&self, buffer: &dyn Buffer) -> bool {
+        HostBuffer::of(buffer).is_ok()
+    }
+}

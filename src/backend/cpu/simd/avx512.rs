@@ -1,6 +1,7 @@
 //! Sixteen lanes and 32 registers.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use super::{Isa, Vector, intrinsics, operators};
 
@@ -8,7 +9,7 @@ use super::{Isa, Vector, intrinsics, operators};
 pub struct Avx512(());
 
 #[derive(Clone, Copy)]
-pub struct F32x16(pub(super) __m512);
+pub struct F32x16(__m512);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -17,6 +18,25 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl");
         present.then_some(Self(()))
+    }
+}
+
+impl F32x16 {
+    /// The lanes of `self` and then of `high` as bfloat16, two to a lane.
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512bf16")]
+    pub fn to_bf16_with(self, high: Self) -> Self {
+        // SAFETY: both types are 64 plain bytes.
+        Self(unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(high.0, self.0)) })
+    }
+
+    /// Adds to each lane the two products of the bfloat16 pairs in that lane of `a` and `b`.
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512bf16")]
+    pub fn add_bf16_products(self, a: Self, b: Self) -> Self {
+        // SAFETY: both types are 64 plain bytes.
+        let (a, b) = unsafe { (transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0)) };
+        Self(_mm512_dpbf16_ps(self.0, a, b))
     }
 }
 

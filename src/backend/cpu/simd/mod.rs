@@ -16,6 +16,8 @@ mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512;
 pub use control::{FlushDenormals, prefetch};
 
 use crate::backend::CpuIsa;
@@ -162,6 +164,20 @@ pub trait Vector:
     #[inline(always)]
     fn negated(self) -> Self {
         self ^ self.constant(-0.0)
+    }
+}
+
+/// Copies a few floats without the cost of a call.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub unsafe fn copy<I: Isa>(isa: I, source: *const f32, target: *mut f32, count: usize) {
+    let mut at = 0;
+    while at < count {
+        // SAFETY: passed on to the caller.
+        unsafe { isa.load_up_to(source.add(at), count - at).store_up_to(target.add(at), count - at) };
+        at += I::LANES;
     }
 }
 

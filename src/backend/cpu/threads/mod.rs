@@ -163,12 +163,8 @@ impl Team {
         Ok(Self { pool, threads })
     }
 
-    pub fn threads(&self) -> usize {
-        self.threads
-    }
-
     /// Has the tasks `0..count` done. Each thread that takes part calls `work` once, with a seat of its own below
-    /// [`Team::threads`], and draws tasks until none is left. A panic in any of them is resumed here.
+    /// the number of threads, and draws tasks until none is left. A panic in any of them is resumed here.
     pub fn share(&self, count: usize, work: &(dyn Fn(usize, Tasks<'_>) + Sync)) {
         let helpers = self.pool.helpers_allowed(self.threads).min(count.saturating_sub(1));
         let shareable = helpers > 0 && u32::try_from(count).is_ok();
@@ -202,7 +198,7 @@ mod tests {
 
     fn assert_each_task_runs_once(team: &Team, count: usize) {
         let done: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-        let seats: Vec<_> = (0..team.threads()).map(|_| AtomicBool::new(false)).collect();
+        let seats: Vec<_> = (0..team.threads).map(|_| AtomicBool::new(false)).collect();
         team.share(count, &|seat, tasks| {
             assert!(!seats[seat].swap(true, Relaxed), "seat {seat} was given twice");
             tasks.for_each(|task| _ = done[task].fetch_add(1, Relaxed));

@@ -1,0 +1,109 @@
+//! Attention, a few queries of one head at a time, so that their scores never leave the cache.
+
+use super::gemm::{self, PANEL, Rows, Sink, Strided};
+use super::kernel::{Context, Kernel, Scratch, Target, part};
+use super::rows::softmax;
+use super::simd::{Isa, Simd, Vector, with_isa};
+use crate::graph::{Layout, Node};
+
+const BLOCK_QUERIES: usize = 24;
+
+/// Its items are heads, through the whole batch, and then blocks of queries.
+struct Attention {
+    simd: Simd,
+    scale: f32,
+    /// Of the queries, keys, values and perhaps the mask.
+    layouts: Vec<Layout>,
+    /// Where the packed values, the scores and a copy of the queries start in the scratch space, and where it ends.
+    offsets: [usize; 4],
+}
+
+pub fn prepare(node: &Node, scale: f32, target: Target) -> Box<dyn Kernel> {
+    let (keys, depth, width) = (node.inputs[1].shape()[2], node.inputs[1].shape()[3], node.inputs[2].shape()[3]);
+    let values = depth * keys.next_multiple_of(PANEL);
+    let scores = values + keys * width.next_multiple_of(PANEL);
+    let queries = scores + BLOCK_QUERIES * score_pitch(keys);
+    let layouts = node.inputs.iter().map(|view| view.layout.clone()).collect();
+    let offsets = [values, scores, queries, queries + BLOCK_QUERIES * depth];
+    Box::new(Attention { simd: target.simd, scale, layouts, offsets })
+}
+
+/// An odd number of cache lines spreads the rows over the cache's sets.
+fn score_pitch(keys: usize) -> usize {
+    (keys.div_ceil(PANEL) | 1) * PANEL
+}
+
+impl Attention {
+    fn blocks(&self) -> usize {
+        self.layouts[0].shape[2].div_ceil(BLOCK_QUERIES)
+    }
+
+    /// Turns one row of products into weights.
+    #[inline(always)]
+    unsafe fn weigh<I: Isa>(&self, isa: I, scores: *mut f32, keys: usize, mask: Option<(*const f32, isize)>) {
+        // SAFETY: the caller vouches for both rows, and for the scores up to a whole panel.
+        unsafe {
+            let mut at = 0;
+            while at < keys {
+                let added = match mask {
+                    Some((mask, 1)) => isa.load_up_to(mask.add(at), keys - at),
+                    _ => isa.zero(),
+                };
+                isa.load(scores.add(at)).mul_add(isa.splat(self.scale), added).store(scores.add(at));
+                at += I::LANES;
+            }
+            if let Some((mask, stride)) = mask.filter(|&(_, stride)| stride != 1) {
+                (0..keys).for_each(|key| *scores.add(key) += *mask.offset(key as isize * stride));
+            }
+            softmax(isa, scores, scores, keys, false);
+        }
+    }
+
+    unsafe fn block(&self, context: &Context<'_>, item: usize, scratch: &mut Scratch) {
+        let (head, heads, length) = (item / self.blocks(), self.layouts[0].shape[1], self.layouts[0].shape[2]);
+        let rows = part(length, self.blocks(), item % self.blocks());
+        let matrix = |input: usize| Strided::of(context.input(input), &self.layouts[input], head);
+        let (queries, keys, values) = (matrix(0).rows(rows.clone()), matrix(1).transposed(), matrix(2));
+        let mask = (self.layouts.len() > 3).then(|| matrix(3).rows(rows.clone()));
+        let ([count, width], packed_keys) = (values.shape, scratch.start::<f32>());
+        let ([packed_values, scores, copy, _], pitch) =
+            (self.offsets.map(|at| packed_keys.wrapping_add(at)), score_pitch(count));
+        let sink =
+            Sink::new(context.output(), heads * width).at(head / heads * length + rows.start, head % heads * width);
+        // SAFETY: this block of the output is this thread's, and the scratch space has the size asked for.
+        unsafe {
+            if scratch.needs(head) {
+                keys.pack(self.simd, packed_keys);
+                values.pack(self.simd, packed_values);
+            }
+            gemm::multiply(self.simd, queries.as_left(copy), keys.panels(packed_keys), Sink::new(scores, pitch));
+            with_isa!(self.simd, |isa| for row in 0..rows.len() {
+                self.weigh(isa, scores.add(row * pitch), count, mask.map(|mask| (mask.at(row, 0), mask.strides[1])));
+            });
+            gemm::multiply(self.simd, Rows::new(scores, pitch, rows.len()), values.panels(packed_values), sink);
+        }
+    }
+}
+
+impl Kernel for Attention {
+    fn name(&self) -> String {
+        "attention".into()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        4 * self.offsets[3]
+    }
+
+    fn flushes_denormals(&self) -> bool {
+        true
+    }
+
+    unsafe fn run(&self, context: &Context<'_>) {
+        let shape = &self.layouts[0].shape;
+        let cycles = 200 + shape[2].min(BLOCK_QUERIES) * self.offsets[1] / PANEL;
+        context.parallel_ranges(shape[0] * shape[1] * self.blocks(), cycles, |items, scratch| {
+            // SAFETY: passed on to the caller.
+            items.for_each(|item| unsafe { self.block(context, item, scratch) });
+        });
+    }
+}

@@ -1,0 +1,173 @@
+//! Constant matrices in the form that their arithmetic reads.
+
+use std::ops::Range;
+
+use super::{Arithmetic, PANEL, Panels, Rows, paired};
+use crate::Result;
+use crate::backend::cpu::kernel::part;
+use crate::backend::cpu::simd::{Simd, with_isa};
+use crate::backend::cpu::threads::Team;
+use crate::graph::{Bytes, element_count};
+
+/// Several matrices of one size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub arithmetic: Arithmetic,
+    pub count: usize,
+    pub depth: usize,
+    pub columns: usize,
+}
+
+impl Shape {
+    pub fn panels(&self) -> usize {
+        self.columns.div_ceil(PANEL)
+    }
+
+    /// Cache lines of a panel.
+    pub fn panel_lines(&self) -> usize {
+        match self.arithmetic {
+            Arithmetic::Plain => self.depth,
+            Arithmetic::Paired => paired::HEADER + self.depth.next_multiple_of(3),
+            Arithmetic::Bf16 => self.depth.div_ceil(2),
+        }
+    }
+
+    /// Floats of a matrix before its panels.
+    fn factor_floats(&self) -> usize {
+        if self.arithmetic == Arithmetic::Paired { paired::factor_floats(self.depth) } else { 0 }
+    }
+
+    fn matrix_floats(&self) -> usize {
+        self.factor_floats() + self.panels() * self.panel_lines() * PANEL
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count.saturating_mul(4 * self.matrix_floats())
+    }
+
+    /// Floats of scratch space that [`Matrices::prepare`] needs for each row.
+    pub fn prepared_floats(&self) -> usize {
+        match self.arithmetic {
+            Arithmetic::Plain => 0,
+            Arithmetic::Paired => paired::row_floats(self.depth),
+            Arithmetic::Bf16 => self.depth.div_ceil(2).next_multiple_of(PANEL),
+        }
+    }
+}
+
+pub struct Matrices {
+    shape: Shape,
+    bytes: Bytes,
+}
+
+/// Takes the weights of [`Matrices`] from several threads at once.
+pub struct Packer {
+    shape: Shape,
+    start: *mut f32,
+    /// For each row of a matrix, its cache line in a panel.
+    lines: Vec<usize>,
+}
+
+// SAFETY: the callers of `put` keep to separate panels.
+unsafe impl Sync for Packer {}
+
+impl Packer {
+    /// Sets one row of one panel.
+    ///
+    /// # Safety
+    /// The panel exists, and no other thread writes to it meanwhile.
+    #[inline(always)]
+    pub unsafe fn put(&self, matrix: usize, panel: usize, row: usize, weights: [f32; PANEL]) {
+        let shape = &self.shape;
+        let line = panel * shape.panel_lines() + self.lines[row];
+        let offset = matrix * shape.matrix_floats() + shape.factor_floats() + line * PANEL;
+        // SAFETY: passed on to the caller.
+        let target = unsafe { &mut *self.start.add(offset).cast::<[u32; PANEL]>() };
+        if shape.arithmetic == Arithmetic::Bf16 {
+            for (word, weight) in target.iter_mut().zip(weights) {
+                *word |= u32::from(half::bf16::from_f32(weight).to_bits()) << (row % 2 * 16);
+            }
+        } else {
+            *target = bytemuck::cast(weights);
+        }
+    }
+
+    fn matrix(&self, index: usize) -> *mut f32 {
+        self.start.wrapping_add(index * self.shape.matrix_floats())
+    }
+}
+
+impl Matrices {
+    /// Has `fill` put each weight once; those that it leaves out are zeros.
+    pub fn pack(shape: Shape, simd: Simd, team: &Team, fill: impl FnOnce(&Packer)) -> Result<Self> {
+        let floats = shape.matrix_floats();
+        let mut bytes = Bytes::zeroed(element_count(&[shape.count, floats, 4])?)?;
+        let mut lines = Vec::new();
+        lines.try_reserve_exact(shape.depth).map_err(|_| error!(OutOfMemory, "out of memory while packing weights"))?;
+        lines.extend((0..shape.depth).map(|row| match shape.arithmetic {
+            Arithmetic::Plain => row,
+            Arithmetic::Paired => paired::HEADER + paired::slot(shape.depth, row),
+            Arithmetic::Bf16 => row / 2,
+        }));
+        let packer = Packer { shape, start: bytes.as_mut_ptr().cast(), lines };
+        fill(&packer);
+        if shape.arithmetic == Arithmetic::Paired {
+            team.share(shape.count, &|_, matrices| {
+                for index in matrices {
+                    // SAFETY: each matrix goes to one thread.
+                    let matrix = unsafe { std::slice::from_raw_parts_mut(packer.matrix(index), floats) };
+                    let (factors, panels) = matrix.split_at_mut(shape.factor_floats());
+                    let panels = panels.as_chunks_mut().0;
+                    with_isa!(simd, |isa| paired::finish_matrix(isa, shape.depth, factors, panels, shape.columns));
+                }
+            });
+        }
+        Ok(Self { shape, bytes })
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    fn matrix(&self, index: usize) -> *const f32 {
+        self.bytes.as_ptr().cast::<f32>().wrapping_add(index * self.shape.matrix_floats())
+    }
+
+    /// Some columns of a matrix, from the start of a panel. What follows them in memory is expected to be used next.
+    pub fn panels(&self, matrix: usize, columns: Range<usize>) -> Panels {
+        let (Shape { arithmetic, depth, .. }, pitch) = (self.shape, self.shape.panel_lines() * PANEL);
+        let start = self.matrix(matrix).wrapping_add(self.shape.factor_floats() + columns.start / PANEL * pitch);
+        let next = start.wrapping_add(columns.len().div_ceil(PANEL) * pitch);
+        Panels { arithmetic, start, pitch, depth, columns: columns.len(), next }
+    }
+
+    /// The rows that [`Matrices::prepare`] returns for these arguments.
+    pub fn prepared<'a>(&self, rows: Rows<'a>, scratch: *mut f32) -> Rows<'a> {
+        match self.shape.arithmetic {
+            Arithmetic::Plain => rows,
+            _ => Rows::new(scratch, self.shape.prepared_floats(), rows.count),
+        }
+    }
+
+    /// Brings rows into the form that a product with this matrix needs. Plain arithmetic reads them where they are.
+    ///
+    /// # Safety
+    /// The rows are valid, `scratch` has [`Shape::prepared_floats`] for each, and the arithmetic runs on `simd`.
+    pub unsafe fn prepare<'a>(&self, simd: Simd, matrix: usize, rows: Rows<'a>, scratch: *mut f32) -> Rows<'a> {
+        let Shape { arithmetic, depth, .. } = self.shape;
+        let tiles = if arithmetic == Arithmetic::Plain { 0 } else { rows.count.div_ceil(arithmetic.tile_rows(simd)) };
+        for range in (0..tiles).map(|tile| part(rows.count, tiles, tile)) {
+            let source = Rows::new(rows.start.wrapping_add(range.start * rows.pitch), rows.pitch, range.len());
+            let tile = scratch.wrapping_add(range.start * self.shape.prepared_floats());
+            // SAFETY: passed on to the caller.
+            unsafe {
+                match arithmetic {
+                    #[cfg(target_arch = "x86_64")]
+                    Arithmetic::Bf16 => super::bf16::prepare(simd, source, depth, tile),
+                    _ => with_isa!(simd, |isa| paired::prepare(isa, source, self.matrix(matrix), depth, tile)),
+                }
+            }
+        }
+        self.prepared(rows, scratch)
+    }
+}

@@ -1,0 +1,266 @@
+//! Products of rows of activations with matrices that are packed in panels of [`PANEL`] columns.
+
+#[cfg(target_arch = "x86_64")]
+mod bf16;
+mod matrices;
+mod paired;
+mod plain;
+mod strided;
+
+pub use matrices::{Matrices, Packer, Shape};
+pub use strided::Strided;
+
+use super::kernel::part;
+use super::simd::{Isa, Simd, Vector, with_isa};
+
+/// Columns of a panel: one cache line, on every family of CPUs.
+pub const PANEL: usize = 16;
+
+/// The floats of a right-hand matrix that are used by all rows before the next ones, which are fetched meanwhile.
+const BLOCK_FLOATS: usize = 24 << 10;
+
+/// How products are formed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Arithmetic {
+    /// One multiply-add for each product.
+    Plain,
+    /// Two multiply-adds and two additions for three products, for cores with idle adders.
+    Paired,
+    /// Factors rounded to bfloat16, two products in one instruction.
+    Bf16,
+}
+
+impl Arithmetic {
+    pub fn runs_on(self, simd: Simd) -> bool {
+        match self {
+            Self::Plain => true,
+            Self::Paired => simd.lanes() >= 8,
+            #[cfg(target_arch = "x86_64")]
+            Self::Bf16 => bf16::is_available(simd),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Bf16 => false,
+        }
+    }
+
+    /// The most rows of a register tile.
+    pub fn tile_rows(self, simd: Simd) -> usize {
+        match self {
+            Self::Plain => plain::tile_rows(simd.lanes()),
+            Self::Paired | Self::Bf16 => paired::tile_rows(simd.lanes()),
+        }
+    }
+
+    /// What follows a kernel's name in a profile.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Plain => "",
+            Self::Paired => " paired",
+            Self::Bf16 => " bf16",
+        }
+    }
+}
+
+/// The left-hand matrix.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub start: *const f32,
+    pub pitch: usize,
+    pub count: usize,
+    /// Each row consists of equally long runs at these offsets. Only plain arithmetic takes more than one.
+    pub runs: &'a [usize],
+}
+
+impl Rows<'_> {
+    pub fn new(start: *const f32, pitch: usize, count: usize) -> Self {
+        Self { start, pitch, count, runs: &[0] }
+    }
+}
+
+/// The right-hand matrix, or some of its panels.
+#[derive(Clone, Copy)]
+pub struct Panels {
+    pub arithmetic: Arithmetic,
+    pub start: *const f32,
+    /// Floats from one panel to the next.
+    pub pitch: usize,
+    pub depth: usize,
+    pub columns: usize,
+    /// The panels that the thread will want after these.
+    pub next: *const f32,
+}
+
+/// Where results go, and what happens to them on the way: `clamp(sum + bias + residual)`.
+#[derive(Clone, Copy)]
+pub struct Sink {
+    pub output: *mut f32,
+    pub pitch: usize,
+    /// Null, or readable up to a whole panel.
+    pub bias: *const f32,
+    /// Null, or as many rows and columns as the output, which it may be.
+    pub residual: *const f32,
+    pub residual_pitch: usize,
+    pub low: f32,
+    pub high: f32,
+}
+
+impl Sink {
+    /// Stores sums as they are.
+    pub fn new(output: *mut f32, pitch: usize) -> Self {
+        let (null, infinity) = (std::ptr::null(), f32::INFINITY);
+        Self { output, pitch, bias: null, residual: null, residual_pitch: 0, low: -infinity, high: infinity }
+    }
+
+    /// The part that starts at this row and column.
+    #[inline(always)]
+    #[must_use]
+    pub fn at(self, row: usize, column: usize) -> Self {
+        let advance = |start: *const f32, by| if start.is_null() { start } else { start.wrapping_add(by) };
+        Self {
+            output: self.output.wrapping_add(row * self.pitch + column),
+            bias: advance(self.bias, column),
+            residual: advance(self.residual, row * self.residual_pitch + column),
+            ..self
+        }
+    }
+
+    /// # Safety
+    /// The column is within the bias's panels.
+    #[inline(always)]
+    pub unsafe fn bias<I: Isa>(&self, isa: I, column: usize) -> I::Vector {
+        // SAFETY: passed on to the caller.
+        if self.bias.is_null() { isa.zero() } else { unsafe { isa.load(self.bias.add(column)) } }
+    }
+
+    /// Finishes and stores up to `count` sums that include their bias.
+    ///
+    /// # Safety
+    /// They lie within the output and the residual.
+    #[inline(always)]
+    pub unsafe fn store<I: Isa>(&self, isa: I, mut sums: I::Vector, row: usize, column: usize, count: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if !self.residual.is_null() {
+                sums = sums + isa.load_up_to(self.residual.add(row * self.residual_pitch + column), count);
+            }
+            let clamped = sums.at_least(isa.splat(self.low)).at_most(isa.splat(self.high));
+            clamped.store_up_to(self.output.add(row * self.pitch + column), count);
+        }
+    }
+
+    /// Finishes and stores a register tile whose sums include their bias, or as many rows and columns of it as exist.
+    ///
+    /// # Safety
+    /// As for [`Sink::store`].
+    #[inline(always)]
+    pub unsafe fn store_tile<I: Isa, const R: usize, const V: usize>(
+        self,
+        isa: I,
+        mut tile: [[I::Vector; V]; R],
+        rows: usize,
+        columns: usize,
+    ) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if rows < R || columns < V * I::LANES {
+                // A copy, so that the tile itself can stay in registers.
+                let mut copy = [[isa.zero(); V]; R];
+                each_of_tile!(R, V, |row, vector| copy[row][vector] = tile[row][vector]);
+                return self.store_edge(isa, copy[..rows.min(R)].as_flattened(), V, columns);
+            }
+            if !self.residual.is_null() {
+                each_of_tile!(R, V, |row, vector| {
+                    let residual = isa.load(self.residual.add(row * self.residual_pitch + vector * I::LANES));
+                    tile[row][vector] = tile[row][vector] + residual;
+                });
+            }
+            let (low, high) = (isa.splat(self.low), isa.splat(self.high));
+            each_of_tile!(R, V, |row, vector| {
+                let target = self.output.add(row * self.pitch + vector * I::LANES);
+                tile[row][vector].at_least(low).at_most(high).store(target);
+            });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_edge<I: Isa>(self, isa: I, tile: &[I::Vector], width: usize, columns: usize) {
+        for (row, sums) in tile.chunks_exact(std::hint::black_box(width)).enumerate() {
+            for (&sums, column) in sums.iter().zip((0..columns).step_by(I::LANES)) {
+                // SAFETY: passed on to the caller.
+                unsafe { self.store(isa, sums, row, column, columns - column) };
+            }
+        }
+    }
+}
+
+macro_rules! each_of_tile {
+    ($rows:expr, $vectors:expr, |$row:ident, $vector:ident| $body:expr) => {
+        for $row in 0..$rows {
+            for $vector in 0..$vectors {
+                $body;
+            }
+        }
+    };
+}
+use each_of_tile;
+
+/// Evaluates `$body` with the constant `$name` equal to `$value`, which is one of the listed numbers.
+macro_rules! specialize {
+    ($value:expr => $name:ident in [$($number:literal),+] $body:expr) => {
+        match $value {
+            $($number => {
+                const $name: usize = $number;
+                $body
+            })+
+            other => unreachable!("no kernel for a size of {other}"),
+        }
+    };
+}
+pub(super) use specialize;
+
+/// One register tile's rows against a block of panels.
+struct Strip<'a> {
+    rows: Rows<'a>,
+    panels: Panels,
+    sink: Sink,
+    /// The strip's part of the block to fetch, and the bytes to move on by for each cache line that it reads itself.
+    ahead: *const f32,
+    ahead_step: usize,
+}
+
+/// Multiplies rows, as [`Matrices::prepare`] left them, by panels.
+///
+/// # Safety
+/// All three describe valid memory of matching sizes, and the arithmetic runs on `simd`.
+pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
+    let tiles = rows.count.div_ceil(panels.arithmetic.tile_rows(simd));
+    let together = if panels.arithmetic == Arithmetic::Plain { plain::MAX_PANELS } else { 1 };
+    let block = (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(together);
+    let ahead_step = 64usize.div_ceil(tiles);
+    for column in (0..panels.columns).step_by(block * PANEL) {
+        let start = panels.start.wrapping_add(column / PANEL * panels.pitch);
+        let columns = (panels.columns - column).min(block * PANEL);
+        let floats = columns.div_ceil(PANEL) * panels.pitch;
+        let next = if column + columns < panels.columns { start.wrapping_add(floats) } else { panels.next };
+        for tile in 0..tiles {
+            let range = part(rows.count, tiles, tile);
+            let strip = Strip {
+                rows: Rows { start: rows.start.wrapping_add(range.start * rows.pitch), count: range.len(), ..rows },
+                panels: Panels { start, columns, ..panels },
+                sink: sink.at(range.start, column),
+                ahead: next.wrapping_add(floats / tiles * tile),
+                ahead_step,
+            };
+            // SAFETY: the strip lies within what the caller vouches for.
+            unsafe {
+                match panels.arithmetic {
+                    Arithmetic::Plain => with_isa!(simd, |isa| plain::multiply(isa, &strip)),
+                    Arithmetic::Paired => with_isa!(simd, |isa| paired::multiply(isa, &strip)),
+                    #[cfg(target_arch = "x86_64")]
+                    Arithmetic::Bf16 => bf16::multiply(simd, &strip),
+                    #[cfg(not(target_arch = "x86_64"))]
+                    Arithmetic::Bf16 => unreachable!("bfloat16 needs AVX-512"),
+                }
+            }
+        }
+    }
+}

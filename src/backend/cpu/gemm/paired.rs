@@ -1,0 +1,282 @@
+//! Trades multiplications for additions, by Winograd's inner product of 1968:
+//!
+//! `x a + y b = (x + b)(y + a) - x y - a b`
+//!
+//! The sum of `x y` belongs to a row and that of `a b` to a column, so each is computed once. A core whose adders work
+//! beside its multipliers does one such pair and one plain product `z c` in the time of two multiply-adds.
+//!
+//! The identity is accurate only while activations and weights are of like size. So each column, then each row of the
+//! weights, and at run time each row of activations, is scaled by a power of two to a mean square near 1.
+//!
+//! Rows are prepared in chunks of `[x; 16] [y; 16] [z; 16]`; the last chunk has fewer of each. A tile holds each row's
+//! `-sum(x y)` and scale, and then the chunks of all its rows in turn. A panel holds each column's `-sum(a b)` and
+//! scale, and then its rows in the order `a, b, c, a, b, c..`.
+
+use super::{PANEL, Rows, Strip, each_of_tile, specialize};
+use crate::backend::cpu::simd::{Isa, Vector, outlined, prefetch};
+
+const WIDTH: usize = 16;
+const CHUNK: usize = 3 * WIDTH;
+/// Rows of a panel before the weights.
+pub const HEADER: usize = 2;
+
+/// With 16 lanes a tile is one vector wide, since a broadcast costs nothing only as the operand of one instruction.
+pub const fn tile_rows(lanes: usize) -> usize {
+    if lanes == PANEL { 16 } else { 4 }
+}
+
+/// Floats of the factors that a matrix applies to its activations.
+pub fn factor_floats(depth: usize) -> usize {
+    depth.next_multiple_of(CHUNK)
+}
+
+/// Floats that a prepared row takes, with a cache line for its share of the header.
+pub fn row_floats(depth: usize) -> usize {
+    factor_floats(depth) + WIDTH
+}
+
+/// How many each of `x`, `y` and `z` there are in the chunk that starts at `start`.
+#[inline(always)]
+fn chunk_width(depth: usize, start: usize) -> usize {
+    (depth - start).div_ceil(3).min(WIDTH)
+}
+
+/// Where row `index` of a matrix lies among a panel's rows of weights.
+pub fn slot(depth: usize, index: usize) -> usize {
+    let (start, rest) = (index - index % CHUNK, index % CHUNK);
+    let width = chunk_width(depth, start);
+    start + rest % width * 3 + rest / width
+}
+
+/// The power of two nearest to the root of a mean square, and its inverse.
+#[inline(always)]
+fn root_and_inverse(mean_square: f32) -> (f32, f32) {
+    let exponent = (mean_square.to_bits() >> 23 & 0xff).midpoint(128);
+    (f32::from_bits(exponent << 23), f32::from_bits((254 - exponent) << 23))
+}
+
+/// As [`root_and_inverse`], but zeros for values that are all zero, and right for squares beyond the range of floats.
+/// `mean_square(gain)` is that of the values times `gain`.
+#[inline(always)]
+fn balance(mean_square: impl Fn(f32) -> f32) -> (f32, f32) {
+    const GAIN: f32 = (1u64 << 60) as f32;
+    let mut gain = 1.0;
+    loop {
+        let mean = mean_square(gain);
+        if (1e-30..1e30).contains(&mean) || gain != 1.0 {
+            let (root, inverse) = root_and_inverse(mean);
+            return if mean == 0.0 { (0.0, 0.0) } else { (root / gain, inverse * gain) };
+        }
+        gain = if mean < 1.0 { GAIN } else { 1.0 / (GAIN * 256.0) };
+    }
+}
+
+/// Scales a matrix whose weights are in their slots, and fills in its factors and its panels' headers.
+#[inline(always)]
+pub fn finish_matrix<I: Isa>(isa: I, depth: usize, factors: &mut [f32], panels: &mut [[f32; PANEL]], columns: usize) {
+    if const { I::LANES < 8 } {
+        return;
+    }
+    let slots = depth.next_multiple_of(3);
+    let factor_of = |slot: usize| slot / CHUNK * CHUNK + slot % 3 * WIDTH + slot % CHUNK / 3;
+    for panel in panels.chunks_exact_mut(HEADER + slots) {
+        let (header, weights) = panel.split_at_mut(HEADER);
+        let mut squares = [0.0; PANEL];
+        for row in &*weights {
+            (0..PANEL).for_each(|lane| squares[lane] += row[lane] * row[lane]);
+        }
+        let mut inverses = [0.0; PANEL];
+        for lane in 0..PANEL {
+            let gained = |gain: f32| weights.iter().map(|row| (row[lane] * gain).powi(2)).sum::<f32>();
+            let mean_square = |gain| if gain == 1.0 { squares[lane] } else { gained(gain) } / depth as f32;
+            (header[1][lane], inverses[lane]) = balance(mean_square);
+        }
+        for (slot, row) in weights.iter_mut().enumerate() {
+            let mut squares = isa.zero();
+            for (weights, inverses) in row.chunks_exact_mut(I::LANES).zip(inverses.chunks_exact(I::LANES)) {
+                let scaled = isa.read(weights) * isa.read(inverses);
+                scaled.write(weights);
+                squares = scaled.mul_add(scaled, squares);
+            }
+            factors[factor_of(slot)] += squares.sum();
+        }
+    }
+    for slot in 0..slots {
+        let factor = &mut factors[factor_of(slot)];
+        // Every other `y` changes sign, so that products of positive activations do not pile up in the sums.
+        let sign = if slot % 6 == 1 { -1.0 } else { 1.0 };
+        *factor = if *factor == 0.0 { 0.0 } else { sign * root_and_inverse(*factor / columns as f32).0 };
+    }
+    for panel in panels.chunks_exact_mut(HEADER + slots) {
+        let (header, weights) = panel.split_at_mut(HEADER);
+        let mut products = [0.0; PANEL];
+        for (triple, rows) in weights.chunks_exact_mut(3).enumerate() {
+            for (index, row) in rows.iter_mut().enumerate() {
+                let factor = factors[factor_of(3 * triple + index)];
+                let inverse = if factor == 0.0 { 0.0 } else { factor.recip() };
+                row.iter_mut().for_each(|weight| *weight *= inverse);
+            }
+            (0..PANEL).for_each(|lane| products[lane] -= f64::from(rows[0][lane]) * f64::from(rows[1][lane]));
+        }
+        header[0] = products.map(|sum| sum as f32);
+    }
+}
+
+/// Calls `visit(chunk, lane, [x, y, z])` for all vectors of a row, multiplied by their factors.
+#[inline(always)]
+unsafe fn for_each_triple<I: Isa>(
+    isa: I,
+    row: *const f32,
+    factors: *const f32,
+    depth: usize,
+    mut visit: impl FnMut(usize, usize, [I::Vector; 3]),
+) {
+    let whole = depth / CHUNK;
+    // SAFETY: the caller vouches for `depth` activations, and for factors up to a whole chunk.
+    unsafe {
+        for chunk in 0..whole {
+            for lane in (0..WIDTH).step_by(I::LANES) {
+                let mut triple = [isa.zero(); 3];
+                for (index, value) in triple.iter_mut().enumerate() {
+                    let at = chunk * CHUNK + index * WIDTH + lane;
+                    *value = isa.load(row.add(at)) * isa.load(factors.add(at));
+                }
+                visit(chunk, lane, triple);
+            }
+        }
+        let (start, mut lane) = (whole * CHUNK, 0);
+        let width = chunk_width(depth, start);
+        while lane < width {
+            let mut triple = [isa.zero(); 3];
+            for (index, value) in triple.iter_mut().enumerate() {
+                let at = start + index * width + lane;
+                let count = (width - lane).min(depth.saturating_sub(at)).min(I::LANES);
+                let factors = isa.load(factors.add(start + index * WIDTH + lane));
+                *value = isa.load_partial(row.wrapping_add(at), count) * factors;
+            }
+            visit(whole, lane, triple);
+            lane += I::LANES;
+        }
+    }
+}
+
+/// Prepares one tile.
+///
+/// # Safety
+/// The rows are `depth` long, and `tile` has room for them.
+#[inline(always)]
+pub unsafe fn prepare<I: Isa>(isa: I, rows: Rows<'_>, factors: *const f32, depth: usize, tile: *mut f32) {
+    if const { I::LANES < 8 } {
+        return;
+    }
+    let (mut inverses, share) = ([0.0; tile_rows(PANEL)], (depth as f32).recip());
+    // SAFETY: passed on to the caller.
+    unsafe {
+        for (row, inverse) in inverses[..rows.count].iter_mut().enumerate() {
+            (*tile.add(2 * row + 1), *inverse) = balance(
+                #[inline(always)]
+                |gain| {
+                    let (mut sums, gains) = ([isa.zero(); 3], isa.splat(gain));
+                    let source = rows.start.add(row * rows.pitch);
+                    for_each_triple(
+                        isa,
+                        source,
+                        factors,
+                        depth,
+                        #[inline(always)]
+                        |_, _, triple| {
+                            for (sum, value) in sums.iter_mut().zip(triple) {
+                                let value = if gain == 1.0 { value } else { value * gains };
+                                *sum = value.mul_add(value, *sum);
+                            }
+                        },
+                    );
+                    (sums[0] + sums[1] + sums[2]).sum() * share
+                },
+            );
+        }
+        for (row, &inverse) in inverses[..rows.count].iter().enumerate() {
+            let (inverse, mut products) = (isa.splat(inverse), isa.zero());
+            let chunks = tile.add(rows.count * WIDTH + row * CHUNK);
+            for_each_triple(
+                isa,
+                rows.start.add(row * rows.pitch),
+                factors,
+                depth,
+                #[inline(always)]
+                |chunk, lane, [x, y, z]| {
+                    let (x, y, target) = (x * inverse, y * inverse, chunks.add(chunk * rows.count * CHUNK + lane));
+                    products = x.mul_add(y, products);
+                    x.store(target);
+                    y.store(target.add(WIDTH));
+                    (z * inverse).store(target.add(2 * WIDTH));
+                },
+            );
+            *tile.add(2 * row) = -products.sum();
+        }
+    }
+}
+
+/// # Safety
+/// As for [`super::multiply`].
+#[inline(always)]
+pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if const { I::LANES == PANEL } {
+            specialize!(strip.rows.count => R in [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16] {
+                outlined!(isa, tiles::<I, R, 1>(isa, strip))
+            })
+        } else if const { 2 * I::LANES == PANEL } {
+            specialize!(strip.rows.count => R in [1, 2, 3, 4] outlined!(isa, tiles::<I, R, 2>(isa, strip)))
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>) {
+    let (header, panels, step) = (strip.rows.start, strip.panels, strip.ahead_step);
+    let (mut right, mut ahead) = (panels.start, strip.ahead);
+    for column in (0..panels.columns).step_by(PANEL) {
+        let sink = strip.sink.at(0, column);
+        // SAFETY: the caller vouches for a prepared tile of R rows, and for the panels.
+        unsafe {
+            let scales = right.add(PANEL);
+            let mut sums = [[isa.zero(); V]; R];
+            each_of_tile!(R, V, |row, vector| {
+                sums[row][vector] = isa.load(right.add(vector * I::LANES)) + isa.splat(*header.add(2 * row));
+            });
+            right = right.add(HEADER * PANEL);
+            let (mut chunk, mut triples) = (header.add(R * WIDTH), panels.depth.div_ceil(3));
+            while triples > 0 {
+                let width = triples.min(WIDTH);
+                for index in 0..width {
+                    let left = chunk.add(index);
+                    let mut weights = [[isa.zero(); V]; 3];
+                    each_of_tile!(2, V, |at, vector| weights[at][vector] =
+                        isa.load(right.add(at * PANEL + vector * I::LANES)));
+                    each_of_tile!(R, V, |row, vector| {
+                        let (x, y) = (isa.splat(*left.add(row * CHUNK)), isa.splat(*left.add(row * CHUNK + WIDTH)));
+                        sums[row][vector] = (x + weights[1][vector]).mul_add(y + weights[0][vector], sums[row][vector]);
+                    });
+                    for (vector, weights) in weights[2].iter_mut().enumerate() {
+                        *weights = isa.load(right.add(2 * PANEL + vector * I::LANES));
+                    }
+                    each_of_tile!(R, V, |row, vector| {
+                        let z = isa.splat(*left.add(row * CHUNK + 2 * WIDTH));
+                        sums[row][vector] = z.mul_add(weights[2][vector], sums[row][vector]);
+                    });
+                    (0..3).for_each(|line| prefetch(ahead.wrapping_byte_add(line * step)));
+                    (right, ahead) = (right.add(3 * PANEL), ahead.wrapping_byte_add(3 * step));
+                }
+                (chunk, triples) = (chunk.add(R * CHUNK), triples - width);
+            }
+            each_of_tile!(R, V, |row, vector| {
+                let scaled = sums[row][vector] * isa.splat(*header.add(2 * row + 1));
+                let column = vector * I::LANES;
+                sums[row][vector] = scaled.mul_add(isa.load(scales.add(column)), sink.bias(isa, column));
+            });
+            sink.store_tile(isa, sums, R, panels.columns - column);
+        }
+    }
+}

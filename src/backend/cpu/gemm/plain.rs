@@ -1,0 +1,83 @@
+//! The ordinary register tile: a few rows, each broadcast against several vectors of columns.
+
+use super::{PANEL, Strip, each_of_tile, specialize};
+use crate::backend::cpu::simd::{Isa, Vector, outlined, prefetch};
+
+/// The most panels of a tile.
+pub const MAX_PANELS: usize = 4;
+
+/// Vectors of sums that leave registers for a row of weights and a broadcast.
+const fn accumulators(lanes: usize) -> usize {
+    match lanes {
+        16 => 24,
+        8 => 12,
+        _ if cfg!(target_arch = "aarch64") => 24,
+        _ => 8,
+    }
+}
+
+pub const fn tile_rows(lanes: usize) -> usize {
+    if accumulators(lanes) == 8 { 2 } else { 6 }
+}
+
+/// # Safety
+/// As for [`super::multiply`].
+#[inline(always)]
+pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
+    let per_panel = PANEL / I::LANES;
+    // Narrow vectors fill the registers with one panel, unless there is a single row.
+    let most = if I::LANES == PANEL || strip.rows.count == 1 { MAX_PANELS.min(8 / per_panel) } else { 1 };
+    let (mut panel, panels) = (0, strip.panels.columns.div_ceil(PANEL));
+    while panel < panels {
+        let left = panels - panel;
+        // Three and two panels are quicker than four and one.
+        let count = if most == 4 && left == 5 { 3 } else { left.min(most) };
+        specialize!(strip.rows.count => R in [1, 2, 3, 4, 5, 6] {
+            specialize!(count * per_panel => V in [1, 2, 3, 4, 6, 8] {
+                if const { is_tile(I::LANES, R, V) } {
+                    // SAFETY: passed on to the caller.
+                    outlined!(isa, unsafe { tile::<I, R, V>(isa, strip, panel) });
+                }
+            })
+        });
+        panel += count;
+    }
+}
+
+/// Whether [`multiply`] ever asks for this tile; no code is made for the others.
+const fn is_tile(lanes: usize, rows: usize, vectors: usize) -> bool {
+    let columns = vectors * lanes;
+    let widest = if lanes == PANEL || rows == 1 { MAX_PANELS * PANEL } else { PANEL };
+    rows <= tile_rows(lanes) && columns.is_multiple_of(PANEL) && columns <= widest
+}
+
+#[inline(always)]
+unsafe fn tile<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>, panel: usize) {
+    let (rows, panels, sink) = (strip.rows, strip.panels, strip.sink.at(0, panel * PANEL));
+    let run_length = if rows.runs.len() == 1 { panels.depth } else { panels.depth / rows.runs.len() };
+    let ahead_step = (strip.ahead_step * V * I::LANES / PANEL).min(64);
+    let mut ahead = strip.ahead.wrapping_byte_add(panel * panels.depth * strip.ahead_step);
+    // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
+    unsafe {
+        let mut right = panels.start.add(panel * panels.pitch);
+        let mut sums = [[isa.zero(); V]; R];
+        each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
+        for &run in rows.runs {
+            let mut left = rows.start.add(run);
+            for _ in 0..run_length {
+                let mut weights = [isa.zero(); V];
+                for (vector, weights) in weights.iter_mut().enumerate() {
+                    let column = vector * I::LANES;
+                    *weights = isa.load(right.add(column / PANEL * panels.pitch + column % PANEL));
+                }
+                each_of_tile!(R, V, |row, vector| {
+                    sums[row][vector] =
+                        isa.splat(*left.add(row * rows.pitch)).mul_add(weights[vector], sums[row][vector]);
+                });
+                prefetch(ahead);
+                (left, right, ahead) = (left.add(1), right.add(PANEL), ahead.wrapping_byte_add(ahead_step));
+            }
+        }
+        sink.store_tile(isa, sums, R, panels.columns - panel * PANEL);
+    }
+}

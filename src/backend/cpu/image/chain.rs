@@ -1,0 +1,174 @@
+//! Runs consecutive layers band by band, so that the images between them never leave the cache.
+//!
+//! Each image between two layers is a ring of a few rows in a thread's scratch space. A thread that goes on to the next
+//! band finds there the rows that both bands need; one that starts elsewhere computes them again.
+
+use std::ops::Range;
+
+use super::{Geometry, Images, Layer};
+use crate::backend::cpu::kernel::{Context, Kernel, Target};
+
+/// The most layers of a chain.
+const MAX_STAGES: usize = 6;
+/// An image no larger than this for each thread stays in the cache anyway.
+const CACHED_IMAGE_BYTES: usize = 280 << 10;
+/// The most weights that stay in the cache from band to band.
+const CACHED_WEIGHT_BYTES: usize = 320 << 10;
+/// Pixels in a band of the last layer: enough to fill register tiles.
+const BAND_PIXELS: usize = 48;
+
+/// A layer, and where its operands are: the index of a step's input, and an offset in floats.
+pub struct Stage {
+    pub layer: Box<dyn Layer>,
+    pub residual: Option<(usize, usize)>,
+}
+
+struct Ring {
+    /// Floats into the scratch space.
+    offset: usize,
+    rows: usize,
+}
+
+/// One or more layers, each reading the output of the one before. The first reads the step's first input.
+pub struct Chain {
+    stages: Vec<Stage>,
+    input_offset: usize,
+    band_rows: usize,
+    /// For the output of each stage but the last.
+    rings: Vec<Ring>,
+    scratch_floats: usize,
+}
+
+fn row_floats(geometry: &Geometry) -> usize {
+    geometry.output[1] * geometry.output_pitch
+}
+
+impl Chain {
+    /// Whether it pays to run `next` in one chain with the stages, whose output only it reads.
+    pub fn should_extend(stages: &[Stage], next: &dyn Layer, target: Target) -> bool {
+        let (last, geometry) = (&stages[stages.len() - 1].layer, next.geometry());
+        let weights = stages.iter().map(|stage| stage.layer.weight_bytes()).sum::<usize>() + next.weight_bytes();
+        let row_bytes = 4 * row_floats(last.geometry());
+        stages.len() < MAX_STAGES
+            && last.row_step().is_some()
+            && next.reads_rings()
+            && weights <= CACHED_WEIGHT_BYTES
+            && row_bytes * last.geometry().rows() > CACHED_IMAGE_BYTES * target.threads
+            && row_bytes <= CACHED_IMAGE_BYTES
+            && geometry.output[0] >= 4 * geometry.window[0].span()
+            && geometry.pixels() >= 2 * BAND_PIXELS * target.threads
+            && geometry.rows() >= 4 * target.threads
+    }
+
+    pub fn new(stages: Vec<Stage>, input_offset: usize) -> Self {
+        let band_rows = BAND_PIXELS.div_ceil(stages[stages.len() - 1].layer.geometry().output[1]);
+        let mut scratch_floats = stages.iter().map(|stage| stage.layer.scratch_floats()).max().unwrap_or(0);
+        let (mut rings, mut rows) = (Vec::new(), band_rows);
+        for pair in stages.windows(2).rev() {
+            let (writer, window) = (&pair[0].layer, pair[1].layer.geometry().window[0]);
+            let step = writer.row_step().unwrap_or(1);
+            rows = ((rows - 1) * window.stride + window.span() + step - 1).next_multiple_of(step);
+            let offset = scratch_floats.next_multiple_of(16);
+            scratch_floats = offset + rows * row_floats(writer.geometry());
+            rings.insert(0, Ring { offset, rows });
+        }
+        Self { stages, input_offset, band_rows, rings, scratch_floats }
+    }
+
+    fn geometry(&self, stage: usize) -> &Geometry {
+        self.stages[stage].layer.geometry()
+    }
+
+    /// The output rows of each stage that a band of an image needs.
+    fn needs(&self, band: usize) -> [Range<usize>; MAX_STAGES] {
+        let (mut needs, last) = ([const { 0..0 }; MAX_STAGES], self.rings.len());
+        needs[last] = band * self.band_rows..((band + 1) * self.band_rows).min(self.geometry(last).output[0]);
+        for stage in (0..last).rev() {
+            let (rows, reader) = (needs[stage + 1].clone(), self.geometry(stage + 1));
+            if !rows.is_empty() {
+                let (window, height) = (reader.window[0], reader.input[0]);
+                let step = self.stages[stage].layer.row_step().unwrap_or(1);
+                let start = window.source(rows.start, 0).clamp(0, height as isize) as usize;
+                let end = (window.source(rows.end - 1, window.size - 1) + 1).max(0) as usize;
+                needs[stage] = start - start % step..end.next_multiple_of(step).min(height);
+            }
+        }
+        needs
+    }
+
+    fn whole_images(&self, stage: usize, context: &Context<'_>) -> Images {
+        let residual = self.stages[stage].residual.map(|(input, at)| context.input::<f32>(input).wrapping_add(at));
+        Images {
+            input: context.input::<f32>(0).wrapping_add(self.input_offset),
+            ring: usize::MAX,
+            output: context.output(),
+            residual: residual.unwrap_or(std::ptr::null()),
+        }
+    }
+
+    unsafe fn band(&self, context: &Context<'_>, image: usize, band: usize, continues: bool, scratch: *mut f32) {
+        let needs = self.needs(band);
+        let present = if continues { self.needs(band - 1) } else { [const { 0..0 }; MAX_STAGES] };
+        for (index, stage) in self.stages.iter().enumerate() {
+            let first_row = image * self.geometry(index).output[0];
+            let mut y = needs[index].start.max(present[index].end);
+            while y < needs[index].end {
+                let (mut images, mut end) = (self.whole_images(index, context), needs[index].end);
+                // Places a ring so that row `y` of this image falls where the layers look for it.
+                let mut place = |stage: usize| {
+                    let (ring, geometry) = (&self.rings[stage], self.geometry(stage));
+                    let lap = y - y % ring.rows;
+                    end = end.min(lap + ring.rows);
+                    let before = (image * geometry.output[0] + lap) * row_floats(geometry);
+                    scratch.wrapping_add(ring.offset).wrapping_sub(before)
+                };
+                if index < self.rings.len() {
+                    images.output = place(index);
+                }
+                if index > 0 && self.geometry(index).is_pointwise() {
+                    images.input = place(index - 1);
+                } else if index > 0 {
+                    let (ring, writer) = (&self.rings[index - 1], self.geometry(index - 1));
+                    let before = image * writer.output[0] * row_floats(writer);
+                    (images.input, images.ring) = (scratch.wrapping_add(ring.offset).wrapping_sub(before), ring.rows);
+                }
+                // SAFETY: the stage before has just filled its ring with the rows that these need.
+                unsafe { stage.layer.rows(&images, first_row + y..first_row + end, scratch) };
+                y = end;
+            }
+        }
+    }
+}
+
+impl Kernel for Chain {
+    fn name(&self) -> String {
+        self.stages.iter().map(|stage| stage.layer.name()).collect::<Vec<_>>().join(" + ")
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        4 * self.scratch_floats
+    }
+
+    fn shared_bytes(&self) -> usize {
+        4 * self.stages[0].layer.shared_floats()
+    }
+
+    fn flushes_denormals(&self) -> bool {
+        true
+    }
+
+    unsafe fn run(&self, context: &Context<'_>) {
+        if let [only] = &self.stages[..] {
+            // SAFETY: passed on to the caller.
+            return unsafe { only.layer.run(&self.whole_images(0, context), context) };
+        }
+        let last = self.geometry(self.rings.len());
+        let bands = last.output[0].div_ceil(self.band_rows);
+        context.parallel(last.batch * bands, |task, scratch| {
+            let continues = !scratch.needs(task) && task % bands > 0;
+            // SAFETY: passed on to the caller.
+            unsafe { self.band(context, task / bands, task % bands, continues, scratch.start()) };
+            scratch.needs(task + 1);
+        });
+    }
+}

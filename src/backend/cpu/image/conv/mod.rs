@@ -1,0 +1,141 @@
+//! Convolution: picks an algorithm for each layer, and packs its weights for it.
+
+mod cost;
+mod depthwise;
+mod filters;
+mod finish;
+mod planar;
+mod product;
+#[cfg(test)]
+mod tests;
+mod winograd;
+
+use std::sync::Arc;
+
+pub use cost::Machine;
+pub use filters::PackedWeights;
+
+use self::depthwise::Depthwise;
+use self::filters::Filters;
+use self::finish::Finish;
+use self::planar::Planar;
+use self::product::Product;
+use self::winograd::Winograd;
+use super::{Geometry, Layer};
+use crate::Result;
+use crate::backend::cpu::gemm::{Arithmetic, Matrices, PANEL};
+use crate::backend::cpu::kernel::Target;
+use crate::backend::cpu::threads::Team;
+use crate::graph::{Conv, Layout, Tensor};
+
+/// A convolution to prepare.
+pub struct Problem<'a> {
+    pub geometry: Geometry,
+    pub conv: &'a Conv,
+    pub weights: &'a Tensor,
+    /// `[filters, kernel h, kernel w, channels / groups]`
+    pub weight_layout: &'a Layout,
+    /// The strides of the input, as `[n, h, w, c]`, if it is not dense. Only where [`reads_any_layout`].
+    pub input_strides: Option<[isize; 4]>,
+}
+
+/// What preparing needs besides the problem.
+pub struct Workshop<'a> {
+    pub machine: &'a Machine,
+    pub packed: &'a PackedWeights,
+    pub team: &'a Team,
+}
+
+/// Whether the layer is best run by the kernel that takes its input in any layout.
+pub fn reads_any_layout(geometry: &Geometry, conv: &Conv) -> bool {
+    conv.groups == 1 && Planar::suits(geometry)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Algorithm {
+    Depthwise,
+    Planar,
+    Product(Arithmetic),
+    /// With so many points along height and width.
+    Winograd(Arithmetic, [usize; 2]),
+}
+
+/// A layer's sizes once narrow groups have been merged, with zeros for the weights between them, to fill a panel.
+#[derive(Clone, Copy, Debug)]
+struct Sizes {
+    geometry: Geometry,
+    groups: usize,
+}
+
+impl Sizes {
+    fn new(geometry: Geometry, groups: usize) -> Self {
+        let most = (PANEL / (geometry.filters / groups)).max(1);
+        let merged = (1..=most).rfind(|&merged| groups.is_multiple_of(merged)).unwrap_or(1);
+        Self { geometry, groups: groups / merged }
+    }
+
+    /// Of one group.
+    fn channels(&self) -> usize {
+        self.geometry.channels / self.groups
+    }
+
+    /// Of one group.
+    fn filters(&self) -> usize {
+        self.geometry.filters / self.groups
+    }
+}
+
+/// What every algorithm holds.
+struct Parts {
+    target: Target,
+    sizes: Sizes,
+    weights: Arc<Matrices>,
+    finish: Finish,
+    cycles: usize,
+}
+
+impl Problem<'_> {
+    fn sizes(&self) -> Sizes {
+        Sizes::new(self.geometry, self.conv.groups)
+    }
+
+    /// The algorithms that can compute it, with their estimated cycles.
+    fn candidates(&self, machine: &Machine) -> Vec<(Algorithm, f32)> {
+        let (geometry, sizes) = (&self.geometry, self.sizes());
+        if self.conv.groups > 1 && self.conv.groups == geometry.channels && geometry.channels == geometry.filters {
+            return vec![(Algorithm::Depthwise, Depthwise::cycles(geometry, machine))];
+        }
+        let mut candidates = Vec::new();
+        if reads_any_layout(geometry, self.conv) {
+            candidates.push((Algorithm::Planar, Planar::cycles(geometry, machine)));
+        }
+        for &arithmetic in machine.arithmetics.iter().filter(|_| self.input_strides.is_none()) {
+            candidates.push((Algorithm::Product(arithmetic), Product::cycles(&sizes, arithmetic, machine)));
+            candidates.extend(winograd::choices(geometry, arithmetic).map(|points| {
+                (Algorithm::Winograd(arithmetic, points), Winograd::cycles(&sizes, arithmetic, points, machine))
+            }));
+        }
+        candidates
+    }
+
+    pub fn prepare(&self, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
+        let best = self.candidates(workshop.machine).into_iter().min_by(|a, b| a.1.total_cmp(&b.1));
+        let (algorithm, cycles) = best.ok_or_else(|| error!(Internal, "no algorithm fits a convolution"))?;
+        self.prepare_with(algorithm, cycles as usize, workshop)
+    }
+
+    fn prepare_with(&self, algorithm: Algorithm, cycles: usize, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
+        let sizes = if algorithm == Algorithm::Depthwise { Sizes { groups: 1, ..self.sizes() } } else { self.sizes() };
+        let filters = Filters::new(self, sizes, algorithm, workshop);
+        let (target, finish) = (workshop.machine.target, Finish::new(&self.conv.epilogue, &self.geometry)?);
+        let parts = |weights| Parts { target, sizes, weights, finish, cycles };
+        Ok(match algorithm {
+            Algorithm::Depthwise => Box::new(Depthwise(parts(Depthwise::pack(&filters)?))),
+            Algorithm::Planar => Box::new(Planar::new(parts(Planar::pack(&filters)?), self.input_strides)),
+            Algorithm::Product(arithmetic) => Box::new(Product::new(parts(Product::pack(&filters, arithmetic)?))),
+            Algorithm::Winograd(arithmetic, points) => {
+                Box::new(Winograd::new(parts(winograd::pack(&filters, arithmetic, points)?), points))
+            }
+        })
+    }
+}

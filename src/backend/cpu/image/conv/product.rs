@@ -1,0 +1,239 @@
+//! Any convolution as a matrix product: a row for each output pixel, holding the input under its window.
+//! Pointwise layers read their rows in place; others gather a block of rows at a time.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Filters, Machine, Parts, Sizes};
+use crate::Result;
+use crate::backend::cpu::gemm::{self, Arithmetic, Matrices, PANEL, Rows, Shape, Sink};
+use crate::backend::cpu::image::{Geometry, Images, Layer};
+use crate::backend::cpu::kernel::{Context, part};
+use crate::backend::cpu::simd::{Isa, copy, with_isa};
+
+/// Longer rows are cut into slices, whose products add up, so that enough of them fit the cache.
+const SLICE_FLOATS: usize = 2304;
+/// Floats of a block of rows, which stays in the second-level cache while the weights stream past.
+const BLOCK_FLOATS: usize = 64 << 10;
+/// Weights up to this size stay in the cache themselves, so blocks can be small enough for the first level.
+const RESIDENT_BYTES: usize = 160 << 10;
+
+pub struct Product {
+    parts: Parts,
+    block_rows: usize,
+    /// Tasks are blocks of rows, then groups, then parts of the columns.
+    blocks: usize,
+    column_parts: usize,
+}
+
+/// A matrix for each slice of each group.
+fn shape(sizes: &Sizes, arithmetic: Arithmetic) -> Shape {
+    let depth = sizes.geometry.taps() * sizes.channels();
+    let fewest = if sizes.geometry.pixels() < 16 { 1 } else { depth.div_ceil(SLICE_FLOATS) };
+    let slices = (fewest..4 * fewest).find(|&slices| depth.is_multiple_of(slices)).unwrap_or(1);
+    Shape { arithmetic, count: sizes.groups * slices, depth: depth / slices, columns: sizes.filters() }
+}
+
+fn block_rows(shape: &Shape) -> usize {
+    let floats = if shape.bytes() <= RESIDENT_BYTES { 3 << 10 } else { BLOCK_FLOATS };
+    let fewest = if shape.bytes() <= RESIDENT_BYTES || shape.depth > 8 * SLICE_FLOATS { 16 } else { 64 };
+    let rows = (floats / shape.depth).clamp(fewest, 256);
+    rows.next_multiple_of(if shape.arithmetic == Arithmetic::Plain { 12 } else { 16 })
+}
+
+impl Product {
+    pub(super) fn cycles(sizes: &Sizes, arithmetic: Arithmetic, machine: &Machine) -> f32 {
+        let (shape, geometry) = (shape(sizes, arithmetic), &sizes.geometry);
+        let runs = if geometry.is_pointwise() { 0.0 } else { (sizes.groups * geometry.taps()) as f32 };
+        let gather = runs * geometry.pixels() as f32 * (2.0 + machine.vector_cycles(sizes.channels(), 3.0));
+        gather + machine.product_cycles(&shape, geometry.pixels(), block_rows(&shape))
+    }
+
+    pub(super) fn pack(filters: &Filters<'_>, arithmetic: Arithmetic) -> Result<Arc<Matrices>> {
+        let (shape, sizes) = (shape(&filters.sizes, arithmetic), &filters.sizes);
+        let (slices, channels) = (shape.count / sizes.groups, sizes.channels());
+        let [height, width] = sizes.geometry.window.map(|window| window.size);
+        filters.pack(shape, &|panel, packer| {
+            for channel in 0..channels {
+                for y in 0..height {
+                    for x in 0..width {
+                        let index = (y * width + x) * channels + channel;
+                        let (slice, row) =
+                            if slices == 1 { (0, index) } else { (index / shape.depth, index % shape.depth) };
+                        // SAFETY: this call alone has the panel.
+                        unsafe { packer.put(panel.group * slices + slice, panel.index, row, panel.row(y, x, channel)) };
+                    }
+                }
+            }
+        })
+    }
+
+    pub(super) fn new(parts: Parts) -> Self {
+        let (shape, pixels, groups) = (*parts.weights.shape(), parts.sizes.geometry.pixels(), parts.sizes.groups);
+        let (threads, tasks) = (parts.target.threads, parts.target.tasks_for(parts.cycles));
+        let mut blocks = pixels.div_ceil(block_rows(&shape));
+        // Threads keep to their own pixels where that leaves them enough for each pass over the weights.
+        let fewest_rows = if shape.bytes() <= RESIDENT_BYTES { 12 } else { 48 };
+        if tasks > 1 && pixels / blocks.next_multiple_of(threads) >= fewest_rows {
+            blocks = blocks.next_multiple_of(threads);
+        }
+        // Sliced rows are gathered anew for each part of the columns.
+        let wanted = if shape.count > groups { tasks.min(threads) } else { tasks };
+        let column_parts = wanted.div_ceil(blocks * groups).min(shape.panels().div_ceil(Self::panels_together(&shape)));
+        Self { parts, block_rows: block_rows(&shape).min(pixels), blocks, column_parts }
+    }
+
+    fn panels_together(shape: &Shape) -> usize {
+        if shape.arithmetic == Arithmetic::Plain { 4 } else { 1 }
+    }
+
+    fn gathered_pitch(&self) -> usize {
+        // An odd number of cache lines spreads a tile's rows over the cache's sets.
+        if self.geometry().is_pointwise() { 0 } else { (self.parts.weights.shape().depth.div_ceil(PANEL) | 1) * PANEL }
+    }
+
+    /// Copies the floats `span` of each pixel's row.
+    #[inline(always)]
+    unsafe fn gather<I: Isa>(
+        &self,
+        isa: I,
+        input: *const f32,
+        pixels: Range<usize>,
+        span: Range<usize>,
+        mut row: *mut f32,
+    ) {
+        let (geometry, channels, pitch) = (self.geometry(), self.parts.sizes.channels(), self.gathered_pitch());
+        let ([vertical, horizontal], [height, width]) = (&geometry.window, geometry.output);
+        let adjacent = horizontal.dilation == 1 && channels == geometry.channels;
+        let (mut image, mut y, mut x) =
+            (pixels.start / width / height, pixels.start / width % height, pixels.start % width);
+        for _ in pixels {
+            let (rows, columns) = (geometry.taps_inside(0, y), geometry.taps_inside(1, x));
+            if rows.len() * columns.len() < geometry.taps() {
+                // SAFETY: the caller vouches for the row.
+                unsafe { row.write_bytes(0, span.len()) };
+            }
+            let (runs, length) =
+                if adjacent { (columns.len().min(1), columns.len() * channels) } else { (columns.len(), channels) };
+            for tap_y in rows {
+                let line = (image * geometry.input[0] + vertical.source(y, tap_y) as usize) * geometry.input[1];
+                for tap_x in columns.start..columns.start + runs {
+                    let at = (tap_y * horizontal.size + tap_x) * channels;
+                    let (start, end) = (at.max(span.start), (at + length).min(span.end));
+                    if start < end {
+                        let source = (line + horizontal.source(x, tap_x) as usize) * geometry.channels + start - at;
+                        // SAFETY: the taps are inside the image, and the floats inside the span.
+                        unsafe { copy(isa, input.add(source), row.add(start - span.start), end - start) };
+                    }
+                }
+            }
+            (row, x) = (row.wrapping_add(pitch), x + 1);
+            if x == width {
+                (image, y, x) = if y + 1 == height { (image + 1, 0, 0) } else { (image, y + 1, 0) };
+            }
+        }
+    }
+
+    /// Computes some columns of a group for a block of pixels. If `prepared`, the scratch space holds their rows.
+    unsafe fn block(&self, images: &Images, at: &Block, scratch: *mut f32, prepared: bool) {
+        let Parts { target, sizes, weights, finish, .. } = &self.parts;
+        let (simd, depth, slices) = (target.simd, weights.shape().depth, weights.shape().count / sizes.groups);
+        let (pixels, pitch, channels) = (&at.pixels, self.gathered_pitch(), sizes.geometry.channels);
+        let input = images.input.wrapping_add(at.group * sizes.channels());
+        let filters = at.group * sizes.filters() + at.columns.start..at.group * sizes.filters() + at.columns.end;
+        let whole = finish.sink(images).at(pixels.start, filters.start);
+        let ready = scratch.wrapping_add(self.block_rows * pitch);
+        for slice in 0..slices {
+            let (matrix, span) = (at.group * slices + slice, slice * depth..(slice + 1) * depth);
+            let rows = match pitch {
+                0 => Rows::new(input.wrapping_add(pixels.start * channels + span.start), channels, pixels.len()),
+                _ => Rows::new(scratch, pitch, pixels.len()),
+            };
+            let (mut sink, mut panels) = (whole, weights.panels(matrix, at.columns.clone()));
+            if slice > 0 {
+                sink = Sink { bias: std::ptr::null(), residual: sink.output, residual_pitch: sink.pitch, ..sink };
+            }
+            if slice + 1 < slices {
+                (sink.low, sink.high) = (f32::NEG_INFINITY, f32::INFINITY);
+                panels.next = weights.panels(matrix + 1, at.columns.clone()).start;
+            } else if at.group + 1 == sizes.groups && at.columns.end == sizes.filters() {
+                panels.next = weights.panels(0, at.columns.clone()).start;
+            }
+            // SAFETY: the caller vouches for the images and the scratch space.
+            unsafe {
+                if !prepared || slices > 1 {
+                    if pitch > 0 {
+                        with_isa!(simd, |isa| self.gather(isa, input, pixels.clone(), span, scratch));
+                    }
+                    weights.prepare(simd, matrix, rows, ready);
+                }
+                gemm::multiply(simd, weights.prepared(rows, ready), panels, sink);
+            }
+        }
+        // SAFETY: the block has just been stored.
+        unsafe { finish.complete(simd, images, pixels.clone().into(), filters) };
+    }
+}
+
+struct Block {
+    pixels: Range<usize>,
+    group: usize,
+    columns: Range<usize>,
+}
+
+impl Layer for Product {
+    fn name(&self) -> String {
+        let kind = if self.geometry().is_pointwise() { "pointwise" } else { "gathered" };
+        format!("conv {kind}{}", self.parts.weights.shape().arithmetic.suffix())
+    }
+
+    fn geometry(&self) -> &Geometry {
+        &self.parts.sizes.geometry
+    }
+
+    fn scratch_floats(&self) -> usize {
+        self.block_rows * (self.gathered_pitch() + self.parts.weights.shape().prepared_floats())
+    }
+
+    fn cycles(&self) -> usize {
+        self.parts.cycles
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.parts.weights.shape().bytes()
+    }
+
+    fn reads_rings(&self) -> bool {
+        self.geometry().is_pointwise()
+    }
+
+    unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
+        let (sizes, width) = (&self.parts.sizes, self.geometry().output[1]);
+        let (first, count) = (rows.start * width, rows.len() * width);
+        let blocks = count.div_ceil(self.block_rows);
+        for pixels in (0..blocks).map(|block| part(count, blocks, block)) {
+            for group in 0..sizes.groups {
+                let block =
+                    Block { pixels: first + pixels.start..first + pixels.end, group, columns: 0..sizes.filters() };
+                // SAFETY: passed on to the caller.
+                unsafe { self.block(images, &block, scratch, false) };
+            }
+        }
+    }
+
+    unsafe fn run(&self, images: &Images, context: &Context<'_>) {
+        let sizes = &self.parts.sizes;
+        let unit = PANEL * Self::panels_together(self.parts.weights.shape());
+        context.parallel(self.blocks * sizes.groups * self.column_parts, |task, scratch| {
+            let rows = task / self.column_parts;
+            let units = part(sizes.filters().div_ceil(unit), self.column_parts, task % self.column_parts);
+            let block = Block {
+                pixels: part(sizes.geometry.pixels(), self.blocks, rows / sizes.groups),
+                group: rows % sizes.groups,
+                columns: units.start * unit..sizes.filters().min(units.end * unit),
+            };
+            // SAFETY: passed on to the caller.
+            unsafe { self.block(images, &block, scratch.start(), !scratch.needs(rows)) };
+        });
+    }
+}

@@ -1,0 +1,245 @@
+//! Every algorithm, in every arithmetic and on every family of CPUs, against the definition.
+
+use fastrand::Rng;
+
+use super::*;
+use crate::backend::Precision;
+use crate::backend::cpu::image::{Chain, Pooling, Stage};
+use crate::backend::cpu::kernel::{Context, Kernel};
+use crate::backend::cpu::simd::Simd;
+use crate::graph::eval::evaluate;
+use crate::graph::{Activation, Bytes, DType, Epilogue, Node, Op, Pool, PoolKind, View, Window};
+
+/// Fills the gaps between the pixels of an output, which must stay as they are.
+const UNTOUCHED: f32 = 12345.0;
+
+fn random(rng: &mut Rng, shape: &[usize], low: f32, high: f32) -> Tensor {
+    Tensor::from_fn(DType::F32, shape, |_| f64::from(low + (high - low) * rng.f32())).unwrap()
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+/// One node, with its operands after the first.
+struct Case {
+    geometry: Geometry,
+    op: Op,
+    operands: Vec<Tensor>,
+}
+
+impl Case {
+    fn geometry(shape: &[usize], window: [Window; 2], filters: usize) -> Geometry {
+        let count = |axis: usize| {
+            let window: Window = window[axis];
+            (shape[axis + 1] + window.pad_before + window.pad_after).saturating_sub(window.span()) / window.stride + 1
+        };
+        let (input, output) = ([shape[1], shape[2]], [count(0), count(1)]);
+        Geometry { batch: shape[0], input, output, window, channels: shape[3], filters, output_pitch: filters }
+    }
+
+    fn conv(rng: &mut Rng, shape: &[usize], window: [Window; 2], groups: usize, filters: usize) -> Self {
+        let geometry = Self::geometry(shape, window, filters);
+        let mut per_filter = |low, high| rng.bool().then(|| random(rng, &[filters], low, high));
+        let (scale, bias, slopes) = (per_filter(0.1, 3.0), per_filter(-1.0, 1.0), per_filter(0.0, 0.5));
+        let activation = pick(rng, &[None, None, Some(Activation::RELU), Some(Activation::Silu)]);
+        let epilogue = Epilogue { scale, bias, slopes: slopes.filter(|_| activation.is_none()), activation };
+        let weight_shape = [filters, window[0].size, window[1].size, shape[3] / groups];
+        let bound = (weight_shape[1..].iter().product::<usize>() as f32).sqrt().recip();
+        let mut operands = vec![random(rng, &weight_shape, -bound, bound)];
+        operands.extend(rng.bool().then(|| random(rng, &[geometry.pixels() * filters], -1.0, 1.0)));
+        Self { geometry, op: Op::Conv(Conv { window, groups, epilogue }), operands }
+    }
+
+    fn expected(&self, input: &Tensor) -> Tensor {
+        let buffers: Vec<Tensor> = [input].into_iter().chain(&self.operands).cloned().collect();
+        let inputs = buffers.iter().map(|tensor| View { node: 0, layout: Layout::dense(tensor.shape()) }).collect();
+        let Geometry { batch, output: [height, width], filters, .. } = self.geometry;
+        let shape = vec![batch, height, width, filters];
+        evaluate(&Node { op: self.op.clone(), inputs, dtype: DType::F32, shape, layers: Vec::new() }, &buffers).unwrap()
+    }
+
+    /// The layers that can compute it and that `wanted` accepts.
+    fn layers(&self, target: Target, mut wanted: impl FnMut(Algorithm) -> bool) -> Vec<Box<dyn Layer>> {
+        let conv = match &self.op {
+            Op::Conv(conv) => conv,
+            Op::Pool(pool) => {
+                return vec![Box::new(Pooling { simd: target.simd, geometry: self.geometry, kind: pool.kind })];
+            }
+            _ => unreachable!(),
+        };
+        let mut machine = Machine::new(target, Precision::F32, 0);
+        machine.arithmetics = vec![Arithmetic::Plain, Arithmetic::Paired, Arithmetic::Bf16];
+        machine.arithmetics.retain(|arithmetic| arithmetic.runs_on(target.simd));
+        let (weights, team) = (&self.operands[0], Team::new(target.threads).unwrap());
+        let weight_layout = &Layout::dense(weights.shape());
+        let problem = Problem { geometry: self.geometry, conv, weights, weight_layout, input_strides: None };
+        let workshop = Workshop { machine: &machine, packed: &PackedWeights::default(), team: &team };
+        let candidates = problem.candidates(&machine).into_iter().filter(|&(algorithm, _)| wanted(algorithm));
+        // So many cycles that even small layers are cut into tasks.
+        candidates.map(|(algorithm, _)| problem.prepare_with(algorithm, 1 << 20, &workshop).unwrap()).collect()
+    }
+}
+
+/// Runs the layers as one chain, and compares with the expected pixels.
+fn check(cases: &[Case], layers: Vec<Box<dyn Layer>>, input: &Tensor, expected: &Tensor, target: Target) {
+    let mut inputs = vec![input.bytes().as_ptr()];
+    let stages = cases.iter().zip(layers).map(|(case, layer)| {
+        inputs.extend(case.operands.get(1).map(|residual| residual.bytes().as_ptr()));
+        Stage { layer, residual: case.operands.get(1).map(|_| (inputs.len() - 1, 0)) }
+    });
+    let (chain, geometry) = (Chain::new(stages.collect(), 0), cases[cases.len() - 1].geometry);
+    let mut output = vec![UNTOUCHED; geometry.pixels() * geometry.output_pitch + PANEL];
+    let scratch_bytes = chain.scratch_bytes().next_multiple_of(64);
+    // Scratch space starts as NaN, and ends in bytes that must stay so.
+    let mut memory =
+        [chain.shared_bytes(), scratch_bytes * target.threads].map(|len| Bytes::zeroed(len + 256).unwrap());
+    memory.iter_mut().for_each(|bytes| bytes.fill(0xff));
+    let context = Context {
+        inputs: &inputs,
+        output: output.as_mut_ptr().cast(),
+        shared: memory[0].as_mut_ptr(),
+        scratch: memory[1].as_mut_ptr(),
+        scratch_bytes,
+        flushes_denormals: true,
+        target,
+        team: &Team::new(target.threads).unwrap(),
+    };
+    // SAFETY: all buffers have the sizes that the geometries give.
+    unsafe { chain.run(&context) };
+    let what = format!("{} on {target:?} for {geometry:?}", chain.name());
+    assert!(memory.iter().all(|bytes| bytes.ends_with(&[0xff; 256])), "{what} overran its scratch space");
+    let (mut error, mut norm) = (0.0, 1e-12);
+    for (pixel, expected) in
+        output.chunks_mut(geometry.output_pitch).zip(expected.elements::<f32>().chunks(geometry.filters))
+    {
+        for (got, &expected) in pixel.iter_mut().zip(expected) {
+            error += (f64::from(std::mem::replace(got, UNTOUCHED)) - f64::from(expected)).powi(2);
+            norm += f64::from(expected).powi(2);
+        }
+    }
+    assert!(output.iter().all(|&value| value == UNTOUCHED), "{what} wrote outside its pixels");
+    let (error, tolerance) = ((error / norm).sqrt(), if what.contains("bf16") { 2e-2 } else { 3e-5 });
+    assert!(error < tolerance, "{what} is off by {error}");
+}
+
+fn targets(rng: &mut Rng) -> Vec<Target> {
+    Simd::available().into_iter().map(|simd| Target { simd, threads: rng.usize(1..4) }).collect()
+}
+
+fn check_algorithms(rng: &mut Rng, mut case: Case, input: &Tensor) {
+    case.geometry.output_pitch += pick(rng, &[0, 5]);
+    let expected = case.expected(input);
+    for target in targets(rng) {
+        for layer in case.layers(target, |algorithm| !matches!(algorithm, Algorithm::Winograd(..)) || rng.u8(..4) == 0)
+        {
+            check(std::slice::from_ref(&case), vec![layer], input, &expected, target);
+        }
+    }
+}
+
+fn random_window(rng: &mut Rng) -> Window {
+    let (size, stride) = (pick(rng, &[1, 1, 2, 3, 3, 3, 4, 5, 7]), pick(rng, &[1, 1, 1, 2, 2, 3]));
+    let (pad_before, pad_after) = (rng.usize(..=size), rng.usize(..=size));
+    Window { size, stride, dilation: pick(rng, &[1, 1, 1, 2, 3]), pad_before, pad_after }
+}
+
+fn square(size: usize, stride: usize) -> [Window; 2] {
+    [Window { size, stride, dilation: 1, pad_before: size / 2, pad_after: size / 2 }; 2]
+}
+
+#[test]
+fn every_algorithm_matches_the_definition() {
+    let rng = &mut Rng::with_seed(1);
+    for _ in 0..150 {
+        let window = if rng.u8(..6) == 0 { square(1, 1) } else { [random_window(rng), random_window(rng)] };
+        let (groups, channels, filters) = match rng.u8(..4) {
+            0 => (pick(rng, &[3, 16, 35]), 1, pick(rng, &[1, 1, 1, 2])),
+            1 => (pick(rng, &[2, 6]), pick(rng, &[2, 9]), pick(rng, &[4, 18])),
+            _ => (1, pick(rng, &[1, 3, 16, 17, 50, 70]), pick(rng, &[1, 15, 16, 33, 81])),
+        };
+        let shape = [rng.usize(1..3), rng.usize(1..12), rng.usize(1..24), groups * channels];
+        let (case, input) = (Case::conv(rng, &shape, window, groups, groups * filters), random(rng, &shape, -1.0, 2.0));
+        check_algorithms(rng, case, &input);
+    }
+}
+
+#[test]
+fn deep_rows_and_many_blocks_match_the_definition() {
+    let rng = &mut Rng::with_seed(2);
+    for (shape, size, filters) in [([1, 5, 5, 520], 3, 20), ([1, 1, 17, 4800], 1, 40), ([1, 9, 31, 200], 1, 230)] {
+        let (case, input) = (Case::conv(rng, &shape, square(size, 1), 1, filters), random(rng, &shape, 0.0, 1.0));
+        check_algorithms(rng, case, &input);
+    }
+}
+
+#[test]
+fn accuracy_does_not_depend_on_the_scales_of_rows_and_channels() {
+    let rng = &mut Rng::with_seed(3);
+    for overall in [1e-25f32, 1e-6, 1.0, 1e8, 1e25] {
+        let (shape, scales) = ([1, 1, 20, 100], random(rng, &[100], -12.0, 12.0));
+        let scale = |index: usize| scales.elements::<f32>()[index % 100].exp();
+        let input = Tensor::from_fn(DType::F32, &shape, |index| f64::from(rng.f32() * scale(index) * overall)).unwrap();
+        let weights =
+            Tensor::from_fn(DType::F32, &[32, 1, 1, 100], |index| f64::from((rng.f32() - 0.5) / scale(index))).unwrap();
+        let op = Op::Conv(Conv { window: square(1, 1), groups: 1, epilogue: Epilogue::default() });
+        check_algorithms(
+            rng,
+            Case { geometry: Case::geometry(&shape, square(1, 1), 32), op, operands: vec![weights] },
+            &input,
+        );
+    }
+}
+
+fn random_pool(rng: &mut Rng, shape: &[usize], window: [Window; 2]) -> Case {
+    let count_padding = rng.bool();
+    let kind = pick(rng, &[PoolKind::Max, PoolKind::Sum, PoolKind::Average { count_padding }]);
+    Case {
+        geometry: Case::geometry(shape, window, shape[3]),
+        op: Op::Pool(Pool { window, kind }),
+        operands: Vec::new(),
+    }
+}
+
+#[test]
+fn pooling_matches_the_definition() {
+    let rng = &mut Rng::with_seed(4);
+    for _ in 0..150 {
+        let shape = [rng.usize(1..3), rng.usize(1..12), rng.usize(1..20), pick(rng, &[1, 7, 16, 50, 133])];
+        let window = [random_window(rng), random_window(rng)];
+        let (case, input) = (random_pool(rng, &shape, window), random(rng, &shape, -2.0, 1.0));
+        check_algorithms(rng, case, &input);
+    }
+}
+
+#[test]
+fn chains_match_their_layers_in_turn() {
+    let rng = &mut Rng::with_seed(5);
+    for _ in 0..30 {
+        let shape = [rng.usize(1..3), rng.usize(10..40), rng.usize(20..80), pick(rng, &[3, 8])];
+        let (input, window) = (random(rng, &shape, -1.0, 1.0), square(pick(rng, &[1, 3, 3]), pick(rng, &[1, 1, 2])));
+        let mut cases = vec![Case::conv(rng, &shape, window, 1, 20)];
+        let mut expected = cases[0].expected(&input);
+        for _ in 0..rng.usize(1..4) {
+            let (shape, window) = (expected.shape().to_vec(), square(rng.usize(2..6), rng.usize(1..3)));
+            cases.push(match rng.u8(..4) {
+                0 => random_pool(rng, &shape, window),
+                1 => Case::conv(rng, &shape, square(1, 1), 1, 9),
+                2 => Case::conv(rng, &shape, window, shape[3], shape[3]),
+                _ => {
+                    let window = [random_window(rng), window[1]];
+                    Case::conv(rng, &shape, window, shape[3], shape[3])
+                }
+            });
+            expected = cases[cases.len() - 1].expected(&expected);
+        }
+        for target in targets(rng) {
+            let layers = cases.iter().enumerate().map(|(index, case)| {
+                let mut layers = case.layers(target, |_| true);
+                layers.retain(|layer| if index == 0 { layer.row_step().is_some() } else { layer.reads_rings() });
+                layers.swap_remove(rng.usize(..layers.len()))
+            });
+            check(&cases, layers.collect(), &input, &expected, target);
+        }
+    }
+}

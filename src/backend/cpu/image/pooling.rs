@@ -1,0 +1,169 @@
+//! Maxima, sums and averages over windows.
+
+use std::ops::Range;
+
+use super::{Geometry, Images, Layer, inside};
+use crate::backend::cpu::kernel::{Context, part};
+use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
+use crate::graph::PoolKind;
+
+/// Channels that are pooled together, in independent registers.
+const GROUP: usize = 64;
+
+pub struct Pooling {
+    pub simd: Simd,
+    pub geometry: Geometry,
+    pub kind: PoolKind,
+}
+
+/// The taps of some windows that are the same in all but their place.
+struct Windows {
+    image: usize,
+    y: usize,
+    /// Output columns.
+    xs: Range<usize>,
+    taps: [Range<usize>; 2],
+    factor: f32,
+}
+
+impl Pooling {
+    /// The taps along an axis that an average divides by.
+    #[inline(always)]
+    fn counted(&self, axis: usize, output: usize) -> usize {
+        let window = &self.geometry.window[axis];
+        match self.kind {
+            PoolKind::Max | PoolKind::Sum => 1,
+            PoolKind::Average { count_padding: false } => self.geometry.taps_inside(axis, output).len(),
+            PoolKind::Average { count_padding: true } => {
+                let padded = window.pad_before + self.geometry.input[axis] + window.pad_after;
+                inside((output * window.stride) as isize, window.dilation, window.size, padded).len()
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn pool<I: Isa>(&self, isa: I, images: &Images, rows: Range<usize>, channels: Range<usize>) {
+        let geometry = &self.geometry;
+        let (window, width) = (&geometry.window[1], geometry.output[1]);
+        let starts = (geometry.input[1] + 1).saturating_sub(window.span());
+        let whole = inside(window.source(0, 0), window.stride, width, starts);
+        for row in rows {
+            let (image, y, mut x) = (row / geometry.output[0], row % geometry.output[0], 0);
+            while x < width {
+                let windows = Windows {
+                    image,
+                    y,
+                    xs: x..if whole.contains(&x) { whole.end } else { x + 1 },
+                    taps: [geometry.taps_inside(0, y), geometry.taps_inside(1, x)],
+                    factor: ((self.counted(0, y) * self.counted(1, x)).max(1) as f32).recip(),
+                };
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    if self.kind == PoolKind::Max {
+                        self.windows::<I, true>(isa, images, &windows, channels.clone());
+                    } else {
+                        self.windows::<I, false>(isa, images, &windows, channels.clone());
+                    }
+                }
+                x = windows.xs.end;
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn windows<I: Isa, const MAX: bool>(&self, isa: I, images: &Images, at: &Windows, channels: Range<usize>) {
+        let geometry = &self.geometry;
+        let ([vertical, horizontal], step) = (&geometry.window, geometry.window[1].dilation * geometry.channels);
+        let empty = at.taps.iter().any(Range::is_empty);
+        let initial = isa.splat(if !MAX {
+            0.0
+        } else if empty {
+            f32::MIN
+        } else {
+            f32::NEG_INFINITY
+        });
+        // Rows are found once, as long as they are few enough to remember.
+        let row_of = |tap| images.input_row(geometry, at.image, vertical.source(at.y, tap) as usize);
+        let rows: [_; 4] = std::array::from_fn(|tap| row_of(at.taps[0].start + tap.min(at.taps[0].len().max(1) - 1)));
+        for x in at.xs.clone() {
+            let pixel = (at.image * geometry.output[0] + at.y) * geometry.output[1] + x;
+            let first = horizontal.source(x, at.taps[1].start) * geometry.channels as isize;
+            let mut channel = channels.start;
+            macro_rules! pool {
+                ($vectors:literal, $count:expr) => {{
+                    let mut results = [initial; $vectors];
+                    for (index, tap) in at.taps[0].clone().enumerate() {
+                        let row = if index < rows.len() { rows[index] } else { row_of(tap) };
+                        let mut source = row.wrapping_offset(first).wrapping_add(channel);
+                        for _ in at.taps[1].clone() {
+                            for (vector, result) in results.iter_mut().enumerate() {
+                                // SAFETY: the tap is inside the image.
+                                let value = unsafe { isa.load_up_to(source.add(vector * I::LANES), $count) };
+                                *result = if MAX { value.at_least(*result) } else { value + *result };
+                            }
+                            source = source.wrapping_add(step);
+                        }
+                    }
+                    for result in results {
+                        let target = images.output.wrapping_add(pixel * geometry.output_pitch + channel);
+                        let result = if MAX { result } else { result * isa.splat(at.factor) };
+                        // SAFETY: these channels of the pixel are this task's.
+                        unsafe { result.store_up_to(target, $count) };
+                        channel += I::LANES;
+                    }
+                }};
+            }
+            while channel + 4 * I::LANES <= channels.end {
+                pool!(4, I::LANES);
+            }
+            if channel + 2 * I::LANES <= channels.end {
+                pool!(2, I::LANES);
+            }
+            while channel < channels.end {
+                pool!(1, channels.end - channel);
+            }
+        }
+    }
+
+    unsafe fn compute(&self, images: &Images, rows: Range<usize>, channels: Range<usize>) {
+        // SAFETY: passed on to the caller.
+        with_isa!(self.simd, |isa| unsafe { self.pool(isa, images, rows, channels) });
+    }
+}
+
+impl Layer for Pooling {
+    fn name(&self) -> String {
+        if self.kind == PoolKind::Max { "pool max" } else { "pool sum" }.into()
+    }
+
+    fn geometry(&self) -> &Geometry {
+        &self.geometry
+    }
+
+    fn cycles(&self) -> usize {
+        let vectors = self.geometry.pixels() * self.geometry.channels.div_ceil(self.simd.lanes());
+        vectors.saturating_mul(self.geometry.taps() + 4)
+    }
+
+    fn reads_rings(&self) -> bool {
+        true
+    }
+
+    unsafe fn rows(&self, images: &Images, rows: Range<usize>, _: *mut f32) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.compute(images, rows, 0..self.geometry.channels) }
+    }
+
+    /// Shares out channels too where rows are few, as in global pooling.
+    unsafe fn run(&self, images: &Images, context: &Context<'_>) {
+        let (rows, channels) = (self.geometry.rows(), self.geometry.channels);
+        let (tasks, groups) = (context.target.tasks_for(self.cycles()), channels.div_ceil(GROUP));
+        let (row_parts, channel_parts) = (tasks.min(rows), (tasks / rows).clamp(1, groups));
+        context.parallel(row_parts * channel_parts, |task, _| {
+            let groups = part(groups, channel_parts, task % channel_parts);
+            let channels = groups.start * GROUP..channels.min(groups.end * GROUP);
+            // SAFETY: passed on to the caller.
+            unsafe { self.compute(images, part(rows, row_parts, task / channel_parts), channels) };
+        });
+    }
+}

@@ -1,0 +1,189 @@
+//! Gives each step's operands their places, and replays the steps.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::kernel::{Context, Kernel, Target};
+use super::steps::Draft;
+use super::threads::Team;
+use crate::Result;
+use crate::backend::memory_plan::{Home, Lifetime, assign_offsets};
+use crate::backend::{Activity, Executor, HostBuffer, Plan, Run, Span, Step};
+use crate::graph::{Bytes, Graph, NodeId, Tensor};
+
+const CACHE_LINE: usize = 64;
+
+/// Where a node's buffer is.
+#[derive(Clone)]
+enum Place {
+    Input(usize),
+    Constant(Tensor),
+    Result { index: usize, offset: usize },
+    Arena { offset: usize },
+}
+
+struct Instruction {
+    kernel: Box<dyn Kernel>,
+    inputs: Vec<Place>,
+    output: Place,
+    /// The results that are complete after it.
+    completes: Vec<usize>,
+}
+
+pub struct CpuPlan {
+    target: Target,
+    steps: Vec<Step>,
+    instructions: Vec<Instruction>,
+    input_bytes: Vec<usize>,
+    result_bytes: Vec<usize>,
+    /// An executor's memory holds the activations, the scratch space that threads share, and then each one's own.
+    activation_bytes: usize,
+    shared_bytes: usize,
+    scratch_bytes: usize,
+}
+
+fn byte_len(graph: &Graph, id: NodeId) -> usize {
+    graph[id].len() * graph[id].dtype.size()
+}
+
+/// The place of each node that a step touches, and the size of the arena.
+fn assign_places(graph: &Graph, drafts: &[Draft], homes: &[Option<Home>]) -> Result<(Vec<Place>, usize)> {
+    let owner = |id: NodeId| homes[id].map_or(id, |home| home.concat);
+    let (results, mut blocks, mut block_of) = (graph.result_indices(), Vec::new(), vec![None; graph.nodes.len()]);
+    for (step, draft) in drafts.iter().enumerate() {
+        let touched = draft.inputs.iter().chain([&draft.output]).map(|&id| owner(id));
+        for id in touched.filter(|&id| graph[id].is_computed() && results[id].is_none()) {
+            let block = *block_of[id].get_or_insert_with(|| {
+                blocks.push(Lifetime { bytes: byte_len(graph, id), first: step, last: step });
+                blocks.len() - 1
+            });
+            blocks[block].last = step;
+        }
+    }
+    let (offsets, arena_bytes) = assign_offsets(&blocks, CACHE_LINE)?;
+    let place = |id: NodeId| {
+        let offset = homes[id].map_or(0, |home| home.offset) * graph[id].dtype.size();
+        match (graph[id].constant(), results[owner(id)]) {
+            (Some(tensor), _) => Place::Constant(tensor.clone()),
+            (_, Some(index)) => Place::Result { index, offset },
+            _ => Place::Arena { offset: block_of[owner(id)].map_or(0, |block| offsets[block]) + offset },
+        }
+    };
+    let mut places: Vec<Place> = (0..graph.nodes.len()).map(place).collect();
+    graph.inputs.iter().enumerate().for_each(|(index, input)| places[input.node] = Place::Input(index));
+    Ok((places, arena_bytes))
+}
+
+impl CpuPlan {
+    pub fn new(graph: &Graph, drafts: Vec<Draft>, homes: &[Option<Home>], target: Target) -> Result<Self> {
+        let (places, activation_bytes) = assign_places(graph, &drafts, homes)?;
+        let (results, mut steps, mut instructions) = (graph.result_indices(), Vec::new(), Vec::<Instruction>::new());
+        for Draft { kernel, inputs, output, layers } in drafts {
+            if let Some(kernel) = kernel {
+                steps.push(Step { kernel: kernel.name(), layers });
+                let inputs = inputs.iter().map(|&id| places[id].clone()).collect();
+                instructions.push(Instruction {
+                    kernel,
+                    inputs,
+                    output: places[output].clone(),
+                    completes: Vec::new(),
+                });
+            }
+            if let Some(last) = instructions.last_mut() {
+                last.completes.extend(results[output]);
+            }
+        }
+        let most = |bytes: fn(&dyn Kernel) -> usize| {
+            let most = instructions.iter().map(|instruction| bytes(&*instruction.kernel)).max();
+            most.unwrap_or(0).next_multiple_of(2 * CACHE_LINE)
+        };
+        Ok(Self {
+            target,
+            input_bytes: graph.inputs.iter().map(|input| byte_len(graph, input.node)).collect(),
+            result_bytes: graph.results().map(|id| byte_len(graph, id)).collect(),
+            activation_bytes,
+            shared_bytes: most(|kernel| kernel.shared_bytes()),
+            scratch_bytes: most(|kernel| kernel.scratch_bytes()),
+            steps,
+            instructions,
+        })
+    }
+}
+
+impl Plan for CpuPlan {
+    fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    fn arena_bytes(&self) -> usize {
+        self.scratch_bytes.saturating_mul(self.target.threads).saturating_add(self.activation_bytes + self.shared_bytes)
+    }
+
+    fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>> {
+        let most_inputs = self.instructions.iter().map(|instruction| instruction.inputs.len()).max().unwrap_or(0);
+        Ok(Box::new(CpuExecutor {
+            memory: Bytes::zeroed(self.arena_bytes())?,
+            buffers: Vec::with_capacity(self.input_bytes.len() + self.result_bytes.len()),
+            operands: Vec::with_capacity(most_inputs),
+            plan: self,
+        }))
+    }
+}
+
+struct CpuExecutor {
+    plan: Arc<CpuPlan>,
+    memory: Bytes,
+    /// The addresses of the run's inputs and then its results, and those of one step's inputs.
+    buffers: Vec<*mut u8>,
+    operands: Vec<*const u8>,
+}
+
+// SAFETY: the addresses are only used within the run that stores them.
+unsafe impl Send for CpuExecutor {}
+
+impl Executor for CpuExecutor {
+    fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
+        let (plan, start) = (&*self.plan, Instant::now());
+        self.buffers.clear();
+        for (buffers, sizes) in [(run.inputs, &plan.input_bytes), (run.results, &plan.result_bytes)] {
+            ensure!(buffers.len() == sizes.len(), Internal, "a run has the wrong number of buffers");
+            for (buffer, &bytes) in buffers.iter().zip(sizes) {
+                let buffer = HostBuffer::of(&**buffer)?.content();
+                ensure!(buffer.len() == bytes, Internal, "a run's buffer has the wrong size");
+                self.buffers.push(buffer.as_ptr().cast());
+            }
+        }
+        let (team, arena) = (Team::new(plan.target.threads)?, self.memory.as_mut_ptr());
+        let address = |place: &Place| match *place {
+            Place::Input(index) => self.buffers[index],
+            Place::Constant(ref tensor) => tensor.bytes().as_ptr().cast_mut(),
+            Place::Result { index, offset } => self.buffers[plan.input_bytes.len() + index].wrapping_add(offset),
+            Place::Arena { offset } => arena.wrapping_add(offset),
+        };
+        let now_us = || start.elapsed().as_secs_f64() * 1e6;
+        for (index, instruction) in plan.instructions.iter().enumerate() {
+            ensure!(!run.observer.is_cancelled(), Cancelled, "the run was cancelled");
+            let start_us = if run.spans.is_some() { now_us() } else { 0.0 };
+            self.operands.clear();
+            self.operands.extend(instruction.inputs.iter().map(|place| address(place).cast_const()));
+            let context = Context {
+                inputs: &self.operands,
+                output: address(&instruction.output),
+                shared: arena.wrapping_add(plan.activation_bytes),
+                scratch: arena.wrapping_add(plan.activation_bytes + plan.shared_bytes),
+                scratch_bytes: plan.scratch_bytes,
+                flushes_denormals: instruction.kernel.flushes_denormals(),
+                target: plan.target,
+                team: &team,
+            };
+            // SAFETY: the places and the scratch space were made for this kernel, the buffers have their planned sizes,
+            // and the runtime leaves a result alone until it is ready.
+            unsafe { instruction.kernel.run(&context) };
+            if let Some(spans) = &mut run.spans {
+                spans.push(Span { activity: Activity::Step(index), start_us, duration_us: now_us() - start_us });
+            }
+            instruction.completes.iter().for_each(|&result| run.observer.result_ready(result));
+        }
+        Ok(start.elapsed())
+    }
+}
