@@ -15,6 +15,8 @@ mod queue;
 mod record;
 mod run;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod zero_copy;
 
 pub use builder::Builder;

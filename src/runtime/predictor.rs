@@ -33,7 +33,7 @@ impl Predictor {
         Self::new(network, Arc::new(program).into())
     }
 
-    fn new(network: Arc<Network>, setup: Setup) -> Result<Self> {
+    pub(super) fn new(network: Arc<Network>, setup: Setup) -> Result<Self> {
         Ok(Self { queue: Queue::new(network, setup)?, is_owner: true })
     }
 

@@ -60,7 +60,7 @@ impl Network {
             final_output: computed_last.filter(|index| index + 1 == graph.outputs.len()),
             origin,
         };
-        Ok((Arc::new(network), Program { request, compiled: Ok(compiled).into() }))
+        Ok((Arc::new(network), Program::new(request, compiled)))
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
@@ -85,6 +85,10 @@ pub(super) struct Program {
 }
 
 impl Program {
+    pub fn new(request: Request, compiled: Compiled) -> Self {
+        Self { request, compiled: Ok(compiled).into() }
+    }
+
     pub fn variant(&self, change: impl FnOnce(&mut Request)) -> Arc<Self> {
         let mut request = self.request.clone();
         change(&mut request);

@@ -17,7 +17,8 @@ use crate::runtime::{Predictor, Run, RunTime};
 use crate::{Error, Result};
 
 /// A caller that waits for a run this soon after submitting it had nothing else to do meanwhile.
-const PROMPT: Duration = Duration::from_micros(50);
+/// A model check must not depend on the clock.
+const PROMPT: Duration = if cfg!(loom) { Duration::MAX } else { Duration::from_micros(50) };
 
 /// Hears of many runs, so that none of them needs an allocation of its own.
 pub(crate) trait Listener: Send + Sync {
