@@ -16,10 +16,13 @@ thread_local! {
 /// Runs an entry point: 0 or -1, no panic, and `errno` as it was.
 pub fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
     let errno = errno::errno();
-    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::from_panic(panic)));
-    let status = outcome.map_or_else(|error| fail(&error), |()| 0);
+    let status = caught(body).map_or_else(|error| fail(&error), |()| 0);
     errno::set_errno(errno);
     status
+}
+
+pub fn caught<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::from_panic(panic)))
 }
 
 #[cold]

@@ -15,6 +15,10 @@ mod predictor;
 /// cbindgen:ignore
 mod mxnet;
 
+/// cbindgen:ignore
+#[cfg(feature = "jni")]
+mod java;
+
 // What `mxpred.h` declares. The comments on these functions are those of the header.
 mod asynchronous;
 mod creation;
