@@ -1,0 +1,59 @@
+# `make` builds the library and the examples, and `make test` runs every quick test.
+# PROFILE=dev builds faster, and DEVICE=gpu runs the C programs on CUDA.
+
+CARGO ?= cargo
+PROFILE ?= release
+DEVICE ?= cpu
+CARGO_FLAGS ?=
+CFLAGS ?= -O2 -g
+CXXFLAGS ?= -O2 -g
+
+TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
+LIB_DIR := $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+BUILD := build/$(PROFILE)
+
+WARNINGS := -Wall -Wextra -Wpedantic -Werror
+COMPILE_C = $(CC) -std=gnu11 $(WARNINGS) $(CFLAGS) -Iinclude -pthread
+COMPILE_CXX = $(CXX) $(WARNINGS) $(CXXFLAGS) -Iinclude -pthread
+LINK_MXPRED = $(LDFLAGS) -L$(LIB_DIR) -Wl,-rpath,$(LIB_DIR) -lmxpred -lm
+HEADERS := $(wildcard include/*.h* include/mxnet/*.h c_examples/*.h tests/c/*.h)
+
+# Each of these checks its own answers, and takes the device as its first argument.
+EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts fused_chain early_output)
+
+.PHONY: all library header bench-async clean
+.DELETE_ON_ERROR:
+
+all: $(EXAMPLES)
+
+library:
+	$(CARGO) build --profile $(PROFILE) --lib $(CARGO_FLAGS)
+
+$(BUILD)/%: %.c $(HEADERS) | library
+	@mkdir -p $(@D)
+	$(COMPILE_C) $< -o $@ $(LINK_MXPRED)
+
+$(BUILD)/%: %.cpp $(HEADERS) | library
+	@mkdir -p $(@D)
+	$(COMPILE_CXX) -std=c++17 $< -o $@ $(LINK_MXPRED)
+
+# The version is pinned, since each formats the header in its own way.
+CBINDGEN_VERSION := 0.29.2
+CBINDGEN ?= $(TARGET_DIR)/cbindgen-$(CBINDGEN_VERSION)/bin/cbindgen
+GENERATE_HEADER = $(CBINDGEN) --quiet --config cbindgen.toml src/lib.rs
+
+$(CBINDGEN):
+	$(CARGO) install cbindgen --version $(CBINDGEN_VERSION) --locked --debug --root $(dir $(@D))
+
+header: $(CBINDGEN)
+	$(GENERATE_HEADER) --output include/mxpred.h
+
+# MODEL="SYMBOL WEIGHTS INPUT SIZE..." measures that model in place of the built-in ones.
+bench-async: $(BUILD)/benches/async
+	$< $(DEVICE) $(MODEL)
+
+clean:
+	rm -rf build
+	$(CARGO) clean
+
+include tests/tests.mk

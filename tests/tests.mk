@@ -1,0 +1,83 @@
+# The tests' targets, included by the Makefile.
+
+C_TESTS := $(addprefix $(BUILD)/tests/c/,interface wrapper wrapper20 stress lifetime)
+ifeq ($(DEVICE),gpu)
+C_TESTS += $(BUILD)/tests/c/device_memory
+endif
+SCRATCH := $(BUILD)/scratch
+
+.PHONY: test test-rust test-c test-header test-abi test-docs test-jni loom stress sanitizers valgrind drop-in
+
+test: test-rust test-c test-header test-abi test-docs
+
+test-rust:
+	$(CARGO) test $(CARGO_FLAGS)
+
+test-c: $(EXAMPLES) $(C_TESTS) | $(BUILD)/benches/async $(BUILD)/tests/c/classic_client
+	@mkdir -p $(SCRATCH)
+	@cd $(SCRATCH) && for program in $(abspath $^); do echo "== $${program##*/}"; $$program $(DEVICE) || exit 1; done
+	$(BUILD)/tests/c/classic_client | diff tests/c/classic_client.txt -
+
+$(BUILD)/tests/c/wrapper20: tests/c/wrapper.cpp $(HEADERS) | library
+	@mkdir -p $(@D)
+	$(COMPILE_CXX) -std=c++20 $< -o $@ $(LINK_MXPRED)
+
+$(BUILD)/tests/c/device_memory: LINK_MXPRED += -ldl
+
+test-header: $(CBINDGEN)
+	$(GENERATE_HEADER) | diff include/mxpred.h - || { echo "include/mxpred.h is stale: run make header"; exit 1; }
+
+test-abi: library
+	CC="$(CC)" tests/abi/check.sh $(LIB_DIR)/libmxpred.so
+
+test-docs: library
+	CC="$(CC)" CXX="$(CXX)" tests/snippets.sh $(LIB_DIR) $(SCRATCH)/snippets README.md $(wildcard docs/*.md)
+
+# The targets below take minutes or need further tools, so `make test` leaves them out.
+
+# Needs a JDK. It has a target folder of its own, so that the usual library never exports the Java functions.
+test-jni:
+	$(CARGO) rustc --lib --crate-type cdylib --no-default-features --features jni --target-dir $(TARGET_DIR)/jni
+	javac -d build/jni $(shell find tests/jni -name '*.java')
+	cp $(TARGET_DIR)/jni/debug/libmxpred.so build/jni/libmxnet_predict.so
+	java -ea -Xcheck:jni -cp build/jni -Djava.library.path=build/jni PredictorTest
+
+loom:
+	RUSTFLAGS="--cfg loom" $(CARGO) test --lib --no-default-features --target-dir $(TARGET_DIR)/loom interleavings
+
+RUNS ?= 1000000
+ROUNDS ?= 100000
+
+stress: $(BUILD)/tests/c/stress $(BUILD)/tests/c/lifetime
+	$(BUILD)/tests/c/stress $(DEVICE) $(RUNS)
+	$(BUILD)/tests/c/lifetime $(DEVICE) $(ROUNDS)
+
+sanitizers: sanitizer-thread sanitizer-address
+
+# Needs the rust-src component, since the standard library's locks must be instrumented too. The C code uses
+# Rust's copy of the sanitizer's runtime, as a process can have only one.
+HOST = $(shell rustc --print host-tuple)
+sanitizer-%:
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=$*" $(CARGO) rustc -Zbuild-std --lib --crate-type staticlib \
+	    --no-default-features --target $(HOST) --target-dir $(TARGET_DIR)/$@
+	@mkdir -p build/$@
+	$(COMPILE_C) -fsanitize=$* -c tests/c/stress.c -o build/$@/stress.o
+	$(CXX) build/$@/stress.o -o build/$@/stress -Wl,--whole-archive \
+	    $$(rustc --print target-libdir)/librustc-*_rt.$(if $(filter thread,$*),tsan,asan).a -Wl,--no-whole-archive \
+	    $(TARGET_DIR)/$@/$(HOST)/debug/libmxpred.a -Wl,--gc-sections -pthread -ldl -lm
+	build/$@/stress cpu $(RUNS)
+
+valgrind: $(EXAMPLES) $(BUILD)/tests/c/wrapper20
+	@for program in $^; do echo "== $${program##*/}"; \
+	    valgrind -q --error-exitcode=1 --leak-check=full --fair-sched=try $$program cpu || exit 1; done
+
+# Links a program to the real MXNet, runs it, and runs the same binary with our library in MXNet's place.
+# MXNET is the folder that `pip install mxnet==1.9.1` fills.
+drop-in: library
+	@test -f "$(MXNET)/libmxnet.so" || { echo "set MXNET to the folder of MXNet's Python package"; exit 1; }
+	@mkdir -p build/drop-in
+	$(CC) -I$(MXNET)/include tests/c/classic_client.c -o build/drop-in/client -L$(MXNET) -Wl,-rpath-link,$(MXNET) -lmxnet
+	cp $(LIB_DIR)/libmxpred.so build/drop-in/libmxnet.so
+	for folder in $(MXNET) build/drop-in; do \
+	    MXNET_ENGINE_TYPE=NaiveEngine LD_LIBRARY_PATH=$$folder build/drop-in/client > build/drop-in/output && \
+	    diff tests/c/classic_client.txt build/drop-in/output || exit 1; done
