@@ -159,6 +159,9 @@ impl Walk<'_> {
         self.builder.enter_layer(&node.name);
         let call = Call::new(self.builder.clone(), node, inputs, attributes);
         let results = match lowering {
+            _ if operators::is_superseded(&node.operator, node.opset) => {
+                Err(error!(Unsupported, "its form in opset {} is too old", node.opset))
+            }
             Lowering::One(lower) => lower(&call).map(|value| vec![Item::Tensor(value)]),
             Lowering::Many(lower) => lower(&call).map(|values| values.into_iter().map(Item::Tensor).collect()),
             Lowering::Item(lower) => lower(&call).map(|item| vec![item]),

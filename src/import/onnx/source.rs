@@ -8,8 +8,8 @@ use super::tensors::{TensorReader, element_type};
 use crate::graph::{DType, Tensor, limits};
 use crate::{ErrorCode, Result};
 
-/// The versions of the standard operator set whose operators we follow.
-pub const OPSETS: RangeInclusive<i64> = 9..=29;
+/// The versions of the standard operator set that we know. A later one may change what an operator means.
+const OPSETS: RangeInclusive<i64> = 1..=29;
 
 /// A tensor, or why we cannot hold it. That only matters if a run needs it.
 pub type Stored = Result<Tensor>;

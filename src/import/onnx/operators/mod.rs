@@ -55,6 +55,19 @@ const FAMILIES: [Table; 15] = [
     windows::OPERATORS,
 ];
 
+/// Whether the operator meant something else in this early opset, in a way that no attribute shows.
+pub fn is_superseded(name: &str, opset: i64) -> bool {
+    let first_followed = match name {
+        "LpPool" | "GlobalLpPool" | "Pad" | "Split" => 2,
+        "Concat" => 4,
+        "Reshape" => 5,
+        "Cast" | "Selu" | "Tile" => 6,
+        "BatchNormalization" | "Dropout" | "GRU" | "LSTM" | "PRelu" | "RNN" | "Upsample" => 7,
+        _ => 1,
+    };
+    opset < first_followed
+}
+
 pub fn names() -> impl Iterator<Item = &'static str> {
     FAMILIES.into_iter().flatten().map(|&(name, _)| name)
 }

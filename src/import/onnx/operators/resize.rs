@@ -112,7 +112,7 @@ fn known_floats(call: &Call, index: usize, role: &str) -> Result<Vec<f64>> {
     Ok(call.known_list(index, role)?.unwrap_or_default().into_iter().map(|number| number.as_f64()).collect())
 }
 
-/// Before opset 11 the scales are the second input, and positions are simply divided by them.
+/// Before opset 11 positions are simply divided by the scale.
 fn is_early(call: &Call) -> bool {
     call.opset() < 11
 }
@@ -132,7 +132,11 @@ fn transform(call: &Call) -> Result<Transform> {
 
 fn resized_axes(call: &Call, x: &Value) -> Result<Vec<Axis>> {
     let (listed, transform) = (axes_or_all(x, call.attribute("axes")?)?, transform(call)?);
-    let scales = known_floats(call, if is_early(call) { 1 } else { 2 }, "scales")?;
+    let scales = match call.opset() {
+        ..9 => call.required::<&[f32]>("scales")?.iter().map(|&scale| scale.into()).collect(),
+        9 | 10 => known_floats(call, 1, "scales")?,
+        _ => known_floats(call, 2, "scales")?,
+    };
     let wanted = sizes(&call.known_ints(3, "sizes")?.unwrap_or_default())?;
     let count = listed.len();
     let one_is_given = [(count, 0), (0, count)].contains(&(scales.len(), wanted.len()));

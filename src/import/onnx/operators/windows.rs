@@ -169,8 +169,18 @@ fn pooling(call: &Call) -> Result<(Vec<Window>, Vec<usize>)> {
 }
 
 fn average_pool(call: &Call) -> Result<Value> {
-    let (windows, counts) = pooling(call)?;
-    call.input(0)?.pool(PoolKind::Average { count_padding: call.flag("count_include_pad")? }, &windows, &counts)
+    let (x, (windows, counts), count_padding) = (call.input(0)?, pooling(call)?, call.flag("count_include_pad")?);
+    // Taps past the padding do not count in PyTorch, whose exports need that, and do in the standard's reference.
+    // PyTorch has no dilated average, so for that there is nothing to settle the matter.
+    let is_disputed = |((window, &count), size): ((&Window, &usize), &usize)| {
+        window.dilation > 1 && covered(window, count) > size + window.pad_before + window.pad_after
+    };
+    ensure!(
+        !(count_padding && windows.iter().zip(&counts).zip(spatial_sizes(x)?).any(is_disputed)),
+        Unsupported,
+        "with 'count_include_pad' and 'ceil_mode', runtimes disagree on the divisor of a dilated window past the padding"
+    );
+    x.pool(PoolKind::Average { count_padding }, &windows, &counts)
 }
 
 fn lp_pool(call: &Call) -> Result<Value> {
