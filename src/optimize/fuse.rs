@@ -107,7 +107,7 @@ fn split_loops(node: &mut Node, input: usize, grid: &Layout) -> Option<()> {
 }
 
 /// A reader's loops as a path through the coordinates of its source.
-struct Walk {
+pub struct Walk {
     start: Vec<usize>,
     shape: Vec<usize>,
     /// For each loop, the source's axis that it moves along and the step; `None` if it stays in place.
@@ -116,7 +116,7 @@ struct Walk {
 
 impl Walk {
     /// `None` if some coordinate would carry into the next.
-    fn of(layout: &Layout, grid: &Layout) -> Option<Self> {
+    pub fn of(layout: &Layout, grid: &Layout) -> Option<Self> {
         let start: Vec<usize> = grid.axes().map(|(size, unit)| (layout.offset / unit) as usize % size).collect();
         let mut reach: Vec<(isize, isize)> = start.iter().map(|&at| (at as isize, at as isize)).collect();
         let mut moves = Vec::new();
@@ -132,7 +132,7 @@ impl Walk {
     }
 
     /// An input of the source, as the reader's loops meet it.
-    fn through(&self, view: &View) -> View {
+    pub fn through(&self, view: &View) -> View {
         let strides = self.moves.iter().map(|step| step.map_or(0, |(axis, by)| view.layout.strides[axis] * by));
         let offset = view.layout.position(&self.start) as isize;
         View { node: view.node, layout: Layout { shape: self.shape.clone(), strides: strides.collect(), offset } }

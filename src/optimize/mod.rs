@@ -6,6 +6,7 @@ mod copies;
 mod epilogue;
 mod fold;
 mod fuse;
+mod recognize;
 mod schedule;
 mod tidy;
 
@@ -20,6 +21,8 @@ pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
     fold::run(&mut graph, evaluate)?;
     schedule::run(&mut graph);
     // Until `fuse`, each map is a single operation, which is what the passes before it match on.
+    recognize::run(&mut graph, evaluate)?;
+    schedule::run(&mut graph);
     epilogue::run(&mut graph)?;
     schedule::run(&mut graph);
     fuse::run(&mut graph);
