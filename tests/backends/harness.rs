@@ -22,7 +22,7 @@ impl Subject {
 
     /// Each family of kernels, alternating between one thread and several.
     pub fn cpus() -> Vec<Self> {
-        let families = backend::cpu::simd::Simd::available().into_iter().map(|simd| simd.family());
+        let families = backend::cpu::available_isas().into_iter();
         let subject = |(isa, threads): (CpuIsa, usize)| Self {
             device: Device::Cpu,
             options: Options { cpu_isa: Some(isa), threads, ..Options::default() },

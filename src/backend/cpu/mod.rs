@@ -25,7 +25,7 @@ use self::kernel::Target;
 use self::plan::CpuPlan;
 use self::simd::Simd;
 use self::threads::{MAX_THREADS, Team};
-use super::{Backend, Buffer, HostBuffer, Options, Plan, Precision};
+use super::{Backend, Buffer, CpuIsa, HostBuffer, Options, Plan, Precision};
 use crate::Result;
 use crate::graph::{Graph, Node};
 
@@ -33,6 +33,11 @@ struct Cpu {
     target: Target,
     precision: Precision,
     packed: PackedWeights,
+}
+
+/// The families of kernels that this CPU runs, from the slowest to the fastest.
+pub fn available_isas() -> Vec<CpuIsa> {
+    Simd::available().into_iter().map(Simd::family).collect()
 }
 
 pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
