@@ -1,0 +1,87 @@
+//! `mxpred bench`.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::{Args, value_parser};
+use mxpred::runtime::{Predictor, Tensor};
+use serde_json::json;
+
+use crate::data;
+use crate::model::ModelArguments;
+use crate::report::Reporter;
+
+const PERCENTILES: [(&str, f64); 5] = [("min", 0.0), ("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
+const PHASES: [&str; 5] = ["set_input", "submit", "queued", "compute", "latency"];
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// How long to measure, after warming up for a tenth of that
+    #[arg(long, default_value = "2", value_parser = seconds)]
+    seconds: Duration,
+    /// Requests in flight, each on a clone of the predictor
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    in_flight: u16,
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
+    let mut predictors = vec![arguments.model.load()?.predictor(&[]).build()?];
+    for _ in 1..arguments.in_flight {
+        predictors.push(predictors[0].try_clone()?);
+    }
+    let inputs = data::synthetic(&predictors[0])?;
+    measure(&predictors, &inputs, arguments.seconds / 10)?;
+    let start = Instant::now();
+    let requests = measure(&predictors, &inputs, arguments.seconds)?;
+    let (runs, rate) = (requests.len(), requests.len() as f64 / start.elapsed().as_secs_f64());
+
+    let mut data = json!({ "runs": runs, "in_flight": arguments.in_flight, "runs_per_second": rate });
+    let mut lines = vec![
+        format!("{runs} runs, {} in flight, {rate:.1} runs/s", arguments.in_flight),
+        PERCENTILES.iter().fold(format!("{:10}", "ms"), |line, (name, _)| format!("{line}{name:>11}")),
+    ];
+    for (index, phase) in PHASES.iter().enumerate() {
+        let mut times: Vec<Duration> = requests.iter().map(|request| request[index]).collect();
+        times.sort_unstable();
+        let mut line = format!("{phase:10}");
+        for (name, share) in PERCENTILES {
+            let milliseconds = times[(share * (runs - 1) as f64).round() as usize].as_secs_f64() * 1e3;
+            line += &format!("{milliseconds:>11.4}");
+            data[format!("{phase}_ms")][name] = json!(milliseconds);
+        }
+        lines.push(line);
+    }
+    reporter.result(&lines, &data)
+}
+
+/// Keeps every predictor busy from one thread, caller's memory to caller's memory. Gives each request's [`PHASES`].
+fn measure(predictors: &[Predictor], inputs: &[(String, Tensor)], period: Duration) -> Result<Vec<[Duration; 5]>> {
+    let submit = |index: usize| -> Result<_> {
+        let began = Instant::now();
+        data::feed(&predictors[index], inputs)?;
+        let set = began.elapsed();
+        let run = predictors[index].forward()?;
+        Ok((index, run, began, set, began.elapsed() - set))
+    };
+    let mut outputs: Vec<Vec<u8>> = predictors[0].outputs().iter().map(|port| vec![0; port.byte_len()]).collect();
+    let (start, mut requests) = (Instant::now(), Vec::new());
+    let mut in_flight = (0..predictors.len()).map(submit).collect::<Result<VecDeque<_>>>()?;
+    while let Some((index, run, began, set, submitted)) = in_flight.pop_front() {
+        outputs.iter_mut().enumerate().try_for_each(|(output, bytes)| run.read_output_bytes(output, bytes))?;
+        let (latency, time) = (began.elapsed(), run.time()?);
+        requests.push([set, submitted, time.queued, time.compute, latency]);
+        // Letting go of the run lets the next one reuse its buffers.
+        drop(run);
+        if start.elapsed() < period {
+            in_flight.push_back(submit(index)?);
+        }
+    }
+    Ok(requests)
+}

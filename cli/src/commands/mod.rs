@@ -1,0 +1,7 @@
+//! A file a subcommand.
+
+pub mod bench;
+pub mod devices;
+pub mod inspect;
+pub mod profile;
+pub mod run;

@@ -1,0 +1,21 @@
+//! Where the values of inputs come from.
+
+pub mod images;
+pub mod npy;
+
+use anyhow::Result;
+use mxpred::runtime::{Predictor, Tensor};
+
+/// Fills every input: floats with seeded noise in `[0, 1)`, and the rest with ones, which suit indices and masks.
+pub fn synthetic(predictor: &Predictor) -> Result<Vec<(String, Tensor)>> {
+    let mut rng = fastrand::Rng::with_seed(0);
+    let inputs = predictor.inputs().iter().map(|port| {
+        let tensor = Tensor::from_fn(port.dtype, &port.shape, |_| if port.dtype.is_float() { rng.f64() } else { 1.0 })?;
+        Ok((port.name.clone(), tensor))
+    });
+    inputs.collect()
+}
+
+pub fn feed(predictor: &Predictor, inputs: &[(String, Tensor)]) -> Result<()> {
+    Ok(inputs.iter().try_for_each(|(name, tensor)| predictor.set_input_bytes(name, tensor.bytes()))?)
+}

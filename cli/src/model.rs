@@ -1,0 +1,170 @@
+//! The arguments that name a model and say how to compile it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use mxpred::DType;
+use mxpred::runtime::{Builder, Device, Model, Precision};
+
+#[derive(Args)]
+pub struct ModelArguments {
+    /// An ONNX file, or an MXNet symbol such as net-symbol.json
+    model: PathBuf,
+    /// A symbol's .params or safetensors file [default: the last net-*.params beside it]
+    #[arg(short, long, value_name = "FILE")]
+    weights: Option<PathBuf>,
+    /// An input's shape, such as data=1,3,224,224; the name may be left out for the first input
+    #[arg(short, long = "shape", value_name = "NAME=SIZES", value_parser = named_shape)]
+    shapes: Vec<(Option<String>, Vec<usize>)>,
+    /// An input's type, such as ids=int32
+    #[arg(long = "type", value_name = "NAME=TYPE", value_parser = named_type)]
+    types: Vec<(Option<String>, DType)>,
+    /// An inner layer to use as an output
+    #[arg(long = "layer", value_name = "NAME")]
+    layers: Vec<String>,
+    /// cpu, gpu or gpu:N
+    #[arg(short, long, default_value = "cpu", value_parser = device)]
+    device: Device,
+    /// Threads that compute one run on the CPU [default: MXPRED_NUM_THREADS, or every core]
+    #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..))]
+    threads: Option<u16>,
+    /// The narrowest arithmetic to permit [default: MXPRED_PRECISION, or f32 on a CPU and tf32 on a GPU]
+    #[arg(short, long, value_parser = PossibleValuesParser::new(["f32", "tf32", "f16", "bf16"]).map(precision))]
+    precision: Option<Precision>,
+}
+
+/// Splits `NAME=REST`, where the name is optional.
+pub fn named(text: &str) -> (Option<String>, &str) {
+    text.split_once('=').map_or((None, text), |(name, rest)| (Some(name.to_owned()), rest))
+}
+
+fn named_shape(text: &str) -> Result<(Option<String>, Vec<usize>)> {
+    let (name, sizes) = named(text);
+    let sizes =
+        sizes.trim_matches(['(', ')', '[', ']']).split([',', 'x']).map(str::trim).filter(|size| !size.is_empty());
+    Ok((
+        name,
+        sizes.map(|size| size.parse().with_context(|| format!("'{size}' is not a size"))).collect::<Result<_>>()?,
+    ))
+}
+
+fn named_type(text: &str) -> Result<(Option<String>, DType)> {
+    let (name, dtype) = named(text);
+    let known = DType::ALL.map(DType::name).join(", ");
+    Ok((name, DType::from_name(dtype).with_context(|| format!("the types are {known}"))?))
+}
+
+fn device(text: &str) -> Result<Device> {
+    Ok(match text.split_once(':').unwrap_or((text, "0")) {
+        ("cpu", "0") => Device::Cpu,
+        ("gpu" | "cuda", index) => Device::Cuda(index.parse()?),
+        _ => bail!("the devices are cpu, gpu and gpu:N"),
+    })
+}
+
+fn precision(name: String) -> Precision {
+    match &name[..] {
+        "tf32" => Precision::Tf32,
+        "f16" => Precision::F16,
+        "bf16" => Precision::Bf16,
+        _ => Precision::F32,
+    }
+}
+
+/// An input that the model needs, with what the arguments or else the file say of it.
+pub struct Wanted {
+    pub name: String,
+    pub dtype: Option<DType>,
+    pub shape: Option<Vec<Option<usize>>>,
+    shape_is_given: bool,
+}
+
+/// The index of an input, with the type and shape of the data at hand for it.
+pub type Supplied = (usize, DType, Vec<usize>);
+
+pub struct Loaded {
+    pub model: Model,
+    pub inputs: Vec<Wanted>,
+    options: Builder,
+}
+
+impl ModelArguments {
+    pub fn load(&self) -> Result<Loaded> {
+        let model = match &self.weights {
+            Some(weights) => Model::from_files(Some(&self.model), weights)?,
+            None if self.model.extension().is_some_and(|extension| extension == "json") => {
+                Model::from_files(Some(&self.model), &weights_beside(&self.model)?)?
+            }
+            None => Model::from_files(None, &self.model)?,
+        };
+        let mut options =
+            self.layers.iter().fold(model.predictor().device(self.device), |options, layer| options.output(layer));
+        options = self.threads.iter().fold(options, |options, &threads| options.threads(threads.into()));
+        options = self.precision.into_iter().fold(options, Builder::precision);
+        let declared = model.summary().inputs.into_iter();
+        let inputs = declared.map(|input| Wanted {
+            name: input.name,
+            dtype: input.dtype,
+            shape: input.shape,
+            shape_is_given: false,
+        });
+        let mut loaded = Loaded { inputs: inputs.collect(), model, options };
+        for (name, shape) in &self.shapes {
+            let index = loaded.input_index(name.as_deref())?;
+            loaded.inputs[index].shape = Some(shape.iter().copied().map(Some).collect());
+            loaded.inputs[index].shape_is_given = true;
+        }
+        for (name, dtype) in &self.types {
+            let index = loaded.input_index(name.as_deref())?;
+            loaded.inputs[index].dtype = Some(*dtype);
+        }
+        Ok(loaded)
+    }
+}
+
+/// The checkpoint of the last epoch that MXNet saved with this symbol.
+fn weights_beside(symbol: &Path) -> Result<PathBuf> {
+    fs::metadata(symbol).with_context(|| format!("cannot read {}", symbol.display()))?;
+    let stem = symbol.file_stem().unwrap_or_default().to_string_lossy();
+    let prefix = stem.strip_suffix("-symbol").unwrap_or(&stem);
+    let is_checkpoint = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let epoch = name.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(".params"));
+        epoch.is_some_and(|epoch| epoch.trim_start_matches('-').chars().all(|c| c.is_ascii_digit()))
+    };
+    let folder = fs::read_dir(symbol.with_file_name("."))?;
+    let last = folder.filter_map(|entry| Some(entry.ok()?.path())).filter(is_checkpoint).max();
+    last.with_context(|| format!("there is no {prefix}-*.params beside {}: give --weights", symbol.display()))
+}
+
+impl Loaded {
+    /// The input with this name, or the first.
+    pub fn input_index(&self, name: Option<&str>) -> Result<usize> {
+        let names: Vec<&str> = self.inputs.iter().map(|input| &input.name[..]).collect();
+        let index = names.iter().position(|&own| name.is_none_or(|name| name == own));
+        index.with_context(|| format!("the model has no input '{}'; it has: {}", name.unwrap_or(""), names.join(", ")))
+    }
+
+    /// The options, with each input's shape and type taken from `data` where it has them, else from the arguments.
+    pub fn predictor(&self, data: &[Supplied]) -> Builder {
+        let mut builder = self.options.clone();
+        for (index, input) in self.inputs.iter().enumerate() {
+            let found = data.iter().find(|(own, ..)| *own == index);
+            let given = input
+                .shape
+                .iter()
+                .filter(|_| input.shape_is_given)
+                .map(|shape| shape.iter().flatten().copied().collect());
+            if let Some(shape) = found.map(|(.., shape)| shape.clone()).into_iter().chain(given).next() {
+                builder = builder.input(&input.name, &shape);
+            }
+            if let Some(dtype) = found.map(|&(_, dtype, _)| dtype).or(input.dtype) {
+                builder = builder.input_type(&input.name, dtype);
+            }
+        }
+        builder
+    }
+}

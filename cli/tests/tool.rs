@@ -1,0 +1,124 @@
+//! The tool as a user runs it, on the digits network.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+const MODELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../models/digits");
+
+struct Outcome {
+    status: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Outcome {
+    fn lines(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+/// Runs in a folder; `DIGITS` stands for the symbol and `WEIGHTS` for its weights.
+fn mxpred(folder: &Path, arguments: &str) -> Outcome {
+    let arguments = arguments.split(' ').map(|word| match word {
+        "DIGITS" => format!("{MODELS}/digits-symbol.json"),
+        "WEIGHTS" => format!("{MODELS}/digits-0000.params"),
+        _ => word.to_owned(),
+    });
+    let output = Command::new(env!("CARGO_BIN_EXE_mxpred")).current_dir(folder).args(arguments).output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Outcome { status: output.status.code().unwrap(), stdout, stderr }
+}
+
+fn scratch(name: &str) -> PathBuf {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let _ = fs::remove_dir_all(&folder);
+    fs::create_dir_all(&folder).unwrap();
+    folder
+}
+
+/// The first held-out images: each digit and its pixels.
+fn digits() -> Vec<(u8, Vec<u8>)> {
+    let text = fs::read_to_string(format!("{MODELS}/held-out.txt")).unwrap();
+    let numbers = text.lines().take(4).map(|line| line.split(' ').map(|n| n.parse().unwrap()).collect::<Vec<u8>>());
+    numbers.map(|numbers| (numbers[0], numbers[1..].to_vec())).collect()
+}
+
+#[test]
+fn inspect_gives_ports_once_shapes_are_known() {
+    let folder = scratch("inspect");
+    let bare = &mxpred(&folder, "inspect DIGITS --json").lines()[0];
+    assert_eq!((&bare["inputs"][0]["name"], &bare["operators"]["FullyConnected"]), (&json!("data"), &json!(3)));
+    assert!(bare["error"].as_str().unwrap().contains("data"));
+    let shaped = mxpred(&folder, "inspect DIGITS --shape 2,64");
+    assert!(shaped.stdout.contains("probabilities_output: float32 [2, 10]"), "{}", shaped.stdout);
+}
+
+#[test]
+fn inspect_marks_unsupported_operators_and_defuses_their_names() {
+    let folder = scratch("unsupported");
+    let symbol = fs::read_to_string(format!("{MODELS}/digits-symbol.json")).unwrap();
+    fs::write(folder.join("odd.json"), symbol.replace("\"softmax\"", "\"Odd\\u001b[2J\"")).unwrap();
+    let outcome = mxpred(&folder, "inspect odd.json --weights WEIGHTS");
+    assert!(outcome.stdout.contains("[2J  UNSUPPORTED") && !outcome.stdout.contains('\x1b'), "{}", outcome.stdout);
+}
+
+#[test]
+fn run_classifies_a_folder_and_goes_on_past_a_damaged_file() {
+    let folder = scratch("folder");
+    for (number, (_, pixels)) in digits().into_iter().enumerate() {
+        let image = image::GrayImage::from_raw(8, 8, pixels.iter().map(|ink| ink * 15).collect()).unwrap();
+        image.save(folder.join(format!("{number}.{}", ["png", "jpg"][number % 2]))).unwrap();
+    }
+    fs::write(folder.join("1b.png"), "not an image").unwrap();
+    fs::write(folder.join("labels.txt"), (0..10).map(|digit| format!("digit {digit}\r\n")).collect::<String>())
+        .unwrap();
+    let outcome = mxpred(&folder, "run DIGITS . --shape 1,1,8,8 --std 15 --labels labels.txt --json");
+    let answers: Vec<Value> = outcome.lines().iter().map(|line| line["top"][0][0]["label"].clone()).collect();
+    assert_eq!(answers, digits().iter().map(|(digit, _)| json!(format!("digit {digit}"))).collect::<Vec<_>>());
+    assert!(outcome.status == 1 && outcome.stderr.contains("1b.png"), "{}", outcome.stderr);
+}
+
+#[test]
+fn run_reads_and_writes_npy() {
+    let folder = scratch("npy");
+    let header = "{'descr': '<f8', 'fortran_order': False, 'shape': (4, 64), }\n";
+    let mut file = [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes()].concat();
+    file.extend(digits().iter().flat_map(|(_, pixels)| pixels).flat_map(|&ink| f64::from(ink).to_le_bytes()));
+    fs::write(folder.join("in.npy"), file).unwrap();
+    assert_eq!(mxpred(&folder, "run DIGITS data=in.npy --out results").status, 0);
+    let written = fs::read(folder.join("results/in.npy.0.npy")).unwrap();
+    for (row, (digit, _)) in written[written.len() - 160..].chunks(40).zip(digits()) {
+        assert!(f32::from_le_bytes(row.as_chunks().0[digit as usize]) > 0.5);
+    }
+}
+
+#[test]
+fn bench_and_profile_report_every_part() {
+    let folder = scratch("timing");
+    let bench = &mxpred(&folder, "bench DIGITS --shape 8,64 --seconds 0.05 --in-flight 3 --json").lines()[0];
+    assert!(
+        bench["runs"].as_u64() >= Some(3) && bench["submit_ms"]["p99"].is_f64() && bench["compute_ms"]["p50"].is_f64()
+    );
+    assert!(mxpred(&folder, "profile DIGITS --shape 8,64 --trace trace.json").stdout.contains("fc2"));
+    let trace: Value = serde_json::from_slice(&fs::read(folder.join("trace.json")).unwrap()).unwrap();
+    assert!(trace["traceEvents"].to_string().contains("fc2"));
+}
+
+#[test]
+fn exit_codes_tell_mistakes_from_failures() {
+    let folder = scratch("exit");
+    assert_eq!(mxpred(&folder, "devices --json").lines()[0]["devices"][0]["device"], "cpu");
+    let cases = [
+        ("--help", 0),
+        ("bench", 2),
+        ("bench DIGITS --shape 1,x,y", 2),
+        ("bench DIGITS --shape 1,65", 1),
+        ("inspect absent.onnx", 1),
+    ];
+    for (arguments, status) in cases {
+        assert_eq!(mxpred(&folder, arguments).status, status, "{arguments}");
+    }
+}
