@@ -1,4 +1,4 @@
-# `make` builds the library and the examples, and `make test` runs every quick test.
+# `make` builds the library and the examples, `make run` classifies digits, and `make test` runs every quick test.
 # PROFILE=dev builds faster, and DEVICE=gpu runs the C programs on CUDA.
 
 CARGO ?= cargo
@@ -21,13 +21,31 @@ HEADERS := $(wildcard include/*.h* include/mxnet/*.h c_examples/*.h tests/c/*.h)
 # Each of these checks its own answers, and takes the device as its first argument.
 EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts fused_chain early_output)
 
-.PHONY: all library header bench-async clean
+.PHONY: all run resnet tool library header bench-async clean
 .DELETE_ON_ERROR:
 
 all: $(EXAMPLES)
 
 library:
 	$(CARGO) build --profile $(PROFILE) --lib $(CARGO_FLAGS)
+
+tool:
+	$(CARGO) build --profile $(PROFILE) --workspace $(CARGO_FLAGS)
+
+run: $(BUILD)/c_examples/digits
+	@$< $(DEVICE) models/digits
+
+PYTHON ?= python3
+
+build/resnet-venv/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet huggingface_hub pillow scikit-image
+	@touch $@
+
+# PHOTO=FILE classifies that photograph in place of a cat.
+resnet: $(BUILD)/c_examples/classify_photo build/resnet-venv/ready
+	@build/resnet-venv/bin/python tools/prepare_resnet.py build/resnet $(if $(PHOTO),"$(PHOTO)")
+	@$< $(DEVICE) build/resnet
 
 $(BUILD)/%: %.c $(HEADERS) | library
 	@mkdir -p $(@D)
@@ -56,4 +74,5 @@ clean:
 	rm -rf build
 	$(CARGO) clean
 
+include packaging/install.mk
 include tests/tests.mk

@@ -6,14 +6,14 @@ C_TESTS += $(BUILD)/tests/c/device_memory
 endif
 SCRATCH := $(BUILD)/scratch
 
-.PHONY: test test-rust test-c test-header test-abi test-docs test-jni loom stress sanitizers valgrind drop-in
+.PHONY: test test-rust test-c test-header test-abi test-docs test-install test-jni loom stress sanitizers valgrind drop-in
 
 test: test-rust test-c test-header test-abi test-docs
 
 test-rust:
-	$(CARGO) test $(CARGO_FLAGS)
+	$(CARGO) test --workspace $(CARGO_FLAGS)
 
-test-c: $(EXAMPLES) $(C_TESTS) | $(BUILD)/benches/async $(BUILD)/tests/c/classic_client
+test-c: $(EXAMPLES) $(C_TESTS) | run $(BUILD)/c_examples/classify_photo $(BUILD)/benches/async $(BUILD)/tests/c/classic_client
 	@mkdir -p $(SCRATCH)
 	@cd $(SCRATCH) && for program in $(abspath $^); do echo "== $${program##*/}"; $$program $(DEVICE) || exit 1; done
 	$(BUILD)/tests/c/classic_client | diff tests/c/classic_client.txt -
@@ -34,6 +34,10 @@ test-docs: library
 	CC="$(CC)" CXX="$(CXX)" tests/snippets.sh $(LIB_DIR) $(SCRATCH)/snippets README.md $(wildcard docs/*.md)
 
 # The targets below take minutes or need further tools, so `make test` leaves them out.
+
+# Needs pkg-config and CMake.
+test-install: dist
+	MAKE="$(MAKE)" CC="$(CC)" tests/install/check.sh $(ARCHIVE)
 
 # Needs a JDK. It has a target folder of its own, so that the usual library never exports the Java functions.
 test-jni:

@@ -1,0 +1,55 @@
+# Installing and the archive, included by the Makefile. For systems with ELF libraries and GNU tools.
+
+PREFIX ?= /usr/local
+BINDIR ?= $(PREFIX)/bin
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+DOCDIR ?= $(PREFIX)/share/doc/mxpred
+
+VERSION := $(shell sed -n '/^version = /{s/.*"\(.*\)"/\1/p;q;}' Cargo.toml)
+# Functions are only ever added, so the SONAME stays.
+SONAME := libmxpred.so.0
+SHARED := libmxpred.so.$(VERSION)
+SYSTEM_LIBS := -lpthread -ldl -lm
+ARCHIVE_NAME := mxpred-$(VERSION)-$(shell uname -m)-$(shell uname -s | tr A-Z a-z)
+ARCHIVE := build/$(ARCHIVE_NAME).tar.gz
+
+# The installed files find each other by relative paths, so the tree can be moved.
+FILL = sed -e 's|@VERSION@|$(VERSION)|g; s|@SONAME@|$(SONAME)|g; s|@SYSTEM_LIBS@|$(SYSTEM_LIBS)|g' \
+    -e "s|@LIB_TO_INCLUDE@|$$(realpath -ms --relative-to="$(LIBDIR)" "$(INCLUDEDIR)")|g"
+LIB = $(DESTDIR)$(LIBDIR)
+
+.PHONY: install install-mxnet-compat dist $(BUILD)/$(SHARED)
+
+# Cargo's own shared library has no SONAME, so that programs can run against it where it is built.
+$(BUILD)/$(SHARED): tool
+	@mkdir -p $(@D)
+	@echo '{ global: MX*; Java_*; local: *; };' > $(BUILD)/exports.map
+	$(CC) -shared -s -o $@ -Wl,-soname,$(SONAME),--version-script,$(BUILD)/exports.map,--gc-sections,--as-needed \
+	    -Wl,-z,nodelete,-z,defs,-z,relro,-z,now $(LDFLAGS) -Wl,--whole-archive $(LIB_DIR)/libmxpred.a -Wl,--no-whole-archive $(SYSTEM_LIBS)
+
+install: $(BUILD)/$(SHARED)
+	install -d "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(DOCDIR)" "$(LIB)/pkgconfig" "$(LIB)/cmake/mxpred" \
+	    "$(DESTDIR)$(INCLUDEDIR)/mxnet"
+	install -s $(LIB_DIR)/mxpred "$(DESTDIR)$(BINDIR)"
+	install $< "$(LIB)"
+	ln -sf $(SHARED) "$(LIB)/$(SONAME)"
+	ln -sf $(SONAME) "$(LIB)/libmxpred.so"
+	objcopy --strip-debug -R .llvmbc -R .llvmcmd $(LIB_DIR)/libmxpred.a "$(LIB)/libmxpred.a"
+	install -m 644 include/mxpred.h include/mxpred.hpp "$(DESTDIR)$(INCLUDEDIR)"
+	@for header in include/mxnet/*.h; do installed="$(DESTDIR)$(INCLUDEDIR)/$${header#include/}"; \
+	    if [ -e "$$installed" ] && ! grep -q mxpred "$$installed"; then echo "keeping MXNet's own $$installed"; \
+	    else install -m 644 $$header "$$installed" || exit 1; fi; done
+	install -m 644 LICENSE README.md docs/*.md "$(DESTDIR)$(DOCDIR)"
+	$(FILL) packaging/mxpred.pc.in > "$(LIB)/pkgconfig/mxpred.pc"
+	$(FILL) packaging/mxpred-config.cmake.in > "$(LIB)/cmake/mxpred/mxpred-config.cmake"
+	$(FILL) packaging/mxpred-config-version.cmake.in > "$(LIB)/cmake/mxpred/mxpred-config-version.cmake"
+
+# MXNet's names, as links to our files. Anything else that has one of those names stops the installation.
+install-mxnet-compat: install
+	@packaging/link-mxnet-names.sh "$(LIB)" $(SONAME)
+
+dist:
+	rm -rf build/dist
+	$(MAKE) install PREFIX=/$(ARCHIVE_NAME) DESTDIR="$(CURDIR)/build/dist"
+	tar -C build/dist --owner=0 --group=0 -czf $(ARCHIVE) $(ARCHIVE_NAME)

@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.16)
+project(digits CXX)
+
+find_package(mxpred 0.1 REQUIRED)
+foreach(kind mxpred static)
+  add_executable(digits-${kind} digits.cpp)
+  target_compile_features(digits-${kind} PRIVATE cxx_std_17)
+  target_compile_options(digits-${kind} PRIVATE -Wall -Wextra -Werror)
+  target_link_libraries(digits-${kind} PRIVATE mxpred::${kind})
+endforeach()

@@ -1,0 +1,57 @@
+#!/bin/sh
+# Builds and runs programs outside the checkout, from nothing but an installation, and from the archive once moved.
+# Usage: check.sh ARCHIVE, in the project's root.
+set -eu
+root=$PWD work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cp -r c_examples models/digits tests/install "$work"
+
+use() (
+    prefix=$1
+    cd "$work"
+    export PKG_CONFIG_PATH="$prefix/lib/pkgconfig"
+    $CC c_examples/digits.c -o shared $(pkg-config --cflags --libs mxpred)
+    readelf -d shared | grep -q 'NEEDED.*libmxpred\.so\.0'
+    LD_LIBRARY_PATH="$prefix/lib" ./shared cpu digits | grep right
+    $CC -static c_examples/digits.c -o static $(pkg-config --static --cflags --libs mxpred) 2>static.log || cat static.log
+    ./static cpu digits | grep right
+    rm -rf cmake shared static
+    cmake -S install -B cmake -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
+    cmake --build cmake -j 2 >/dev/null
+    cmake/digits-mxpred digits
+    cmake/digits-static digits
+    "$prefix/bin/mxpred" devices
+)
+
+echo "== make install"
+$MAKE -s install-mxnet-compat PREFIX=/usr DESTDIR="$work/staged"
+prefix=$work/staged/usr
+use "$prefix"
+tests/abi/check.sh "$prefix/lib/libmxpred.so"
+
+echo "== size and dependencies"
+size=$(wc -c <"$prefix/lib/libmxpred.so")
+echo "$size bytes"
+[ "$size" -lt 6000000 ]
+if readelf -d "$prefix/lib/libmxpred.so" | grep NEEDED | grep -Ev '\[(libc|libm|libdl|libpthread|libgcc_s|ld-linux.*)\.so'; then
+    exit 1
+fi
+
+echo "== MXNet's names"
+for flags in "$(PKG_CONFIG_PATH="$prefix/lib/pkgconfig" pkg-config --cflags --libs mxnet)" \
+    "-I$prefix/include -L$prefix/lib -lmxnet" "-I$prefix/include -L$prefix/lib -lmxnet_predict"; do
+    $CC tests/c/classic_client.c -o "$work/classic" $flags
+    LD_LIBRARY_PATH="$prefix/lib" "$work/classic" | diff tests/c/classic_client.txt -
+done
+rm "$prefix/lib/libmxnet.so"
+echo real >"$prefix/lib/libmxnet.so"
+if packaging/link-mxnet-names.sh "$prefix/lib" libmxpred.so.0 2>/dev/null; then
+    exit 1
+fi
+[ "$(cat "$prefix/lib/libmxnet.so")" = real ]
+
+echo "== make dist"
+rm -rf "$work/staged"
+mkdir "$work/moved"
+tar -C "$work/moved" --strip-components 1 -xzf "$root/$1"
+use "$work/moved"
