@@ -42,6 +42,11 @@ impl Attributes {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
+    /// For an attribute whose default differs from `None`.
+    pub fn nullable<T: Parse>(&self, key: &str, default: T) -> Result<Option<T>> {
+        if self.keys().any(|other| other == key) { self.optional(key) } else { Ok(Some(default)) }
+    }
+
     pub fn required<T: Parse>(&self, key: &str) -> Result<T> {
         self.optional(key)?.ok_or_else(|| missing(key))
     }

@@ -1,34 +1,48 @@
 //! MXNet models: a symbol, which is the graph, and a file of weights.
 
-pub mod attributes;
+mod attributes;
+mod inference;
 pub(super) mod json_extent;
+mod layer;
+mod lowering;
+mod operators;
 pub(super) mod params;
-pub mod symbol;
+mod selection;
+mod symbol;
 mod weights;
 
+pub use operators::{Family, Operator, families};
+
 use super::arrays::Source;
-use super::{Model, Request, Summary};
+use super::{DeclaredInput, Model, Request, Summary};
 use crate::Result;
 use crate::graph::{Graph, Tensor};
+use selection::{Role, Selection};
 use symbol::Symbol;
 use weights::Weights;
 
-pub struct Network {
-    pub symbol: Symbol,
+pub(super) struct Network {
+    symbol: Symbol,
+    /// For each node; `None` for a variable, or an operator that we do not run.
+    operators: Vec<Option<&'static Operator>>,
     weights: Weights,
 }
 
 impl Network {
-    pub(super) fn parse(symbol: &[u8], weights: Source) -> Result<Self> {
+    pub fn parse(symbol: &[u8], weights: Source) -> Result<Self> {
         let symbol = Symbol::parse(symbol)?;
         let weights = Weights::read(weights, &symbol)?;
-        Ok(Self { symbol, weights })
+        let operators = symbol.nodes.iter().map(|node| operators::find(node.operator.as_deref()?)).collect();
+        Ok(Self { symbol, operators, weights })
     }
 }
 
 impl Model for Network {
-    fn lower(&self, _: &Request) -> Result<Graph> {
-        bail!(Unsupported, "no MXNet operator is built in{}", self.weights.advice())
+    fn lower(&self, request: &Request) -> Result<Graph> {
+        let selection = Selection::new(self, &request.outputs)?;
+        selection.ensure_supported()?;
+        selection.ensure_weights(request)?;
+        lowering::lower(&selection, request)
     }
 
     fn weight(&self, name: &str) -> Option<&Tensor> {
@@ -36,6 +50,19 @@ impl Model for Network {
     }
 
     fn summary(&self) -> Summary {
-        Summary { weight_bytes: self.weights.byte_len(), ..Summary::default() }
+        let selection = Selection::of(self, self.symbol.heads.clone());
+        let (unsupported, weight_bytes) = (selection.unsupported(), self.weights.byte_len());
+        let mut summary = Summary { unsupported, weight_bytes, ..Summary::default() };
+        for (node, &role) in self.symbol.nodes.iter().zip(&selection.roles) {
+            if let Some(operator) = &node.operator {
+                *summary.operators.entry(operator.to_string()).or_default() += 1;
+            } else if role > Role::Label && self.weights.get(&node.name).is_none() {
+                let sizes = Some(inference::declared_shape(&node.attributes)).filter(|shape| !shape.is_empty());
+                let shape = sizes.map(|sizes| sizes.into_iter().map(|size| (size > 0).then_some(size)).collect());
+                let dtype = node.attributes.optional("__dtype__").unwrap_or(None);
+                summary.inputs.push(DeclaredInput { name: node.name.to_string(), dtype, shape });
+            }
+        }
+        summary
     }
 }

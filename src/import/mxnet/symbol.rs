@@ -1,7 +1,7 @@
 //! Symbol JSON, in the spellings of every MXNet from before 0.9 to 2.0.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -20,6 +20,8 @@ pub struct Symbol {
     /// Each reads only earlier ones.
     pub nodes: Vec<Node>,
     pub heads: Vec<Entry>,
+    /// The position of each variable. Variables of one name are one node.
+    pub variables: HashMap<Arc<str>, usize>,
     /// Saved in NumPy mode, where a size of 0 is a size and not an unknown.
     pub numpy_shapes: bool,
 }
@@ -77,21 +79,50 @@ impl Symbol {
         let version = integer("mxnet_version").unwrap_or(OLDEST_VERSION);
         let numpy_shapes = integer("is_np_shape").is_some_and(|flag| flag != 0);
 
-        // Upgrading adds nodes, so positions in the file are mapped to ours.
-        let (mut nodes, mut positions) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let mut symbol = Self { nodes: Vec::new(), heads: Vec::new(), variables: HashMap::new(), numpy_shapes };
+        // Nodes are added and merged on the way, so positions in the file are mapped to ours.
+        let mut positions = Vec::with_capacity(count);
         for node in file.nodes {
+            let attributes = [node.param, node.attr, node.attrs].into_iter().flatten().collect();
+            if node.op == "null" {
+                positions.push(symbol.add_variable(&node.name, attributes));
+                continue;
+            }
             let inputs = entries(&node.inputs, &positions)
                 .map_err(|error| error.context(format_args!("node {:?}", node.name)))?;
-            let attributes = [node.param, node.attr, node.attrs].into_iter().flatten().collect();
-            let operator = (node.op != "null").then(|| node.op.into());
-            let inputs = if operator.is_some() { inputs } else { Vec::new() };
-            let mut node = Node { operator, name: node.name.into(), attributes, inputs };
-            upgrade(&mut node, version, &mut nodes);
-            positions.push(nodes.len());
-            nodes.push(node);
+            let mut node = Node { operator: Some(node.op.into()), name: node.name.into(), attributes, inputs };
+            symbol.upgrade(&mut node, version);
+            positions.push(symbol.nodes.len());
+            symbol.nodes.push(node);
         }
-        let heads = entries(&file.heads, &positions).map_err(|error| error.context("the symbol's \"heads\""))?;
-        Ok(Self { nodes, heads, numpy_shapes })
+        symbol.heads = entries(&file.heads, &positions).map_err(|error| error.context("the symbol's \"heads\""))?;
+        Ok(symbol)
+    }
+
+    fn add_variable(&mut self, name: &str, attributes: Attributes) -> usize {
+        let name: Arc<str> = name.into();
+        *self.variables.entry(name.clone()).or_insert_with(|| {
+            self.nodes.push(Node { operator: None, name, attributes, inputs: Vec::new() });
+            self.nodes.len() - 1
+        })
+    }
+
+    /// Rewrites a node of an old file to mean today what it meant then.
+    fn upgrade(&mut self, node: &mut Node, version: i64) {
+        match node.operator.as_deref() {
+            // Before 0.9 the moving statistics were not inputs.
+            Some("BatchNorm" | "BatchNorm_v1" | "CuDNNBatchNorm") if node.inputs.len() == 3 => {
+                for statistic in ["moving_mean", "moving_var"] {
+                    let variable = self.add_variable(&format!("{}_{statistic}", node.name), Attributes::default());
+                    node.inputs.push(Entry { node: variable, output: 0 });
+                }
+            }
+            // Before 0.9.5 an axis of -1 meant all of them.
+            Some("argmax" | "argmin") if version < 905 && node.attributes.text("axis") == Some("-1") => {
+                node.attributes.remove("axis");
+            }
+            _ => {}
+        }
     }
 }
 
@@ -120,23 +151,4 @@ fn entries(references: &[Vec<usize>], positions: &[usize]) -> Result<Vec<Entry>>
         _ => bail!(InvalidModel, "a reference to a node has {} numbers, not 2 or 3", reference.len()),
     };
     references.iter().map(entry).collect()
-}
-
-/// Rewrites a node of an old file to mean today what it meant then.
-fn upgrade(node: &mut Node, version: i64, earlier: &mut Vec<Node>) {
-    match node.operator.as_deref() {
-        // Before 0.9 the moving statistics were not inputs.
-        Some("BatchNorm" | "BatchNorm_v1" | "CuDNNBatchNorm" | "_contrib_SyncBatchNorm") if node.inputs.len() == 3 => {
-            for statistic in ["moving_mean", "moving_var"] {
-                node.inputs.push(Entry { node: earlier.len(), output: 0 });
-                let name = format!("{}_{statistic}", node.name).into();
-                earlier.push(Node { operator: None, name, attributes: Attributes::default(), inputs: Vec::new() });
-            }
-        }
-        // Before 0.9.5 an axis of -1 meant all of them.
-        Some("argmax" | "argmin") if version < 905 && node.attributes.text("axis") == Some("-1") => {
-            node.attributes.remove("axis");
-        }
-        _ => {}
-    }
 }

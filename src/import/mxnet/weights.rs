@@ -1,6 +1,6 @@
 //! The stored tensors that a symbol names.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use super::symbol::Symbol;
 use crate::Result;
@@ -16,15 +16,14 @@ pub struct Weights {
 impl Weights {
     /// Arrays that the symbol does not name are left in the file. No bytes at all mean no weights.
     pub fn read(source: Source, symbol: &Symbol) -> Result<Self> {
-        let variables = symbol.nodes.iter().filter(|node| node.operator.is_none());
-        let names: HashSet<&str> = variables.map(|node| &*node.name).collect();
+        let is_named = |array: &Array| symbol.variables.contains_key(&*array.key);
         let mut stored = if source.bytes().is_empty() { Vec::new() } else { arrays::locate(source.bytes())? };
-        for array in stored.iter_mut().filter(|array| !names.contains(&*array.key)) {
+        for array in stored.iter_mut().filter(|array| !is_named(array)) {
             if let Some(name) = array.key.strip_prefix("arg:").or(array.key.strip_prefix("aux:")) {
                 array.key = name.into();
             }
         }
-        let (used, unused): (Vec<Array>, Vec<Array>) = stored.into_iter().partition(|a| names.contains(&*a.key));
+        let (used, unused): (Vec<Array>, Vec<Array>) = stored.into_iter().partition(is_named);
         let tensors = arrays::read(source, used)?.into_iter().collect();
         Ok(Self { tensors, first_unused: unused.into_iter().next().map(|array| array.key) })
     }

@@ -1,0 +1,245 @@
+//! Lowers the nodes of a symbol in order. A node whose shape is still open waits, with its readers, until a later
+//! layer settles that shape.
+
+use std::collections::BTreeSet;
+
+use super::inference::{self, Shapes};
+use super::layer::Layer;
+use super::operators::Operator;
+use super::selection::{Role, Selection, name_list};
+use super::symbol::{Entry, Node};
+use crate::graph::{Builder, DType, Graph, Tensor, Value};
+use crate::import::Request;
+use crate::{Error, Result};
+
+/// How many of a layer's inputs a message describes.
+const DESCRIBED_INPUTS: usize = 6;
+
+pub fn lower(selection: &Selection, request: &Request) -> Result<Graph> {
+    let nodes = &selection.network.symbol.nodes[..];
+    let states = nodes.iter().map(|_| State::default()).collect();
+    let mut lowering = Lowering { selection, request, nodes, builder: Builder::new(), states, queue: BTreeSet::new() };
+    lowering.add_listed_inputs()?;
+    for id in (0..nodes.len()).filter(|&id| selection.roles[id] != Role::Unused) {
+        lowering.visit(id)?;
+    }
+    lowering.ensure_complete()?;
+    lowering.add_outputs()?;
+    Ok(lowering.builder.finish())
+}
+
+struct Lowering<'a> {
+    selection: &'a Selection<'a>,
+    request: &'a Request,
+    nodes: &'a [Node],
+    builder: Builder,
+    states: Vec<State>,
+    /// Waiting nodes around which something has changed.
+    queue: BTreeSet<usize>,
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` while it waits.
+    outputs: Option<Vec<Value>>,
+    /// Whether it has no inputs, and waits for its readers to settle its shape.
+    is_open: bool,
+    /// What is known so far of the shape of its output.
+    shape: Vec<usize>,
+    waiting_readers: Vec<usize>,
+}
+
+impl Lowering<'_> {
+    fn operator(&self, id: usize) -> Option<&'static Operator> {
+        self.selection.network.operators[id]
+    }
+
+    /// Listed names that the symbol lacks are ignored, as MXNet does.
+    fn add_listed_inputs(&mut self) -> Result<()> {
+        for (name, shape) in &self.request.shapes {
+            match self.selection.network.symbol.variables.get(&**name) {
+                Some(&id) if self.states[id].outputs.is_none() => {
+                    self.states[id].outputs = Some(vec![self.input(name, shape)?]);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn stored(&self, name: &str) -> Option<&Tensor> {
+        self.request.replaced_weights.get(name).or_else(|| self.selection.network.weights.get(name))
+    }
+
+    /// As in MXNet an input is float32 unless the caller says otherwise, whatever type the symbol declares.
+    fn input(&self, name: &str, shape: &[usize]) -> Result<Value> {
+        let stored = self.stored(name);
+        let chosen = self.request.dtypes.iter().find(|(other, _)| other == name).map(|&(_, dtype)| dtype);
+        let dtype = chosen.or(stored.map(|tensor| tensor.dtype())).unwrap_or(DType::F32);
+        let initial = stored.map(|tensor| tensor.reshaped(shape)?.cast(dtype)).transpose();
+        let initial = initial.map_err(|error| error.context(format_args!("the stored value of input {name:?}")))?;
+        self.builder.input(name, dtype, shape, initial)
+    }
+
+    fn visit(&mut self, id: usize) -> Result<()> {
+        let node = &self.nodes[id];
+        if self.states[id].outputs.is_some() {
+            return Ok(());
+        }
+        let open_shape = match self.operator(id) {
+            Some(operator) => {
+                let open_shape = operator.open_shape(&node.attributes, self.selection.network.symbol.numpy_shapes);
+                open_shape.map_err(|error| self.explain(id, error))?
+            }
+            None => match self.stored(&node.name) {
+                Some(tensor) => {
+                    self.builder.enter_layer(&node.name);
+                    self.states[id].outputs = Some(vec![self.builder.constant(tensor.clone())?]);
+                    return Ok(());
+                }
+                None => Some(inference::declared_shape(&node.attributes)),
+            },
+        };
+        if let Some(shape) = open_shape {
+            (self.states[id].is_open, self.states[id].shape) = (true, shape);
+        }
+        for input in &node.inputs {
+            if self.states[input.node].outputs.is_none() {
+                self.states[input.node].waiting_readers.push(id);
+            }
+        }
+        self.advance(id)?;
+        while let Some(id) = self.queue.pop_first() {
+            self.advance(id)?;
+        }
+        Ok(())
+    }
+
+    /// Lowers a waiting node if it can be, and otherwise learns what it can about the shapes around it.
+    fn advance(&mut self, id: usize) -> Result<()> {
+        let (node, state) = (&self.nodes[id], &self.states[id]);
+        if state.outputs.is_some() || state.is_open && !inference::is_complete(&state.shape) {
+            return Ok(());
+        }
+        let outputs = match self.operator(id) {
+            None => vec![self.input(&node.name, &state.shape)?],
+            Some(operator) => {
+                if node.inputs.iter().any(|input| self.states[input.node].outputs.is_none()) {
+                    self.infer(id, operator).map_err(|error| self.explain(id, error))?;
+                }
+                let read = &node.inputs[..node.inputs.len().min(operator.read_inputs)];
+                if read.iter().any(|input| self.states[input.node].outputs.is_none()) {
+                    return Ok(());
+                }
+                self.lower_layer(id, operator, read).map_err(|error| self.explain(id, error))?
+            }
+        };
+        self.states[id].outputs = Some(outputs);
+        self.queue.extend(std::mem::take(&mut self.states[id].waiting_readers));
+        Ok(())
+    }
+
+    fn lower_layer(&self, id: usize, operator: &Operator, read: &[Entry]) -> Result<Vec<Value>> {
+        let node = &self.nodes[id];
+        let inputs = read.iter().map(|&entry| self.value(entry).cloned()).collect::<Result<Vec<_>>>()?;
+        self.builder.enter_layer(&node.name);
+        operator.lower(&Layer {
+            builder: &self.builder,
+            name: &node.name,
+            attributes: &node.attributes,
+            inputs: &inputs,
+            inferred_shape: self.states[id].is_open.then_some(&self.states[id].shape),
+            numpy_shapes: self.selection.network.symbol.numpy_shapes || operator.is_numpy(),
+        })
+    }
+
+    fn value(&self, entry: Entry) -> Result<&Value> {
+        let value = self.states[entry.node].outputs.as_ref().and_then(|outputs| outputs.get(entry.output));
+        value.ok_or_else(|| {
+            error!(InvalidModel, "node {:?} has no output {}", self.nodes[entry.node].name, entry.output)
+        })
+    }
+
+    /// Whether the shape in the node's state is that of this output.
+    fn is_tracked(&self, entry: Entry) -> bool {
+        entry.output == 0 || self.operator(entry.node).is_some_and(Operator::is_split)
+    }
+
+    fn infer(&mut self, id: usize, operator: &Operator) -> Result<()> {
+        let (Some(rule), node) = (operator.rule, &self.nodes[id]) else { return Ok(()) };
+        let known = |&entry: &Entry| match self.value(entry) {
+            Ok(value) => value.shape().to_vec(),
+            Err(_) if self.is_tracked(entry) => self.states[entry.node].shape.clone(),
+            Err(_) => Vec::new(),
+        };
+        let mut shapes =
+            Shapes { inputs: node.inputs.iter().map(known).collect(), output: self.states[id].shape.clone() };
+        rule(&node.attributes, &mut shapes)?;
+        for (&entry, shape) in node.inputs.iter().zip(&shapes.inputs) {
+            if self.is_tracked(entry) {
+                self.learn(entry.node, shape);
+            }
+        }
+        self.learn(id, &shapes.output);
+        Ok(())
+    }
+
+    fn learn(&mut self, id: usize, shape: &[usize]) {
+        let state = &mut self.states[id];
+        if state.outputs.is_none()
+            && self.selection.roles[id] != Role::Unused
+            && inference::fill(&mut state.shape, shape)
+        {
+            self.queue.insert(id);
+            self.queue.extend(&state.waiting_readers);
+        }
+    }
+
+    /// Names the layer and its inputs, since the fault may lie with any of them.
+    fn explain(&self, id: usize, error: Error) -> Error {
+        let node = &self.nodes[id];
+        let describe =
+            |&entry: &Entry| Some(format!("{:?} {:?}", self.nodes[entry.node].name, self.value(entry).ok()?));
+        let inputs: Vec<String> = node.inputs.iter().filter_map(describe).take(DESCRIBED_INPUTS).collect();
+        let (name, operator) = (&node.name, node.operator.as_deref().unwrap_or_default());
+        let inputs = if inputs.is_empty() { String::new() } else { format!(" (its inputs: {})", inputs.join(", ")) };
+        Error::new(error.code(), format!("{operator} {name:?}: {error}{inputs}"))
+    }
+
+    fn ensure_complete(&self) -> Result<()> {
+        let open =
+            self.selection.nodes().filter(|&(id, _)| self.states[id].is_open && self.states[id].outputs.is_none());
+        let (inputs, layers): (Vec<_>, Vec<_>) = open.map(|(_, node)| node).partition(|node| node.operator.is_none());
+        let names = |nodes: &[&Node]| name_list(&nodes.iter().map(|node| &*node.name).collect::<Vec<_>>());
+        if !inputs.is_empty() {
+            let listed = self.request.shapes.iter().map(|(name, _)| &**name);
+            let variables = &self.selection.network.symbol.variables;
+            let unknown: Vec<&str> = listed.filter(|&name| !variables.contains_key(name)).collect();
+            let hint = if unknown.is_empty() { "" } else { "; it has no input named " };
+            bail!(InvalidArgument, "the model needs a shape for {}{hint}{}", names(&inputs), name_list(&unknown));
+        }
+        ensure!(layers.is_empty(), InvalidModel, "no layer settles the shape of {}", names(&layers));
+        Ok(())
+    }
+
+    fn add_outputs(&self) -> Result<()> {
+        let mut entries = self.selection.outputs.clone();
+        if self.request.every_layer {
+            for (id, _) in self.selection.nodes().filter(|(_, node)| node.operator.is_some()) {
+                let count = self.states[id].outputs.as_ref().map_or(0, Vec::len);
+                entries.extend((0..count).map(|output| Entry { node: id, output }));
+            }
+        }
+        for entry in entries {
+            let (value, node) = (self.value(entry)?, &self.nodes[entry.node]);
+            let count = self.states[entry.node].outputs.as_ref().map_or(0, Vec::len);
+            let name = match self.operator(entry.node) {
+                Some(operator) => format!("{}_{}", node.name, operator.output_name(entry.output, count)),
+                None => node.name.to_string(),
+            };
+            self.builder.enter_layer(&node.name);
+            self.builder.output(&name, value)?;
+        }
+        Ok(())
+    }
+}
