@@ -76,3 +76,4 @@ clean:
 
 include packaging/install.mk
 include tests/tests.mk
+include tests/cross.mk
