@@ -72,15 +72,20 @@ fn operations(graph: &Graph) -> f64 {
 
 fn print_steps(plan: &dyn Plan, times: &mut [Vec<f64>]) {
     // Steps of one kind and size share a row.
-    let mut rows: Vec<(String, usize, f64)> = Vec::new();
+    let mut rows: Vec<(String, usize, Vec<f64>)> = Vec::new();
     for (step, times) in plan.steps().iter().zip(times) {
-        let (label, median) = (format!("{} [{}]", step.kernel, step.layers.join(", ")), quantile(times, 0.5));
+        let label = format!("{} [{}]", step.kernel, step.layers.join(", "));
         match rows.iter_mut().find(|row| row.0 == label) {
-            Some(row) => (row.1, row.2) = (row.1 + 1, row.2 + median),
-            None => rows.push((label, 1, median)),
+            Some((_, count, all)) => {
+                *count += 1;
+                all.append(times);
+            }
+            None => rows.push((label, 1, std::mem::take(times))),
         }
     }
-    rows.iter().for_each(|(label, count, total)| println!("{:9.1} us x{count:<2} {label}", total / *count as f64));
+    for (label, count, times) in &mut rows {
+        println!("{:9.1} us (least {:7.1}) x{count:<2} {label}", quantile(times, 0.5), quantile(times, 0.0));
+    }
 }
 
 fn measure(name: &str, graph: &Graph, threads: usize, settings: &Settings) -> mxpred::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::image::conv::{self, Problem, Workshop};
+use super::image::conv::{Machine, Problem, Workshop};
 use super::image::{Chain, Geometry, Layer, Pooling, Stage};
 use super::kernel::{Kernel, Target};
 use super::rows::{self, RowFunction};
@@ -26,7 +26,7 @@ pub fn prepare(graph: &Graph, workshop: &Workshop<'_>) -> Result<(Vec<Draft>, Ve
     let readers = graph.nodes.iter().flat_map(|node| &node.inputs).map(|view| view.node);
     readers.chain(graph.results()).for_each(|id| uses[id] += 1);
     let mut bypasses = vec![0; graph.nodes.len()];
-    for node in graph.nodes.iter().filter(|node| view_behind_copy(graph, node).is_some()) {
+    for node in graph.nodes.iter().filter(|node| view_behind_copy(graph, node, workshop.machine).is_some()) {
         bypasses[node.inputs[0].node] += 1;
     }
     let homes = concat_homes(graph, |id, home| match graph[id].op {
@@ -69,13 +69,18 @@ fn geometry(node: &Node, home: Option<Home>) -> Option<Geometry> {
     })
 }
 
-/// If the node is a convolution that can read what its input is merely a copy of, that view.
-fn view_behind_copy(graph: &Graph, node: &Node) -> Option<View> {
-    let Op::Conv(convolution) = &node.op else { return None };
-    let input = &node.inputs[0];
+fn problem<'a>(graph: &'a Graph, node: &'a Node, home: Option<Home>) -> Option<Problem<'a>> {
+    let Op::Conv(conv) = &node.op else { return None };
+    let (weights, weight_layout) = (graph[node.inputs[1].node].constant()?, &node.inputs[1].layout);
+    Some(Problem { geometry: geometry(node, home)?, conv, weights, weight_layout, input_strides: None })
+}
+
+/// If the node is a convolution that had better read what its input is merely a copy of, that view.
+fn view_behind_copy(graph: &Graph, node: &Node, machine: &Machine) -> Option<View> {
+    let (problem, input) = (problem(graph, node, None)?, &node.inputs[0]);
     let source = graph[input.node].copied_view().filter(|view| graph[view.node].dtype == DType::F32)?;
-    let readable = graph.is_whole(input) && conv::reads_any_layout(&geometry(node, None)?, convolution);
-    Some(View { node: source.node, layout: source.layout.reshaped(input.shape()).filter(|_| readable)? })
+    let layout = (graph.is_whole(input) && problem.prefers_any_layout(machine)).then_some(&source.layout)?;
+    Some(View { node: source.node, layout: layout.reshaped(input.shape())? })
 }
 
 /// A chain that the next layer may still join.
@@ -120,24 +125,18 @@ impl Steps<'_> {
 
     fn layer(&self, id: NodeId, source: Option<&View>) -> Result<Box<dyn Layer>> {
         let node = &self.graph[id];
-        match (&node.op, geometry(node, self.homes[id])) {
-            (Op::Pool(pool), Some(geometry)) => {
-                Ok(Box::new(Pooling { simd: self.target().simd, geometry, kind: pool.kind }))
-            }
-            (Op::Conv(conv), Some(geometry)) => {
-                let weights = self.graph[node.inputs[1].node].constant();
-                let weights = weights.ok_or_else(|| error!(Internal, "a convolution's weights are not constant"))?;
-                let input_strides = source.map(|view| std::array::from_fn(|axis| view.layout.strides[axis]));
-                Problem { geometry, conv, weights, weight_layout: &node.inputs[1].layout, input_strides }
-                    .prepare(self.workshop)
-            }
-            _ => bail!(Internal, "{} is not a layer on images", node.op.name()),
+        if let (Op::Pool(pool), Some(geometry)) = (&node.op, geometry(node, self.homes[id])) {
+            return Ok(Box::new(Pooling { simd: self.target().simd, geometry, kind: pool.kind }));
         }
+        let problem = problem(self.graph, node, self.homes[id]);
+        let problem = problem.ok_or_else(|| error!(Internal, "a convolution's weights are not constant"))?;
+        let input_strides = source.map(|view| std::array::from_fn(|axis| view.layout.strides[axis]));
+        Problem { input_strides, ..problem }.prepare(self.workshop)
     }
 
     fn add_layer(&mut self, id: NodeId, sole_reader: bool) -> Result<()> {
         let (graph, node, target) = (self.graph, &self.graph[id], self.target());
-        let source = view_behind_copy(graph, node);
+        let source = view_behind_copy(graph, node, self.workshop.machine);
         let layer = self.layer(id, source.as_ref())?;
         let input = source.as_ref().unwrap_or(&node.inputs[0]);
         let joins = self.open.as_ref().is_some_and(|open| {

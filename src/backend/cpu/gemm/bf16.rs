@@ -3,7 +3,7 @@
 //! Each 32-bit word holds two neighbours along the depth. A tile holds a cache line of each of its rows in turn.
 
 use super::{PANEL, Rows, Strip, specialize};
-use crate::backend::cpu::simd::{Avx512, Isa, Simd, Vector, prefetch};
+use crate::backend::cpu::simd::{Avx512, Isa, Simd, Vector};
 
 /// Words in a chunk of a row.
 const CHUNK: usize = 16;
@@ -48,11 +48,13 @@ pub unsafe fn multiply(simd: Simd, strip: &Strip<'_>) {
 
 #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
 unsafe fn tiles<const R: usize>(isa: Avx512, strip: &Strip<'_>) {
-    let (panels, mut right, mut ahead) = (strip.panels, strip.panels.start, strip.ahead);
+    let (panels, mut right) = (strip.panels, strip.panels.start);
+    let mut ahead = strip.ahead;
     for column in (0..panels.columns).step_by(PANEL) {
         let sink = strip.sink.at(0, column);
         // SAFETY: the caller vouches for a prepared tile of R rows, and for the panels.
         unsafe {
+            sink.prefetch(R, PANEL);
             let mut sums = [[sink.bias(isa, 0)]; R];
             let (mut chunk, mut words) = (strip.rows.start, panels.depth.div_ceil(2));
             while words > 0 {
@@ -62,8 +64,9 @@ unsafe fn tiles<const R: usize>(isa: Avx512, strip: &Strip<'_>) {
                     for (row, [sum]) in sums.iter_mut().enumerate() {
                         *sum = sum.add_bf16_products(weights, isa.splat(*chunk.add(row * CHUNK + index)));
                     }
-                    prefetch(ahead);
-                    (right, ahead) = (right.add(PANEL), ahead.wrapping_byte_add(strip.ahead_step));
+                    ahead.fetch(0..3);
+                    ahead.advance(1);
+                    right = right.add(PANEL);
                 }
                 (chunk, words) = (chunk.add(R * CHUNK), words - width);
             }

@@ -11,7 +11,7 @@ pub use matrices::{Matrices, Packer, Shape};
 pub use strided::Strided;
 
 use super::kernel::part;
-use super::simd::{Isa, Simd, Vector, with_isa};
+use super::simd::{Isa, Simd, Vector, prefetch, with_isa};
 
 /// Columns of a panel: one cache line, on every family of CPUs.
 pub const PANEL: usize = 16;
@@ -123,6 +123,15 @@ impl Sink {
         }
     }
 
+    /// Fetches the places of a tile while its sums are still being formed.
+    #[inline(always)]
+    fn prefetch(&self, rows: usize, columns: usize) {
+        prefetch_tile(self.output, self.pitch, rows, columns);
+        if !self.residual.is_null() {
+            prefetch_tile(self.residual, self.residual_pitch, rows, columns);
+        }
+    }
+
     /// # Safety
     /// The column is within the bias's panels.
     #[inline(always)]
@@ -192,6 +201,13 @@ impl Sink {
     }
 }
 
+#[inline(never)]
+fn prefetch_tile(start: *const f32, pitch: usize, rows: usize, columns: usize) {
+    for line in 0..columns / PANEL {
+        (0..rows).for_each(|row| prefetch(start.wrapping_add(row * pitch + line * PANEL)));
+    }
+}
+
 macro_rules! each_of_tile {
     ($rows:expr, $vectors:expr, |$row:ident, $vector:ident| $body:expr) => {
         for $row in 0..$rows {
@@ -222,9 +238,36 @@ struct Strip<'a> {
     rows: Rows<'a>,
     panels: Panels,
     sink: Sink,
-    /// The strip's part of the block to fetch, and the bytes to move on by for each cache line that it reads itself.
-    ahead: *const f32,
-    ahead_step: usize,
+    /// Floats of each run of a row.
+    run_length: usize,
+    /// For its share of the next block.
+    ahead: Lookahead,
+    /// Whether it is the only strip, and so must fetch as fast as it reads.
+    alone: bool,
+}
+
+/// Fetches a stretch of memory in several streams at once. One stream leaves most of a core's bandwidth unused, since
+/// the hardware runs only a few lines ahead of each.
+#[derive(Clone, Copy)]
+struct Lookahead {
+    at: *const f32,
+    /// Bytes between the streams, and from step to step.
+    apart: usize,
+    step: usize,
+}
+
+impl Lookahead {
+    #[inline(always)]
+    fn fetch(&self, streams: std::ops::Range<usize>) {
+        for stream in streams {
+            prefetch(self.at.wrapping_byte_add(stream * self.apart));
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, steps: usize) {
+        self.at = self.at.wrapping_byte_add(steps * self.step);
+    }
 }
 
 /// Multiplies rows, as [`Matrices::prepare`] left them, by panels.
@@ -235,20 +278,29 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
     let tiles = rows.count.div_ceil(panels.arithmetic.tile_rows(simd));
     let together = if panels.arithmetic == Arithmetic::Plain { plain::MAX_PANELS } else { 1 };
     let block = (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(together);
-    let ahead_step = 64usize.div_ceil(tiles);
+    // How many streams the kernel fetches, and in how many steps it goes through a panel.
+    let (streams, steps) = match panels.arithmetic {
+        Arithmetic::Plain => (plain::streams(simd.lanes()), panels.depth),
+        Arithmetic::Paired => (if tiles == 1 { 6 } else { 3 }, panels.depth.div_ceil(3)),
+        Arithmetic::Bf16 => (3, panels.depth.div_ceil(2)),
+    };
+    let run_length = panels.depth / rows.runs.len();
     for column in (0..panels.columns).step_by(block * PANEL) {
         let start = panels.start.wrapping_add(column / PANEL * panels.pitch);
         let columns = (panels.columns - column).min(block * PANEL);
         let floats = columns.div_ceil(PANEL) * panels.pitch;
         let next = if column + columns < panels.columns { start.wrapping_add(floats) } else { panels.next };
+        let (share, calls) = (4 * floats / tiles, columns.div_ceil(PANEL) * steps);
+        let ahead = Lookahead { at: next, apart: share / streams, step: (share / streams).div_ceil(calls).min(64) };
         for tile in 0..tiles {
             let range = part(rows.count, tiles, tile);
             let strip = Strip {
                 rows: Rows { start: rows.start.wrapping_add(range.start * rows.pitch), count: range.len(), ..rows },
                 panels: Panels { start, columns, ..panels },
                 sink: sink.at(range.start, column),
-                ahead: next.wrapping_add(floats / tiles * tile),
-                ahead_step,
+                run_length,
+                ahead: Lookahead { at: next.wrapping_byte_add(share * tile), ..ahead },
+                alone: tiles == 1,
             };
             // SAFETY: the strip lies within what the caller vouches for.
             unsafe {

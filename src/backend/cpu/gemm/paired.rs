@@ -13,7 +13,7 @@
 //! scale, and then its rows in the order `a, b, c, a, b, c..`.
 
 use super::{PANEL, Rows, Strip, each_of_tile, specialize};
-use crate::backend::cpu::simd::{Isa, Vector, outlined, prefetch};
+use crate::backend::cpu::simd::{Isa, Vector, outlined};
 
 const WIDTH: usize = 16;
 const CHUNK: usize = 3 * WIDTH;
@@ -55,20 +55,17 @@ fn root_and_inverse(mean_square: f32) -> (f32, f32) {
     (f32::from_bits(exponent << 23), f32::from_bits((254 - exponent) << 23))
 }
 
-/// As [`root_and_inverse`], but zeros for values that are all zero, and right for squares beyond the range of floats.
-/// `mean_square(gain)` is that of the values times `gain`.
+/// As [`root_and_inverse`], but zeros for values that are all zero. Where the mean square has left the range of
+/// floats, `with_gain` computes it again for the values times its argument.
 #[inline(always)]
-fn balance(mean_square: impl Fn(f32) -> f32) -> (f32, f32) {
-    const GAIN: f32 = (1u64 << 60) as f32;
-    let mut gain = 1.0;
-    loop {
-        let mean = mean_square(gain);
-        if (1e-30..1e30).contains(&mean) || gain != 1.0 {
-            let (root, inverse) = root_and_inverse(mean);
-            return if mean == 0.0 { (0.0, 0.0) } else { (root / gain, inverse * gain) };
-        }
-        gain = if mean < 1.0 { GAIN } else { 1.0 / (GAIN * 256.0) };
+fn balance(mean_square: f32, with_gain: impl Fn(f32) -> f32) -> (f32, f32) {
+    if (1e-30f32.to_bits()..1e30f32.to_bits()).contains(&mean_square.to_bits()) {
+        return root_and_inverse(mean_square);
     }
+    let gain = if mean_square < 1.0 { 2f32.powi(60) } else { 2f32.powi(-68) };
+    let mean_square = with_gain(gain);
+    let (root, inverse) = root_and_inverse(mean_square);
+    if mean_square == 0.0 { (0.0, 0.0) } else { (root / gain, inverse * gain) }
 }
 
 /// Scales a matrix whose weights are in their slots, and fills in its factors and its panels' headers.
@@ -88,8 +85,8 @@ pub fn finish_matrix<I: Isa>(isa: I, depth: usize, factors: &mut [f32], panels: 
         let mut inverses = [0.0; PANEL];
         for lane in 0..PANEL {
             let gained = |gain: f32| weights.iter().map(|row| (row[lane] * gain).powi(2)).sum::<f32>();
-            let mean_square = |gain| if gain == 1.0 { squares[lane] } else { gained(gain) } / depth as f32;
-            (header[1][lane], inverses[lane]) = balance(mean_square);
+            (header[1][lane], inverses[lane]) =
+                balance(squares[lane] / depth as f32, |gain| gained(gain) / depth as f32);
         }
         for (slot, row) in weights.iter_mut().enumerate() {
             let mut squares = isa.zero();
@@ -160,6 +157,28 @@ unsafe fn for_each_triple<I: Isa>(
     }
 }
 
+#[inline(always)]
+unsafe fn sum_of_squares<I: Isa>(isa: I, row: *const f32, factors: *const f32, depth: usize, gain: f32) -> f32 {
+    let mut sums = [isa.zero(); 3];
+    // SAFETY: passed on to the caller.
+    unsafe {
+        for_each_triple(
+            isa,
+            row,
+            factors,
+            depth,
+            #[inline(always)]
+            |_, _, triple| {
+                for (sum, value) in sums.iter_mut().zip(triple) {
+                    let value = value * isa.splat(gain);
+                    *sum = value.mul_add(value, *sum);
+                }
+            },
+        );
+    }
+    (sums[0] + sums[1] + sums[2]).sum()
+}
+
 /// Prepares one tile.
 ///
 /// # Safety
@@ -172,28 +191,13 @@ pub unsafe fn prepare<I: Isa>(isa: I, rows: Rows<'_>, factors: *const f32, depth
     let (mut inverses, share) = ([0.0; tile_rows(PANEL)], (depth as f32).recip());
     // SAFETY: passed on to the caller.
     unsafe {
+        for (row, squares) in inverses[..rows.count].iter_mut().enumerate() {
+            *squares = sum_of_squares(isa, rows.start.add(row * rows.pitch), factors, depth, 1.0);
+        }
         for (row, inverse) in inverses[..rows.count].iter_mut().enumerate() {
-            (*tile.add(2 * row + 1), *inverse) = balance(
-                #[inline(always)]
-                |gain| {
-                    let (mut sums, gains) = ([isa.zero(); 3], isa.splat(gain));
-                    let source = rows.start.add(row * rows.pitch);
-                    for_each_triple(
-                        isa,
-                        source,
-                        factors,
-                        depth,
-                        #[inline(always)]
-                        |_, _, triple| {
-                            for (sum, value) in sums.iter_mut().zip(triple) {
-                                let value = if gain == 1.0 { value } else { value * gains };
-                                *sum = value.mul_add(value, *sum);
-                            }
-                        },
-                    );
-                    (sums[0] + sums[1] + sums[2]).sum() * share
-                },
-            );
+            let source = rows.start.add(row * rows.pitch);
+            let with_gain = |gain| outlined!(isa, sum_of_squares(isa, source, factors, depth, gain)) * share;
+            (*tile.add(2 * row + 1), *inverse) = balance(*inverse * share, with_gain);
         }
         for (row, &inverse) in inverses[..rows.count].iter().enumerate() {
             let (inverse, mut products) = (isa.splat(inverse), isa.zero());
@@ -235,12 +239,14 @@ pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
 
 #[inline(always)]
 unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>) {
-    let (header, panels, step) = (strip.rows.start, strip.panels, strip.ahead_step);
+    let (header, panels, alone) = (strip.rows.start, strip.panels, strip.alone);
+
     let (mut right, mut ahead) = (panels.start, strip.ahead);
     for column in (0..panels.columns).step_by(PANEL) {
         let sink = strip.sink.at(0, column);
         // SAFETY: the caller vouches for a prepared tile of R rows, and for the panels.
         unsafe {
+            sink.prefetch(R, PANEL);
             let scales = right.add(PANEL);
             let mut sums = [[isa.zero(); V]; R];
             each_of_tile!(R, V, |row, vector| {
@@ -266,8 +272,12 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_
                         let z = isa.splat(*left.add(row * CHUNK + 2 * WIDTH));
                         sums[row][vector] = z.mul_add(weights[2][vector], sums[row][vector]);
                     });
-                    (0..3).for_each(|line| prefetch(ahead.wrapping_byte_add(line * step)));
-                    (right, ahead) = (right.add(3 * PANEL), ahead.wrapping_byte_add(3 * step));
+                    ahead.fetch(0..3);
+                    if alone {
+                        ahead.fetch(3..6);
+                    }
+                    ahead.advance(1);
+                    right = right.add(3 * PANEL);
                 }
                 (chunk, triples) = (chunk.add(R * CHUNK), triples - width);
             }

@@ -1,7 +1,7 @@
 //! The ordinary register tile: a few rows, each broadcast against several vectors of columns.
 
-use super::{PANEL, Strip, each_of_tile, specialize};
-use crate::backend::cpu::simd::{Isa, Vector, outlined, prefetch};
+use super::{Lookahead, PANEL, Strip, each_of_tile, specialize};
+use crate::backend::cpu::simd::{Isa, Vector, outlined};
 
 /// The most panels of a tile.
 pub const MAX_PANELS: usize = 4;
@@ -20,6 +20,11 @@ pub const fn tile_rows(lanes: usize) -> usize {
     if accumulators(lanes) == 8 { 2 } else { 6 }
 }
 
+/// As many prefetches as a step of the widest tile has time for.
+pub const fn streams(lanes: usize) -> usize {
+    if lanes == PANEL { 3 } else { 1 }
+}
+
 /// # Safety
 /// As for [`super::multiply`].
 #[inline(always)]
@@ -28,6 +33,7 @@ pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
     // Narrow vectors fill the registers with one panel, unless there is a single row.
     let most = if I::LANES == PANEL || strip.rows.count == 1 { MAX_PANELS.min(8 / per_panel) } else { 1 };
     let (mut panel, panels) = (0, strip.panels.columns.div_ceil(PANEL));
+    let mut ahead = strip.ahead;
     while panel < panels {
         let left = panels - panel;
         // Three and two panels are quicker than four and one.
@@ -36,10 +42,11 @@ pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
             specialize!(count * per_panel => V in [1, 2, 3, 4, 6, 8] {
                 if const { is_tile(I::LANES, R, V) } {
                     // SAFETY: passed on to the caller.
-                    outlined!(isa, unsafe { tile::<I, R, V>(isa, strip, panel) });
+                    outlined!(isa, unsafe { tile::<I, R, V>(isa, strip, panel, ahead) });
                 }
             })
         });
+        ahead.advance(count * strip.panels.depth);
         panel += count;
     }
 }
@@ -52,19 +59,17 @@ const fn is_tile(lanes: usize, rows: usize, vectors: usize) -> bool {
 }
 
 #[inline(always)]
-unsafe fn tile<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>, panel: usize) {
+unsafe fn tile<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>, panel: usize, mut ahead: Lookahead) {
     let (rows, panels, sink) = (strip.rows, strip.panels, strip.sink.at(0, panel * PANEL));
-    let run_length = if rows.runs.len() == 1 { panels.depth } else { panels.depth / rows.runs.len() };
-    let ahead_step = (strip.ahead_step * V * I::LANES / PANEL).min(64);
-    let mut ahead = strip.ahead.wrapping_byte_add(panel * panels.depth * strip.ahead_step);
     // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
     unsafe {
+        sink.prefetch(R, V * I::LANES);
         let mut right = panels.start.add(panel * panels.pitch);
         let mut sums = [[isa.zero(); V]; R];
         each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
         for &run in rows.runs {
             let mut left = rows.start.add(run);
-            for _ in 0..run_length {
+            for _ in 0..strip.run_length {
                 let mut weights = [isa.zero(); V];
                 for (vector, weights) in weights.iter_mut().enumerate() {
                     let column = vector * I::LANES;
@@ -74,8 +79,12 @@ unsafe fn tile<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>
                     sums[row][vector] =
                         isa.splat(*left.add(row * rows.pitch)).mul_add(weights[vector], sums[row][vector]);
                 });
-                prefetch(ahead);
-                (left, right, ahead) = (left.add(1), right.add(PANEL), ahead.wrapping_byte_add(ahead_step));
+                // A row or two read so fast that the hardware's own prefetching does best.
+                if R > 2 {
+                    ahead.fetch(0..streams(I::LANES));
+                    ahead.advance(V * I::LANES / PANEL);
+                }
+                (left, right) = (left.add(1), right.add(PANEL));
             }
         }
         sink.store_tile(isa, sums, R, panels.columns - panel * PANEL);

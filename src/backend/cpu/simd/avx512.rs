@@ -42,7 +42,7 @@ impl F32x16 {
 
 #[inline(always)]
 fn first_lanes(count: usize) -> __mmask16 {
-    ((1u32 << count) - 1) as __mmask16
+    ((1u32 << count.min(16)) - 1) as __mmask16
 }
 
 impl Isa for Avx512 {
@@ -75,6 +75,13 @@ impl Isa for Avx512 {
         // SAFETY: lanes outside the mask are not read.
         F32x16(unsafe { _mm512_maskz_loadu_ps(first_lanes(count), source) })
     }
+
+    /// A mask is cheaper than a branch.
+    #[inline(always)]
+    unsafe fn load_up_to(self, source: *const f32, count: usize) -> F32x16 {
+        // SAFETY: passed on to the caller.
+        unsafe { self.load_partial(source, count) }
+    }
 }
 
 operators!(F32x16: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps,
@@ -93,6 +100,12 @@ impl Vector for F32x16 {
     unsafe fn store_partial(self, target: *mut f32, count: usize) {
         // SAFETY: lanes outside the mask are not written.
         unsafe { _mm512_mask_storeu_ps(target, first_lanes(count), self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_up_to(self, target: *mut f32, count: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.store_partial(target, count) }
     }
 
     intrinsics! {

@@ -44,7 +44,7 @@ pub trait Isa: Copy + Send + Sync + 'static {
     ///
     /// # Safety
     /// `count <= LANES`, and so many floats are readable at `source`.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn load_partial(self, source: *const f32, count: usize) -> Self::Vector {
         let mut lanes = [0.0; MAX_LANES];
         // SAFETY: the caller vouches for `count`, and `lanes` holds any vector.
@@ -102,7 +102,7 @@ pub trait Vector:
     ///
     /// # Safety
     /// `count` is at most the number of lanes, and so many floats are writable at `target`.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn store_partial(self, target: *mut f32, count: usize) {
         let mut lanes = [0.0; MAX_LANES];
         // SAFETY: `lanes` holds any vector, and the caller vouches for `count`.

@@ -5,8 +5,8 @@ use crate::backend::cpu::kernel::Target;
 use crate::backend::{CpuIsa, Precision};
 
 /// Bytes that one core streams in a cycle from main memory, and from the cache that the cores share.
-const MEMORY_RATE: f32 = 7.0;
-const SHARED_CACHE_RATE: f32 = 18.0;
+const MEMORY_RATE: f32 = 5.5;
+const SHARED_CACHE_RATE: f32 = 14.0;
 /// The weights of a network that still fit that cache after Winograd's transform has enlarged them.
 const CACHED_NETWORK_BYTES: usize = 6 << 20;
 

@@ -30,15 +30,12 @@ impl Depthwise {
 
     pub(super) fn pack(filters: &Filters<'_>) -> Result<Arc<Matrices>> {
         let geometry = &filters.sizes.geometry;
-        let (width, depth) = (geometry.window[1].size, geometry.taps());
-        filters.pack(
-            Shape { arithmetic: Arithmetic::Plain, count: 1, depth, columns: geometry.filters },
-            &|panel, packer| {
-                // SAFETY: this call alone has the panel.
-                (0..depth)
-                    .for_each(|tap| unsafe { packer.put(0, panel.index, tap, panel.row(tap / width, tap % width, 0)) });
-            },
-        )
+        filters.pack_in_order(Shape {
+            arithmetic: Arithmetic::Plain,
+            count: 1,
+            depth: geometry.taps(),
+            columns: geometry.filters,
+        })
     }
 
     #[inline(always)]

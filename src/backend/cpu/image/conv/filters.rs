@@ -1,12 +1,12 @@
 //! Reads a convolution's weights a panel at a time, and shares what is packed from them.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Algorithm, Problem, Sizes, Workshop};
 use crate::Result;
 use crate::backend::WeightCache;
 use crate::backend::cpu::gemm::{Matrices, PANEL, Packer, Shape};
-use crate::graph::{Layout, Tensor};
+use crate::graph::{Bytes, Layout, Tensor};
 
 /// Everything that packed weights depend on.
 #[derive(PartialEq, Eq, Hash)]
@@ -31,36 +31,23 @@ pub struct Filters<'a> {
     algorithm: Algorithm,
 }
 
-/// Sixteen filters of one group.
+/// Taps and channels that are turned from filters into rows at a time, in the first-level cache.
+const STAGED_ROWS: usize = 256;
+
+/// The scaled weights of sixteen filters of one group, for some of its channels.
 pub struct FilterPanel<'a> {
     pub group: usize,
     pub index: usize,
-    weights: &'a [f32],
-    strides: [isize; 3],
-    starts: [isize; PANEL],
-    scales: [f32; PANEL],
-    /// Each filter has weights for so many of the group's channels, from its own first one; `None` if for all.
-    channels: usize,
-    first_channels: Option<[usize; PANEL]>,
+    first_channel: usize,
+    taps: usize,
+    rows: &'a [[f32; PANEL]],
 }
 
 impl FilterPanel<'_> {
-    /// The scaled weights of one tap and channel.
+    /// Each channel, with a row for each of its taps.
     #[inline(always)]
-    pub fn row(&self, y: usize, x: usize, channel: usize) -> [f32; PANEL] {
-        let tap = y as isize * self.strides[0] + x as isize * self.strides[1];
-        let mut row = [0.0; PANEL];
-        let weight = |lane: usize, channel: usize| {
-            self.weights[(self.starts[lane] + tap + channel as isize * self.strides[2]) as usize] * self.scales[lane]
-        };
-        match &self.first_channels {
-            None => (0..PANEL).for_each(|lane| row[lane] = weight(lane, channel)),
-            Some(firsts) => {
-                let own = (0..PANEL).map(|lane| (lane, channel.wrapping_sub(firsts[lane])));
-                own.filter(|&(_, channel)| channel < self.channels).for_each(|(lane, at)| row[lane] = weight(lane, at));
-            }
-        }
-        row
+    pub fn channels(&self) -> impl Iterator<Item = (usize, &[[f32; PANEL]])> {
+        (self.first_channel..).zip(self.rows.chunks_exact(self.taps))
     }
 }
 
@@ -82,32 +69,61 @@ impl<'a> Filters<'a> {
             shape,
         };
         packed.0.get_or_pack(key, || {
+            let taps = problem.geometry.taps();
+            let channels = if self.algorithm == Algorithm::Depthwise { 1 } else { self.sizes.channels() };
+            let together = (STAGED_ROWS / taps).clamp(1, channels);
+            let tasks = self.sizes.groups * shape.panels();
+            let stages = (0..machine.target.threads.min(tasks)).map(|_| Bytes::zeroed(together * taps * 4 * PANEL));
+            let stages = Mutex::new(stages.collect::<Result<Vec<_>>>()?);
             Matrices::pack(shape, machine.target.simd, team, |packer| {
-                team.share(self.sizes.groups * shape.panels(), &|_, tasks| {
-                    tasks.for_each(|task| fill(&self.panel(task / shape.panels(), task % shape.panels()), packer));
+                team.share(tasks, &|_, tasks| {
+                    let Some(mut stage) = stages.lock().unwrap_or_else(PoisonError::into_inner).pop() else { return };
+                    for (group, index) in tasks.map(|task| (task / shape.panels(), task % shape.panels())) {
+                        for first_channel in (0..channels).step_by(together) {
+                            let rows = &mut stage.elements_mut()[..together.min(channels - first_channel) * taps];
+                            self.stage(group, index, first_channel, rows);
+                            fill(&FilterPanel { group, index, first_channel, taps, rows }, packer);
+                        }
+                    }
                 });
             })
         })
     }
 
-    fn panel(&self, group: usize, index: usize) -> FilterPanel<'a> {
+    /// One matrix, whose rows are the taps of each channel in turn.
+    pub fn pack_in_order(&self, shape: Shape) -> Result<Arc<Matrices>> {
+        self.pack(shape, &|panel, packer| {
+            for (row, &weights) in (panel.first_channel * panel.taps..).zip(panel.rows) {
+                // SAFETY: this call alone has the panel.
+                unsafe { packer.put(0, panel.index, row, weights) };
+            }
+        })
+    }
+
+    fn stage(&self, group: usize, index: usize, first_channel: usize, rows: &mut [[f32; PANEL]]) {
         let Problem { conv, weights, weight_layout: layout, geometry, .. } = self.problem;
-        let (filters, channels) = (self.sizes.filters(), layout.shape[3]);
-        let scales = conv.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
-        // Lanes past the last filter read it again, and multiply by zero.
-        let filter = |lane: usize| group * filters + (index * PANEL + lane).min(filters - 1);
-        let scale = |lane| if index * PANEL + lane < filters { scales.map_or(1.0, |s| s[filter(lane)]) } else { 0.0 };
-        let first_channel = |lane| filter(lane) % filters / (geometry.filters / conv.groups) * channels;
+        let (weights, scales) = (weights.elements::<f32>(), conv.epilogue.scale.as_ref().map(Tensor::elements::<f32>));
+        let (filters, own_channels, taps) = (self.sizes.filters(), layout.shape[3], geometry.taps());
         let merged = self.algorithm != Algorithm::Depthwise && self.sizes.groups != conv.groups;
-        FilterPanel {
-            group,
-            index,
-            weights: weights.elements(),
-            strides: [layout.strides[1], layout.strides[2], layout.strides[3]],
-            starts: std::array::from_fn(|lane| layout.offset + filter(lane) as isize * layout.strides[0]),
-            scales: std::array::from_fn(scale),
-            channels,
-            first_channels: merged.then(|| std::array::from_fn(first_channel)),
+        let (lanes, end_channel) = (PANEL.min(filters - index * PANEL), first_channel + rows.len() / taps);
+        if merged || lanes < PANEL {
+            rows.fill([0.0; PANEL]);
+        }
+        for lane in 0..lanes {
+            let filter = group * filters + index * PANEL + lane;
+            // In a merged group each filter has weights for its own channels only.
+            let own = if merged { filter % filters / (geometry.filters / conv.groups) * own_channels } else { 0 };
+            let channels = first_channel.max(own)..end_channel.min(own + own_channels);
+            let scale = scales.map_or(1.0, |scales| scales[filter]);
+            for tap in (0..taps).filter(|_| !channels.is_empty()) {
+                let start =
+                    layout.position(&[filter, tap / layout.shape[2], tap % layout.shape[2], channels.start - own]);
+                let (mut from, mut to) = (start, (channels.start - first_channel) * taps + tap);
+                for _ in channels.clone() {
+                    rows[to][lane] = weights[from] * scale;
+                    (from, to) = (from.wrapping_add_signed(layout.strides[3]), to + taps);
+                }
+            }
         }
     }
 }

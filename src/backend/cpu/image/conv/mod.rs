@@ -28,6 +28,9 @@ use crate::backend::cpu::kernel::Target;
 use crate::backend::cpu::threads::Team;
 use crate::graph::{Conv, Layout, Tensor};
 
+/// For each element of an image that changes its layout.
+const COPY_CYCLES: f32 = 3.0;
+
 /// A convolution to prepare.
 pub struct Problem<'a> {
     pub geometry: Geometry,
@@ -35,7 +38,7 @@ pub struct Problem<'a> {
     pub weights: &'a Tensor,
     /// `[filters, kernel h, kernel w, channels / groups]`
     pub weight_layout: &'a Layout,
-    /// The strides of the input, as `[n, h, w, c]`, if it is not dense. Only where [`reads_any_layout`].
+    /// The strides of the input, as `[n, h, w, c]`, if it is not dense. Only if [`Problem::prefers_any_layout`].
     pub input_strides: Option<[isize; 4]>,
 }
 
@@ -44,11 +47,6 @@ pub struct Workshop<'a> {
     pub machine: &'a Machine,
     pub packed: &'a PackedWeights,
     pub team: &'a Team,
-}
-
-/// Whether the layer is best run by the kernel that takes its input in any layout.
-pub fn reads_any_layout(geometry: &Geometry, conv: &Conv) -> bool {
-    conv.groups == 1 && Planar::suits(geometry)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,7 +104,7 @@ impl Problem<'_> {
             return vec![(Algorithm::Depthwise, Depthwise::cycles(geometry, machine))];
         }
         let mut candidates = Vec::new();
-        if reads_any_layout(geometry, self.conv) {
+        if self.conv.groups == 1 && Planar::suits(geometry) {
             candidates.push((Algorithm::Planar, Planar::cycles(geometry, machine)));
         }
         for &arithmetic in machine.arithmetics.iter().filter(|_| self.input_strides.is_none()) {
@@ -116,6 +114,17 @@ impl Problem<'_> {
             }));
         }
         candidates
+    }
+
+    /// Whether the kernel that reads any layout is quicker than a copy to channels-last and the best other one.
+    pub fn prefers_any_layout(&self, machine: &Machine) -> bool {
+        if !Planar::suits(&self.geometry) {
+            return false;
+        }
+        let (Geometry { batch, input, channels, .. }, candidates) = (self.geometry, self.candidates(machine));
+        let copy = (batch * input[0] * input[1] * channels) as f32 * COPY_CYCLES;
+        let planar = candidates.iter().find(|(algorithm, _)| *algorithm == Algorithm::Planar);
+        planar.is_some_and(|planar| candidates.iter().all(|other| planar.1 <= other.1 + copy))
     }
 
     pub fn prepare(&self, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {

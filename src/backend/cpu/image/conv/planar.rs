@@ -43,14 +43,7 @@ impl Planar {
     }
 
     pub(super) fn pack(filters: &Filters<'_>) -> Result<Arc<Matrices>> {
-        let geometry = &filters.sizes.geometry;
-        let (shape, width, taps) = (shape(geometry), geometry.window[1].size, geometry.taps());
-        filters.pack(shape, &|panel, packer| {
-            for row in 0..shape.depth {
-                // SAFETY: this call alone has the panel.
-                unsafe { packer.put(0, panel.index, row, panel.row(row % taps / width, row % width, row / taps)) };
-            }
-        })
+        filters.pack_in_order(shape(&filters.sizes.geometry))
     }
 
     pub(super) fn new(parts: Parts, strides: Option<[isize; 4]>) -> Self {

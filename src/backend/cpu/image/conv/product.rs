@@ -52,17 +52,13 @@ impl Product {
     pub(super) fn pack(filters: &Filters<'_>, arithmetic: Arithmetic) -> Result<Arc<Matrices>> {
         let (shape, sizes) = (shape(&filters.sizes, arithmetic), &filters.sizes);
         let (slices, channels) = (shape.count / sizes.groups, sizes.channels());
-        let [height, width] = sizes.geometry.window.map(|window| window.size);
         filters.pack(shape, &|panel, packer| {
-            for channel in 0..channels {
-                for y in 0..height {
-                    for x in 0..width {
-                        let index = (y * width + x) * channels + channel;
-                        let (slice, row) =
-                            if slices == 1 { (0, index) } else { (index / shape.depth, index % shape.depth) };
-                        // SAFETY: this call alone has the panel.
-                        unsafe { packer.put(panel.group * slices + slice, panel.index, row, panel.row(y, x, channel)) };
-                    }
+            for (channel, taps) in panel.channels() {
+                for (index, &weights) in (channel..).step_by(channels).zip(taps) {
+                    let (slice, row) =
+                        if slices == 1 { (0, index) } else { (index / shape.depth, index % shape.depth) };
+                    // SAFETY: this call alone has the panel.
+                    unsafe { packer.put(panel.group * slices + slice, panel.index, row, weights) };
                 }
             }
         })

@@ -59,39 +59,40 @@ impl Pass {
         })
     }
 
+    /// The offsets of each line's source and target, and its place among the inner ones. One flat loop keeps the
+    /// compiler from spending more on running sums of addresses than on the transform.
+    #[inline(always)]
+    fn lines(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+        let (outer, inner, mut line, mut item) = (self.outer, self.inner, 0, 0);
+        (0..outer.count * inner.count).map(
+            #[inline(always)]
+            move |_| {
+                let at = (line * outer.source + item * inner.source, line * outer.target + item * inner.target, item);
+                (line, item) = if item + 1 == inner.count { (line + 1, 0) } else { (line, item + 1) };
+                at
+            },
+        )
+    }
+
     #[inline(always)]
     unsafe fn forward_lines<I: Isa, const N: usize>(&self, isa: I, mask: u32, target: *mut f32) {
-        let Self { source, outer, inner, along, width } = *self;
-        let whole = if mask.count_ones() as usize == N { width - width % I::LANES } else { 0 };
-        for line in 0..outer.count {
-            for item in 0..inner.count {
-                let source = source.wrapping_add(line * outer.source + item * inner.source);
-                let target = target.wrapping_add(line * outer.target + item * inner.target);
-                macro_rules! transform {
-                    ($at:expr, $count:expr, $mask:expr) => {{
-                        let mut inputs = [isa.zero(); N];
-                        for (point, input) in inputs.iter_mut().enumerate() {
-                            if $mask >> point & 1 == 1 {
-                                *input =
-                                    // SAFETY: the input is valid.
-                                    unsafe { isa.load_up_to(source.wrapping_add(point * along.source + $at), $count) };
-                            }
-                        }
-                        for (point, value) in to_points(isa, inputs).into_iter().enumerate() {
-                            // SAFETY: passed on to the caller.
-                            unsafe { value.store_up_to(target.add(point * along.target + $at), $count) };
-                        }
-                    }};
+        let Self { source, along, width, .. } = *self;
+        for (from, to, _) in self.lines() {
+            let mut at = 0;
+            while at < width {
+                let (source, target) = (source.wrapping_add(from + at), target.wrapping_add(to + at));
+                let mut inputs = [isa.zero(); N];
+                for (point, input) in inputs.iter_mut().enumerate() {
+                    if mask >> point & 1 == 1 {
+                        // SAFETY: the input is valid.
+                        *input = unsafe { isa.load_up_to(source.wrapping_add(point * along.source), width - at) };
+                    }
                 }
-                let mut at = 0;
-                while at < whole {
-                    transform!(at, I::LANES, u32::MAX);
-                    at += I::LANES;
+                for (point, value) in to_points(isa, inputs).into_iter().enumerate() {
+                    // SAFETY: passed on to the caller.
+                    unsafe { value.store_up_to(target.add(point * along.target), width - at) };
                 }
-                while at < width {
-                    transform!(at, width - at, mask);
-                    at += I::LANES;
-                }
+                at += I::LANES;
             }
         }
     }
@@ -104,48 +105,44 @@ impl Pass {
         total: usize,
         sink: Sink,
     ) {
-        let Self { source, outer, inner, along, width } = *self;
+        let Self { source, along, width, .. } = *self;
         let (powers, pairs) = (const { points::powers(N) }, (N - 1) / 2);
-        for line in 0..outer.count {
-            for item in 0..inner.count {
-                let source = source.wrapping_add(line * outer.source + item * inner.source);
-                let (first, count) = (line * outer.target + item * inner.target, outputs.min(total - item * outputs));
-                let mut at = 0;
-                while at < width {
-                    // SAFETY: passed on to the caller.
-                    unsafe {
-                        let point = |index: usize| source.add(index * along.source + at);
-                        // Even powers see the sum of the values at p and -p, and odd ones their difference.
-                        let mut folded = [[isa.zero(); 2]; MOST / 2];
-                        for (pair, folded) in folded[..pairs].iter_mut().enumerate() {
-                            let (plus, minus) = (isa.load(point(2 * pair + 1)), isa.load(point(2 * pair + 2)));
-                            *folded = [plus + minus, plus - minus];
-                        }
-                        // Adding negative zero changes nothing, so the compiler drops it.
-                        let bias = if FINISH { sink.bias(isa, at) } else { isa.splat(-0.0) };
-                        macro_rules! results {
-                            ($($output:literal)+) => {$(
-                                if $output < N.max(2) - 1 && $output < count {
-                                    let mut sum = if $output == 0 { bias + isa.load(point(0)) } else { bias };
-                                    if N > 1 && $output + 1 == outputs {
-                                        sum = sum + isa.load(point(N - 1));
-                                    }
-                                    for pair in 0..pairs {
-                                        sum = weighted(isa, folded[pair][$output % 2], powers[pair][$output], sum);
-                                    }
-                                    let row = first + $output * along.target;
-                                    if FINISH {
-                                        sink.store(isa, sum, row, at, width - at);
-                                    } else {
-                                        sum.store(sink.output.add(row * sink.pitch + at));
-                                    }
-                                }
-                            )+};
-                        }
-                        results!(0 1 2 3 4 5 6 7 8 9 10);
+        for (from, first, item) in self.lines() {
+            let (count, mut at) = (outputs.min(total - item * outputs), 0);
+            while at < width {
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    let point = |index: usize| source.add(from + index * along.source + at);
+                    // Even powers see the sum of the values at p and -p, and odd ones their difference.
+                    let mut folded = [[isa.zero(); 2]; MOST / 2];
+                    for (pair, folded) in folded[..pairs].iter_mut().enumerate() {
+                        let (plus, minus) = (isa.load(point(2 * pair + 1)), isa.load(point(2 * pair + 2)));
+                        *folded = [plus + minus, plus - minus];
                     }
-                    at += I::LANES;
+                    // Adding negative zero changes nothing, so the compiler drops it.
+                    let bias = if FINISH { sink.bias(isa, at) } else { isa.splat(-0.0) };
+                    macro_rules! results {
+                        ($($output:literal)+) => {$(
+                            if $output < N.max(2) - 1 && $output < count {
+                                let mut sum = if $output == 0 { bias + isa.load(point(0)) } else { bias };
+                                if N > 1 && $output + 1 == outputs {
+                                    sum = sum + isa.load(point(N - 1));
+                                }
+                                for pair in 0..pairs {
+                                    sum = weighted(isa, folded[pair][$output % 2], powers[pair][$output], sum);
+                                }
+                                let row = first + $output * along.target;
+                                if FINISH {
+                                    sink.store(isa, sum, row, at, width - at);
+                                } else {
+                                    sum.store(sink.output.add(row * sink.pitch + at));
+                                }
+                            }
+                        )+};
+                    }
+                    results!(0 1 2 3 4 5 6 7 8 9 10);
                 }
+                at += I::LANES;
             }
         }
     }

@@ -147,12 +147,12 @@ fn pack_panel<I: Isa>(
     let (mut taps, mut halfway) = ([[0.0; PANEL]; MOST], [[[0.0; PANEL]; MOST]; MOST]);
     for phase in 0..vertical.phases * horizontal.phases {
         let (top, left) = (phase / horizontal.phases, phase % horizontal.phases);
-        for channel in 0..channels {
+        for (channel, filter) in panel.channels() {
             for column in 0..horizontal.taps {
                 for (row, tap) in taps[..vertical.taps].iter_mut().enumerate() {
                     let (y, x) = (top + row * vertical.phases, left + column * horizontal.phases);
                     let exists = y < vertical.window.size && x < horizontal.window.size;
-                    *tap = if exists { panel.row(y, x, channel) } else { [0.0; PANEL] };
+                    *tap = if exists { filter[y * horizontal.window.size + x] } else { [0.0; PANEL] };
                 }
                 for (halfway, weights) in halfway[..vertical.points].iter_mut().zip(&matrices[0]) {
                     halfway[column] = combine(isa, &taps[..vertical.taps], weights);
