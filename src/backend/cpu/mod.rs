@@ -42,6 +42,8 @@ pub fn available_isas() -> Vec<CpuIsa> {
 
 pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
     let target = Target { simd: Simd::best(options.cpu_isa), threads: options.threads.clamp(1, MAX_THREADS) };
+    // Now, since a compilation holds up forks, and registering the pool's fork handler can wait for one.
+    Team::new(target.threads)?;
     Ok(Arc::new(Cpu { target, precision: options.precision, packed: PackedWeights::default() }))
 }
 
