@@ -43,8 +43,10 @@ static void latencies(const MXPredOptions *options) {
   CHECK(MXPredCreateWithOptions(symbol, NULL, 0, &input, 1, options, &p));
   REQUIRE(sem_init(&answered, 0, 0) == 0);
 
-  for (int way = 0; way < 4; way++) {
-    const int by_callback = way / 2, after_rest = way % 2, count = after_rest ? 300 : SAMPLES;
+  const char *ways[] = {"one operator, by MXPredGetOutput", "one operator, by callback, the caller asleep",
+                        "one operator, by callback, the caller spinning", "one operator, by polling"};
+  for (int pass = 0; pass < 8; pass++) {
+    const int way = pass / 2, by_callback = way == 1 || way == 2, after_rest = pass % 2, count = after_rest ? 100 : SAMPLES;
     for (int i = 0; i < count; i++) {
       if (after_rest) usleep(3000);
       in[0] = (float)i;
@@ -52,17 +54,16 @@ static void latencies(const MXPredOptions *options) {
       const double start = now_us();
       if (by_callback) {
         CHECK(MXPredForwardAsync(p, on_finished, NULL));
-        REQUIRE(sem_wait(&answered) == 0);
+        while ((way == 1 ? sem_wait : sem_trywait)(&answered) != 0) continue;
       } else {
         CHECK(MXPredForward(p));
+        for (int ready = way == 0; !ready;) CHECK(MXPredIsReady(p, &ready));
         CHECK(MXPredGetOutput(p, 0, out, size));
       }
       samples[i] = (by_callback ? answered_at : now_us()) - start;
       REQUIRE(out[0] == in[0]);
     }
-    const char *ways[] = {"one operator, by MXPredGetOutput", "  the same after 3 ms of rest",
-                          "one operator, by callback", "  the same after 3 ms of rest"};
-    report(ways[way], samples, count, "us");
+    report(after_rest ? "  the same after 3 ms of rest" : ways[way], samples, count, "us");
   }
 
   for (int i = 0, ready; i < 200; i++) {

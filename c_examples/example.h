@@ -24,6 +24,7 @@ static inline double now_us(void) {
 /* Every example takes `cpu` or `gpu` as its first argument. */
 static inline MXPredOptions options_from(int argc, char **argv) {
   MXPredOptions options = MXPRED_OPTIONS_INIT;
+  options.dev_type = MXPRED_DEVICE_CPU;
   if (argc > 1 && strcmp(argv[1], "gpu") == 0) {
     options.dev_type = MXPRED_DEVICE_CUDA;
   } else if (argc > 1 && strcmp(argv[1], "cpu") != 0) {
