@@ -27,11 +27,17 @@ pub fn open(device: Device, options: &Options) -> Result<Arc<dyn Backend>> {
     match device {
         Device::Reference => Ok(Arc::new(super::reference::Reference)),
         Device::Cpu => super::cpu::open(options),
-        _ => bail!(Unsupported, "the {device:?} back end is not built in"),
+        #[cfg(feature = "cuda")]
+        Device::Cuda => super::cuda::open(options),
+        #[cfg(not(feature = "cuda"))]
+        Device::Cuda => bail!(Unsupported, "no GPU is available: the library was built without its cuda feature"),
     }
 }
 
 /// The GPUs that the driver shows; none without a driver.
 pub fn gpus() -> Vec<GpuInfo> {
+    #[cfg(feature = "cuda")]
+    return super::cuda::gpus();
+    #[cfg(not(feature = "cuda"))]
     Vec::new()
 }

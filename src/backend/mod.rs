@@ -1,6 +1,8 @@
 //! Graph to replayable plan. The runtime sees every device through these traits.
 
 pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 mod host_buffer;
 pub mod memory_plan;

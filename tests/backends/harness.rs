@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use mxpred::backend::{self, Buffer, CpuIsa, Device, Observer, Options, Run};
+use mxpred::backend::{self, Backend, Buffer, CpuIsa, Device, Observer, Options, Plan, Run};
 use mxpred::graph::{Builder, DType, Graph, Tensor, Value};
 use mxpred::{Result, optimize::optimize};
 
@@ -31,13 +31,24 @@ impl Subject {
     }
 
     pub fn gpus() -> Vec<Self> {
-        vec![Self { device: Device::Cuda, options: Options::default() }]
+        let cache_dir = Some(std::env::temp_dir().join("mxpred-tests"));
+        vec![Self { device: Device::Cuda, options: Options { cache_dir, threads: 4, ..Options::default() } }]
     }
 
     /// The results of the second of two runs, which meets whatever the first left behind.
     pub fn run(&self, graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let backend = backend::open(self.device, &self.options)?;
-        let mut executor = backend.compile(graph)?.executor()?;
+        self.run_plan(&*backend, backend.compile(graph)?, graph, inputs)
+    }
+
+    pub fn run_plan(
+        &self,
+        backend: &dyn Backend,
+        plan: Arc<dyn Plan>,
+        graph: &Graph,
+        inputs: &[Tensor],
+    ) -> Result<Vec<Tensor>> {
+        let mut executor = plan.executor()?;
         let filled = |bytes: &[u8]| -> Result<Arc<dyn Buffer>> {
             let mut buffer = backend.allocate(bytes.len())?;
             buffer.write(bytes).map(|()| buffer.into())
@@ -53,7 +64,7 @@ impl Subject {
     }
 }
 
-struct Patient;
+pub struct Patient;
 
 impl Observer for Patient {
     fn is_cancelled(&self) -> bool {
@@ -140,6 +151,10 @@ pub fn assert_close(actual: &Tensor, expected: &Tensor, place: &str) {
         DType::F64 => 1e-10,
         _ => 0.0,
     };
+    assert_within(tolerance, actual, expected, place);
+}
+
+pub fn assert_within(tolerance: f64, actual: &Tensor, expected: &Tensor, place: &str) {
     let mut sizes: Vec<f64> = expected.scalars().map(|x| x.as_f64().abs()).filter(|x| x.is_finite()).collect();
     sizes.sort_by(f64::total_cmp);
     let typical = sizes.get(sizes.len() * 9 / 10).map_or(1.0, |size| size.max(0.1));

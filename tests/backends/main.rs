@@ -4,6 +4,8 @@
 #[macro_use]
 mod harness;
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod fusion;
 mod irregular;
 mod layers;

@@ -13,7 +13,7 @@ mod plan;
 mod rows;
 mod simd;
 mod steps;
-mod threads;
+pub(super) mod threads;
 
 use std::sync::Arc;
 

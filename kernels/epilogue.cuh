@@ -1,0 +1,93 @@
+// What surrounds a convolution's sum: it starts from the bias and the residual, and ends activated and stored.
+// Macros: OUT and RESIDUAL, the element types; ACTIVATE, an expression of x, first, second and slope; SLOPES;
+// ALIGNED, if filters and addresses are whole vectors.
+#pragma once
+#include "activations.cuh"
+
+// The neighbouring filters that a thread of a matrix kernel holds. The packed weights are ordered to make it so.
+constexpr int RUN = 16 / sizeof(OUT);
+
+struct Epilogue {
+    OUT* out;
+    const RESIDUAL* residual;  // or null
+    const float* bias;         // padded, as are the slopes
+    const float* slopes;
+    u32 out_pitch, residual_pitch;
+    float first, second;  // the activation's arguments
+
+    // `count` filters exist from `filter` on: none, if the pixel does not.
+    template <int N> INLINE void add_residual(float (&sums)[N], u32 pixel, u32 filter, int count) const {
+        const RESIDUAL* from = residual + u64(pixel) * residual_pitch + filter;
+        float values[N];
+        if (ALIGNED) load(values, from, count > 0);
+        else load_run(values, from, 1, count);
+        UNROLL for (int i = 0; i < N; i++) sums[i] += values[i];
+    }
+
+    template <int N> INLINE void load_filters(float (&values)[N], const float* all, u32 filter) const {
+        if (ALIGNED) load(values, all + filter);
+        else UNROLL for (int i = 0; i < N; i++) values[i] = all[filter + i];
+    }
+
+    template <int N> INLINE void finish(float (&sums)[N], u32 pixel, u32 filter, int count) const {
+        float factors[N] = {};
+        if (SLOPES) load_filters(factors, slopes, filter);
+        UNROLL for (int i = 0; i < N; i++) {
+            const float x = sums[i], slope = factors[i];
+            sums[i] = ACTIVATE;
+        }
+        OUT* to = out + u64(pixel) * out_pitch + filter;
+        if (!ALIGNED) store_run(to, sums, 1, count);
+        else if (count > 0) store(to, sums);
+    }
+};
+
+// A thread's share of 16 pixels by WIDTH filters, as mma and wgmma hold it: of each 8 columns, two in row lane / 4
+// and the same two 8 rows below. A piece is the RUN sums of one row that are stored together.
+template <int WIDTH> struct Fragment {
+    static constexpr int PIECES = WIDTH / (4 * RUN);  // in a row
+    float sums[WIDTH / 2];
+
+    static INLINE int column(int piece) { return (piece * 4 + threadIdx.x % 4) * RUN; }
+    INLINE float& at(int row, int piece, int i) { return sums[(piece * RUN / 2 + i / 2) * 4 + row * 2 + i % 2]; }
+
+    INLINE void read(float (&run)[RUN], int row, int piece) {
+        UNROLL for (int i = 0; i < RUN; i++) run[i] = at(row, piece, i);
+    }
+
+    INLINE void clear() {
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) sums[i] = 0;
+    }
+
+    // Only one part of a split sum is `biased`.
+    INLINE void start(const Epilogue& epilogue, u32 filter, bool biased) {
+        if (!biased) return clear();
+        UNROLL for (int piece = 0; piece < PIECES; piece++) {
+            float bias[RUN];
+            epilogue.load_filters(bias, epilogue.bias, filter + column(piece));
+            UNROLL for (int i = 0; i < RUN; i++) at(0, piece, i) = at(1, piece, i) = bias[i];
+        }
+    }
+
+    // A pixel that does not exist is negative. `count` filters exist from `filter` on.
+    INLINE void add_residual(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
+        UNROLL for (int row = 0; row < 2; row++)
+            UNROLL for (int piece = 0; piece < PIECES; piece++) {
+                float run[RUN];
+                read(run, row, piece);
+                const int left = pixels[row] < 0 ? 0 : count - column(piece);
+                epilogue.add_residual(run, pixels[row], filter + column(piece), left);
+                UNROLL for (int i = 0; i < RUN; i++) at(row, piece, i) = run[i];
+            }
+    }
+
+    INLINE void finish(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
+        UNROLL for (int row = 0; row < 2; row++)
+            UNROLL for (int piece = 0; piece < PIECES; piece++) {
+                float run[RUN];
+                read(run, row, piece);
+                const int left = pixels[row] < 0 ? 0 : count - column(piece);
+                epilogue.finish(run, pixels[row], filter + column(piece), left);
+            }
+    }
+};

@@ -1,0 +1,133 @@
+// Products of tiles in shared memory, by mma.sync if TENSOR_CORES and else by plain float arithmetic.
+// A tile's rows are 128 bytes of the summed axis, in eight 16-byte chunks that are swizzled against bank conflicts.
+#pragma once
+#include "common.cuh"
+
+INLINE u32 chunk_at(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+
+// Copies 16 bytes, or writes zeros. From Ampere on they arrive by `await_copies`.
+INLINE void copy_chunk(u8* to, const void* from, bool present) {
+#if __CUDA_ARCH__ >= 800 && TENSOR_CORES
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(present ? 16 : 0) : "memory");
+#else
+    *(uint4*)to = present ? *(const uint4*)from : uint4{};
+#endif
+}
+
+INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800 && TENSOR_CORES
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int PENDING> INLINE void await_copies() {
+#if __CUDA_ARCH__ >= 800 && TENSOR_CORES
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+#if TENSOR_CORES
+INLINE void load_matrices(u32 (&registers)[4], const u8* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
+                 : "r"(shared_address(row)) : "memory");
+}
+
+#define MMA(Type, instruction)                                                                            \
+    INLINE void mma(Type, float* d, const u32 (&a)[4], const u32* b) {                                    \
+        asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                              \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                          \
+    }
+MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+MMA(Half, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
+MMA(Brain, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+#endif
+
+// Tensor cores cut a float's mantissa short, which would shrink every layer's result a little: round it first.
+INLINE float rounded_operand(float x) {
+#if TENSOR_CORES
+    u32 bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return __uint_as_float(bits);
+#else
+    return x;
+#endif
+}
+
+// A warp adds 16 * COUNT rows of `a` times WIDTH rows of `b` to `sums[slab].sums`, which are laid out as mma's.
+// Only the first `chunks` of a row count. ROUND_A is for floats that were copied as they were.
+template <class T, int WIDTH, bool ROUND_A, class Slab, int COUNT>
+INLINE void multiply_tiles(Slab (&slabs)[COUNT], const u8* a, const u8* b, int chunks = 8) {
+    const u32 lane = threadIdx.x % 32;
+#if TENSOR_CORES
+    UNROLL for (int chunk = 0; chunk < 8; chunk += 2) {
+        if (chunk >= chunks) break;
+        u32 left[COUNT][4], right[4];
+        UNROLL for (int slab = 0; slab < COUNT; slab++) {
+            load_matrices(left[slab], a + chunk_at(slab * 16 + lane % 16, chunk + lane / 16));
+            if (ROUND_A && sizeof(T) == 4)
+                UNROLL for (int i = 0; i < 4; i++)
+                    left[slab][i] = __float_as_uint(rounded_operand(__uint_as_float(left[slab][i])));
+        }
+        UNROLL for (int column = 0; column < WIDTH; column += 16) {
+            load_matrices(right, b + chunk_at(column + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+            UNROLL for (int slab = 0; slab < COUNT; slab++) {
+                mma(T{}, slabs[slab].sums + column / 2, left[slab], right);
+                mma(T{}, slabs[slab].sums + column / 2 + 4, left[slab], right + 2);
+            }
+        }
+    }
+#else
+    ROLLED for (int chunk = 0; chunk < min(chunks, 8); chunk++) {
+        float4 left[2 * COUNT];
+        UNROLL for (int row = 0; row < 2 * COUNT; row++)
+            left[row] = *(const float4*)(a + chunk_at(row * 8 + lane / 4, chunk));
+        UNROLL for (int i = 0; i < WIDTH / 4; i++) {
+            const float4 right = *(const float4*)(b + chunk_at(i / 2 * 8 + lane % 4 * 2 + i % 2, chunk));
+            UNROLL for (int row = 0; row < 2 * COUNT; row++) {
+                float& sum = slabs[row / 2].sums[i / 2 * 4 + row % 2 * 2 + i % 2];
+                sum = fmaf(left[row].w, right.w, fmaf(left[row].z, right.z,
+                      fmaf(left[row].y, right.y, fmaf(left[row].x, right.x, sum))));
+            }
+        }
+    }
+#endif
+}
+
+// Part of a float matrix, from some element on.
+struct Matrix {
+    const float* start;
+    Index row_stride, depth_stride;
+    Index rows, depth;  // that are left
+};
+
+// A tile on its way from a matrix through registers, padded with zeros. Lanes follow whichever axis is contiguous.
+template <int HEIGHT, int BLOCK> struct Staged {
+    static constexpr int CHUNKS = HEIGHT * 8 / BLOCK;
+    float values[CHUNKS][4];
+
+    static INLINE uint2 place(const Matrix& matrix, int i) {
+        const u32 at = i * BLOCK + threadIdx.x;
+        return matrix.depth_stride == 1 ? uint2{at / 8, at % 8} : uint2{at % HEIGHT, at / HEIGHT};
+    }
+
+    INLINE void fetch(const Matrix& matrix, Index k) {
+        UNROLL for (int i = 0; i < CHUNKS; i++) {
+            const uint2 at = place(matrix, i);
+            const Index row = at.x, depth = k + Index(at.y) * 4;
+            const int count = row < matrix.rows ? int(min(matrix.depth - depth, Index(4))) : 0;
+            load_run(values[i], matrix.start + row * matrix.row_stride + depth * matrix.depth_stride,
+                     matrix.depth_stride, count);
+        }
+    }
+
+    INLINE void put(u8* tile, const Matrix& matrix) {
+        UNROLL for (int i = 0; i < CHUNKS; i++) {
+            const uint2 at = place(matrix, i);
+            UNROLL for (int j = 0; j < 4; j++) values[i][j] = rounded_operand(values[i][j]);
+            store((float*)(tile + chunk_at(at.x, at.y)), values[i]);
+        }
+    }
+};

@@ -1,0 +1,230 @@
+//! Inputs and results: device memory with a pinned twin on the host.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Instant;
+
+use super::driver::{DeviceMemory, Event, Gpu, PinnedMemory, Stream};
+use super::staging;
+use crate::Result;
+use crate::backend::Buffer;
+
+/// Buffers up to this size are copied by a kernel of the run, larger ones by the copy engines.
+pub const SMALL_BYTES: usize = 256 << 10;
+
+/// What the buffers of a back end share.
+pub struct Link {
+    pub gpu: &'static Gpu,
+    /// One queue for all uploads: the first run's input then arrives first.
+    uploads: Stream,
+    /// Downloads that a reader asks for.
+    fetches: Stream,
+    threads: usize,
+}
+
+impl Link {
+    pub fn new(gpu: &'static Gpu, threads: usize) -> Result<Self> {
+        Ok(Self { gpu, uploads: Stream::new(gpu)?, fetches: Stream::new(gpu)?, threads })
+    }
+
+    /// Device memory that holds `bytes`.
+    pub fn upload(&self, bytes: &[u8]) -> Result<DeviceMemory> {
+        let memory = DeviceMemory::new(self.gpu, bytes.len())?;
+        // SAFETY: both stay allocated until the stream has finished.
+        unsafe { self.fetches.upload(memory.address(), bytes.as_ptr(), bytes.len()) }?;
+        self.fetches.finish()?;
+        Ok(memory)
+    }
+
+    /// # Safety
+    /// `from` holds as many bytes as `to`, which nothing is writing.
+    pub unsafe fn fetch(&self, to: &mut [u8], from: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the source, and the copy ends before the borrow.
+        unsafe { self.fetches.download(to.as_mut_ptr(), from, to.len()) }?;
+        self.fetches.finish()
+    }
+}
+
+#[derive(Clone, Copy)]
+struct State {
+    /// Which sides hold the content. Only a small buffer is ever on the host alone.
+    on_host: bool,
+    on_device: bool,
+    /// Whether the device side is complete only after the event `arrival`.
+    arriving: bool,
+    /// When the last upload began, until a run has seen it.
+    upload_start: Option<Instant>,
+}
+
+pub struct GpuBuffer {
+    link: Arc<Link>,
+    len: usize,
+    address: u64,
+    /// `None` for the caller's own memory.
+    owned: Option<DeviceMemory>,
+    /// Made when first needed, since a chained result never is on the host.
+    host: OnceLock<PinnedMemory>,
+    pub arrival: Event,
+    state: Mutex<State>,
+}
+
+impl GpuBuffer {
+    fn new(link: &Arc<Link>, len: usize, address: u64, owned: Option<DeviceMemory>) -> Result<Self> {
+        let state = Mutex::new(State { on_host: false, on_device: true, arriving: false, upload_start: None });
+        Ok(Self {
+            link: link.clone(),
+            len,
+            address,
+            owned,
+            host: OnceLock::new(),
+            arrival: Event::new(link.gpu)?,
+            state,
+        })
+    }
+
+    pub fn zeroed(link: &Arc<Link>, len: usize) -> Result<Self> {
+        let memory = DeviceMemory::new(link.gpu, len)?;
+        let mut buffer = Self::new(link, len, memory.address(), Some(memory))?;
+        if buffer.is_small() {
+            buffer.host_mut()?.fill(0);
+            buffer.filled()?;
+        } else {
+            // SAFETY: the buffer waits for its arrival before it frees or hands out the memory.
+            unsafe { link.uploads.fill(buffer.address, 0, len) }?;
+            link.uploads.record(&buffer.arrival)?;
+            buffer.state().arriving = true;
+        }
+        Ok(buffer)
+    }
+
+    pub fn borrowed(link: &Arc<Link>, address: u64, len: usize) -> Result<Self> {
+        ensure!(address.is_multiple_of(16), InvalidArgument, "device pointer {address:#x} is not aligned to 16 bytes");
+        link.gpu.check_range(address, len)?;
+        Self::new(link, len, address, None)
+    }
+
+    /// The buffer, if it is one of `gpu`.
+    pub fn of<'a>(buffer: &'a dyn Buffer, gpu: &Gpu) -> Option<&'a Self> {
+        (buffer as &dyn std::any::Any).downcast_ref::<Self>().filter(|buffer| buffer.link.gpu.number == gpu.number)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn is_small(&self) -> bool {
+        self.len <= SMALL_BYTES
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn host(&self) -> Result<&PinnedMemory> {
+        if let Some(host) = self.host.get() {
+            return Ok(host);
+        }
+        ensure!(self.owned.is_some(), InvalidArgument, "the caller's device memory has no host side");
+        let host = PinnedMemory::new(self.link.gpu, self.len)?;
+        // SAFETY: the memory is fresh, and that long.
+        unsafe { host.start().write_bytes(0, self.len) };
+        Ok(self.host.get_or_init(|| host))
+    }
+
+    /// Readies it for a run in `stream` to read. Returns the host side if the run must copy that, and when an upload
+    /// began that no run has seen.
+    pub fn open_input(&self, stream: &Stream) -> Result<(Option<&PinnedMemory>, Option<Instant>)> {
+        let mut state = self.state();
+        if state.arriving {
+            stream.wait_for(&self.arrival)?;
+        }
+        Ok((self.host.get().filter(|_| !state.on_device), state.upload_start.take()))
+    }
+
+    /// Readies it for a run in `stream` to fill. Returns the host side if the run is to fill that too.
+    pub fn open_result(&self, stream: &Stream, downloads: bool) -> Result<Option<&PinnedMemory>> {
+        let host = if downloads && self.owned.is_some() { Some(self.host()?) } else { None };
+        let mut state = self.state();
+        if state.arriving {
+            stream.wait_for(&self.arrival)?;
+        }
+        *state = State { on_host: host.is_some(), on_device: true, arriving: false, upload_start: None };
+        Ok(host)
+    }
+
+    /// The host side, once the last upload has let go of it.
+    fn idle_host(&mut self) -> Result<*mut u8> {
+        if self.state().arriving {
+            self.arrival.wait()?;
+        }
+        Ok(self.host()?.start())
+    }
+
+    /// Makes the host side the content, after filling it from `source` if there is one.
+    fn publish(&mut self, source: Option<&[u8]>) -> Result<()> {
+        let (host, start, large) = (self.idle_host()?, Instant::now(), !self.is_small());
+        let (link, address, pinned) = (&*self.link, self.address, self.host()?);
+        // SAFETY: both sides are as long as the range, and `arrival` guards them until the copy is done.
+        let send = |at: usize, len| unsafe { link.uploads.upload(address + at as u64, pinned.start().add(at), len) };
+        // SAFETY: the memory is that long and initialised, and `&mut self` keeps everything else away.
+        let target = unsafe { std::slice::from_raw_parts_mut(host, self.len) };
+        let sent = match source {
+            Some(source) if large => staging::copy(target, source, link.threads, &send),
+            Some(source) => {
+                target.copy_from_slice(source);
+                Ok(())
+            }
+            None if large => send(0, self.len),
+            None => Ok(()),
+        };
+        *self.state() =
+            State { on_host: true, on_device: large, arriving: large, upload_start: large.then_some(start) };
+        if large {
+            link.uploads.record(&self.arrival)?;
+        }
+        sent
+    }
+}
+
+impl Buffer for GpuBuffer {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        ensure!(bytes.len() == self.len, Internal, "{} bytes were written to a buffer of {}", bytes.len(), self.len);
+        self.publish(Some(bytes))
+    }
+
+    fn read(&self, bytes: &mut [u8]) -> Result<()> {
+        ensure!(bytes.len() == self.len, Internal, "{} bytes were read from a buffer of {}", bytes.len(), self.len);
+        let state = *self.state();
+        if let Some(host) = self.host.get().filter(|_| state.on_host) {
+            // SAFETY: the memory is that long, and nothing writes to a buffer that is being read.
+            let source = unsafe { std::slice::from_raw_parts(host.start(), self.len) };
+            return staging::copy(bytes, source, self.link.threads, &|_, _| Ok(()));
+        }
+        if state.arriving {
+            self.arrival.wait()?;
+        }
+        // SAFETY: as above.
+        if bytes.is_empty() { Ok(()) } else { unsafe { self.link.fetch(bytes, self.address) } }
+    }
+
+    fn host_mut(&mut self) -> Result<&mut [u8]> {
+        // SAFETY: the memory is that long and initialised, and borrowed with the buffer.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.idle_host()?, self.len) })
+    }
+
+    fn filled(&mut self) -> Result<()> {
+        self.publish(None)
+    }
+}
+
+impl Drop for GpuBuffer {
+    fn drop(&mut self) {
+        if self.state().arriving {
+            // A broken context has no copy in flight either.
+            let _ = self.arrival.wait();
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! A convolution's weights, bias and slopes, packed as its kernel reads them.
+
+use std::hash::{Hash, Hasher};
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::Result;
+use crate::backend::cuda::element::Element;
+use crate::backend::cuda::lower::four;
+use crate::graph::{Bytes, DType, Epilogue, Layout, Tensor};
+
+/// A tile may reach this many filters past the last, so that much follows the weights, the bias and the slopes.
+const OVERHANG: usize = 256;
+/// The filters of a group are padded to a multiple of this, the narrowest tile.
+const FILTER_BLOCK: usize = 32;
+
+/// The weights of a matrix kernel: `[group][step][filter][row_bytes]`, each step's rows swizzled as in shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Packing {
+    pub element: Element,
+    /// Whether floats are rounded for the tensor cores.
+    pub rounded: bool,
+    pub row_bytes: usize,
+    /// Whether a step is one chunk of one tap's channels, ordered by tap row, chunk and tap column. Otherwise the
+    /// steps cut up the whole of tap row, tap column and channel.
+    pub by_taps: bool,
+    /// The neighbouring filters that each thread is to end up with.
+    pub run: usize,
+    /// Neighbouring groups that count as one, with zeros between them.
+    pub merged: usize,
+    /// After merging, as are the next two.
+    pub groups: usize,
+    pub channels: usize,
+    pub filters: usize,
+    pub taps: [usize; 2],
+}
+
+impl Packing {
+    /// Elements of a row.
+    pub fn chunk(&self) -> usize {
+        self.row_bytes / self.element.size()
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.channels.div_ceil(self.chunk())
+    }
+
+    /// Terms of the sum.
+    pub fn depth(&self) -> usize {
+        self.taps[0] * self.taps[1] * self.channels
+    }
+
+    pub fn steps(&self) -> usize {
+        if self.by_taps { self.taps[0] * self.taps[1] * self.chunks() } else { self.depth().div_ceil(self.chunk()) }
+    }
+
+    pub fn padded_filters(&self) -> usize {
+        self.filters.next_multiple_of(FILTER_BLOCK)
+    }
+
+    fn bytes(&self) -> usize {
+        (self.groups * self.steps() * self.padded_filters() + OVERHANG) * self.row_bytes
+    }
+
+    /// Where a term lies among a filter's steps.
+    fn term(&self, tap: usize, channel: usize) -> usize {
+        if !self.by_taps {
+            return tap * self.channels + channel;
+        }
+        let (columns, chunk) = (self.taps[1], self.chunk());
+        ((tap / columns * self.chunks() + channel / chunk) * columns + tap % columns) * chunk + channel % chunk
+    }
+
+    /// The column of the product that computes a filter. Of each eight columns a thread holds two (see `Fragment`).
+    fn column(&self, filter: usize) -> usize {
+        let (lane, index) = (filter / self.run % 4, filter % self.run);
+        filter / (4 * self.run) * (4 * self.run) + index / 2 * 8 + lane * 2 + index % 2
+    }
+
+    fn encode(&self, values: &[f32], bytes: &mut Bytes) {
+        match self.element {
+            Element::HALF => bytes.elements_mut::<f16>().convert_from_f32_slice(values),
+            Element::Brain => bytes.elements_mut::<bf16>().convert_from_f32_slice(values),
+            _ => {
+                for (bits, value) in bytes.elements_mut::<u32>().iter_mut().zip(values) {
+                    let rounds = self.rounded && value.is_finite();
+                    *bits = if rounds { (value.to_bits() + 0x1000) & !0x1fff } else { value.to_bits() };
+                }
+            }
+        }
+    }
+
+    fn pack(&self, weights: &[f32], scale: impl Fn(usize) -> f32, packed: &mut [u8]) -> Result<()> {
+        let (steps, own_channels, own_filters) =
+            (self.steps(), self.channels / self.merged, self.filters / self.merged);
+        let mut floats = Bytes::zeroed(steps * self.chunk() * 4)?;
+        let (values, mut encoded) = (floats.elements_mut::<f32>(), Bytes::zeroed(steps * self.row_bytes)?);
+        for (filter, weights) in weights.chunks_exact(self.depth() / self.merged).enumerate() {
+            let (group, local, scale) = (filter / self.filters, filter % self.filters, scale(filter));
+            values.fill(0.0);
+            for (tap, mut rest) in weights.chunks_exact(own_channels).enumerate() {
+                let mut channel = local / own_filters * own_channels;
+                while !rest.is_empty() {
+                    let (piece, later) = rest.split_at(rest.len().min(self.chunk() - channel % self.chunk()));
+                    values[self.term(tap, channel)..].iter_mut().zip(piece).for_each(|(to, x)| *to = x * scale);
+                    (rest, channel) = (later, channel + piece.len());
+                }
+            }
+            self.encode(values, &mut encoded);
+            let column = self.column(local);
+            let swizzle = column * self.row_bytes / 128 % (self.row_bytes / 16);
+            for (step, row) in encoded.chunks_exact(self.row_bytes).enumerate() {
+                let start = ((group * steps + step) * self.padded_filters() + column) * self.row_bytes;
+                for (index, chunk) in row.as_chunks::<16>().0.iter().enumerate() {
+                    packed[start + (index ^ swizzle) * 16..][..16].copy_from_slice(chunk);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// On the device: the weights, then the bias, then the slopes.
+#[derive(Clone)]
+pub struct Filters {
+    pub weights: Tensor,
+    pub layout: Layout,
+    pub epilogue: Epilogue,
+    /// `None` for the depthwise kernel, which takes floats as `[tap][channel]`.
+    pub packing: Option<Packing>,
+}
+
+impl Hash for Filters {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let Epilogue { scale, bias, slopes, activation: _ } = &self.epilogue;
+        let factors = [scale, bias, slopes].map(|tensor| tensor.as_ref().map(Tensor::fingerprint));
+        (self.weights.fingerprint(), &self.layout, factors, self.packing).hash(state);
+    }
+}
+
+impl Filters {
+    /// Where the bias starts, where the slopes start, and the end, in bytes.
+    pub fn offsets(&self) -> [usize; 3] {
+        let weights = self.packing.map_or(self.layout.len() * 4, |packing| packing.bytes()).next_multiple_of(128);
+        let vector = ((self.layout.shape[0] + OVERHANG) * 4).next_multiple_of(128);
+        [weights, weights + vector, weights + 2 * vector]
+    }
+
+    pub fn pack(&self) -> Result<Tensor> {
+        let weights = self.weights.select(&self.layout)?.cast(DType::F32)?;
+        let (weights, [count, rows, columns, _]) = (weights.elements::<f32>(), four(&self.layout.shape));
+        let scales = self.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
+        let scale = |filter: usize| scales.map_or(1.0, |scales| scales[filter]);
+        let [bias_at, slopes_at, end] = self.offsets();
+        Tensor::build(DType::U8, &[end], |bytes| {
+            for (tensor, start) in [(&self.epilogue.bias, bias_at), (&self.epilogue.slopes, slopes_at)] {
+                tensor.iter().for_each(|tensor| bytes[start..][..count * 4].copy_from_slice(tensor.bytes()));
+            }
+            if let Some(packing) = &self.packing {
+                return packing.pack(weights, scale, bytes);
+            }
+            let (packed, taps) = (bytes.elements_mut::<f32>(), rows * columns);
+            for (at, weight) in weights.iter().enumerate() {
+                packed[at % taps * count + at / taps] = weight * scale(at / taps);
+            }
+            Ok(())
+        })
+    }
+}

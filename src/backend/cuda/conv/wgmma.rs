@@ -1,0 +1,222 @@
+//! Launches of `conv_wgmma.cu`.
+
+use super::{Convolution, Variant, splits};
+use crate::Result;
+use crate::backend::cuda::driver::{Card, Taps, TensorMap};
+use crate::backend::cuda::element::Element;
+use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::launch::{Launch, Params};
+use crate::backend::cuda::lower::four;
+use crate::graph::Window;
+
+/// Each of `teams` warpgroups takes `64 * slabs` pixels by `columns` filters.
+struct Tile {
+    teams: usize,
+    slabs: usize,
+    columns: usize,
+    /// The blocks whose registers fit on a multiprocessor.
+    resident: u8,
+}
+
+const fn tile(teams: usize, slabs: usize, columns: usize, resident: u8) -> Tile {
+    Tile { teams, slabs, columns, resident }
+}
+
+const TILES: [Tile; 13] = [
+    tile(1, 1, 32, 4),
+    tile(1, 1, 64, 4),
+    tile(1, 1, 96, 3),
+    tile(1, 1, 128, 3),
+    tile(1, 2, 32, 4),
+    tile(1, 2, 64, 3),
+    tile(2, 1, 96, 2),
+    tile(2, 1, 128, 2),
+    tile(2, 1, 192, 1),
+    tile(2, 1, 256, 1),
+    tile(2, 2, 64, 2),
+    tile(2, 2, 96, 1),
+    tile(2, 2, 128, 1),
+];
+const MOST_STAGES: usize = 16;
+const BARRIER_BYTES: usize = 512;
+/// What the driver keeps of a multiprocessor's shared memory for each block.
+const RESERVED_BYTES: usize = 1024;
+
+impl Tile {
+    fn rows(&self) -> usize {
+        64 * self.slabs * self.teams
+    }
+
+    /// Larger tiles never leave the card short of blocks.
+    fn splits(&self) -> bool {
+        self.teams == 1
+    }
+}
+
+/// TMA keeps the corners of windows in 8 signed bits, and strides in 3. It is slow on pixels under 32 bytes.
+pub fn suits(windows: [Window; 2], pixel_bytes: usize) -> bool {
+    let fits = |w: &Window| w.stride <= 8 && w.pad_before.max(w.pad_after) <= 120 && w.span() <= 120;
+    pixel_bytes >= 32 && windows.iter().all(fits)
+}
+
+/// The chunk of channels that wastes least, counting each step's overhead as 48 bytes.
+pub fn row_bytes(pixel_bytes: usize) -> usize {
+    [128, 64, 32].into_iter().min_by_key(|&row| pixel_bytes.div_ceil(row) * (row + 48)).unwrap_or(128)
+}
+
+/// A convolution cut up by a variant.
+struct Cut {
+    tile: &'static Tile,
+    parts: usize,
+    /// The steps of a stage.
+    shifts: usize,
+    /// Positions that are added to each row of the result, and pixels to each copy.
+    reach: usize,
+    positions: usize,
+    column_tiles: usize,
+    tiles: usize,
+    blocks: usize,
+    /// Stages that a block fills for a tile.
+    rounds: usize,
+    stages: usize,
+    pixel_bytes: usize,
+    stage_bytes: usize,
+    parcel_bytes: usize,
+}
+
+impl Cut {
+    fn new(conv: &Convolution, variant: Variant, card: &Card) -> Self {
+        let (tile, packing, out) = (&TILES[usize::from(variant.tile)], &conv.packing, &conv.operands.out.layout.shape);
+        let (parts, resident) = (usize::from(variant.parts), usize::from(variant.resident));
+        let (shifts, reach) = if variant.shifted { (conv.window[1].size, conv.window[1].span() - 1) } else { (1, 0) };
+        let (positions, column_tiles) = (out[0] * out[1] * (out[2] + reach), packing.filters.div_ceil(tile.columns));
+        let tiles = positions.div_ceil(tile.rows()) * column_tiles;
+        let places = (card.multiprocessors * resident).div_ceil(packing.groups);
+        let blocks = if parts > 1 { tiles } else { tiles.min(places) };
+        let rounds = (packing.steps() / shifts).div_ceil(parts);
+        let pixel_bytes = ((tile.rows() + reach) * packing.row_bytes).next_multiple_of(1024);
+        let stage_bytes = pixel_bytes + shifts * tile.columns * packing.row_bytes;
+        let parcel = 32 * packing.run * 4;
+        let parcel_bytes =
+            if parts > 1 { (tile.rows() * tile.columns * 4).next_multiple_of(parts * parcel) } else { 0 };
+        let room = ((card.shared_bytes + RESERVED_BYTES) / resident)
+            .saturating_sub(RESERVED_BYTES + BARRIER_BYTES + parcel_bytes);
+        let stages = (room / stage_bytes).min(rounds * tiles.div_ceil(blocks)).min(MOST_STAGES);
+        Self {
+            tile,
+            parts,
+            shifts,
+            reach,
+            positions,
+            column_tiles,
+            tiles,
+            blocks,
+            rounds,
+            stages,
+            pixel_bytes,
+            stage_bytes,
+            parcel_bytes,
+        }
+    }
+
+    fn shared_bytes(&self) -> usize {
+        self.stages * self.stage_bytes + BARRIER_BYTES + self.parcel_bytes
+    }
+
+    /// Rough cycles: enough to pick the few variants that are timed.
+    fn estimate(&self, conv: &Convolution, card: &Card) -> f64 {
+        let (rows, columns, rounds) = (self.tile.rows() as f64, self.tile.columns as f64, self.rounds as f64);
+        let turns = (self.tiles * self.parts * conv.packing.groups).div_ceil(card.multiprocessors) as f64;
+        let slices = (self.shifts * conv.packing.row_bytes / 32) as f64;
+        let multiply = rounds * slices * rows / 64.0 * (columns / 2.0).max(16.0 + columns / 4.0);
+        let stored = rows * columns * conv.operands.out.element.size() as f64 / self.parts as f64;
+        let traffic = (rounds * self.stage_bytes as f64
+            + stored * if conv.operands.residual.is_some() { 3.0 } else { 2.0 })
+            / 40.0;
+        // A block on its own waits for memory and for its epilogue; others on the multiprocessor fill those gaps.
+        let alone = multiply.max(rounds * 900.0 / self.stages as f64) + rounds * 60.0 + 600.0 + stored / 16.0;
+        let joining = if self.parts > 1 { 900.0 + rows * columns / 8.0 } else { 0.0 };
+        3000.0 + joining + (turns * multiply.max(traffic)).max(self.tiles.div_ceil(self.blocks) as f64 * alone)
+    }
+}
+
+pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
+    let (x, mut variants) = (conv.window[1], Vec::new());
+    for (index, tile) in TILES.iter().enumerate().filter(|(_, tile)| tile.columns < 2 * conv.packing.padded_filters()) {
+        for shifted in [false, true].into_iter().filter(|&shifted| !shifted || x.stride == 1 && x.size > 1) {
+            let steps = conv.packing.steps() / if shifted { x.size } else { 1 };
+            for parts in splits(steps, if tile.splits() { &[1, 2, 3, 4, 6, 8] } else { &[1] }) {
+                let mut previous = None;
+                for resident in 1..=tile.resident {
+                    let variant = Variant { tile: index as u8, parts, resident, shifted };
+                    let cut = Cut::new(conv, variant, card);
+                    let is_new = previous.replace((cut.blocks, cut.stages)) != Some((cut.blocks, cut.stages));
+                    let blocks = cut.blocks * cut.parts * conv.packing.groups;
+                    let one_wave = parts == 1 || blocks <= card.multiprocessors * usize::from(resident);
+                    previous = previous.filter(|_| one_wave);
+                    if is_new && one_wave && cut.stages >= cut.rounds.min(2) {
+                        variants.push((variant, cut.estimate(conv, card) / 1700.0));
+                    }
+                }
+            }
+        }
+    }
+    variants
+}
+
+/// The macro `WGMMA(sums, a, b)`, which must name every register.
+fn instruction(columns: usize, element: Element) -> String {
+    let (depth, kind, transposes) = match element {
+        Element::HALF => (16, "f16", ", 0, 0"),
+        Element::Brain => (16, "bf16", ", 0, 0"),
+        _ => (8, "tf32", ""),
+    };
+    let count = columns / 2;
+    let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
+    let (registers, sums) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
+    format!(
+        "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{registers}}}, \
+         %{count}, %{}, 1, 1, 1{transposes};\" : {sums} : \"l\"(a), \"l\"(b))",
+        count + 1
+    )
+}
+
+pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launch> {
+    let (cut, packing, [y, x]) = (Cut::new(conv, variant, card), &conv.packing, conv.window);
+    let (images, out) = (&conv.operands.images, &conv.operands.out.layout.shape);
+    let (shape, tile, widened) = (four(&images.layout.shape), cut.tile, out[2] + cut.reach);
+    let pointwise = conv.window == [Window::POINT; 2];
+    let last_corner =
+        |window: Window, outputs: usize, extent: usize| (window.source(outputs - 1, 0) - (extent as isize - 1)) as i32;
+    let taps = (!pointwise).then(|| Taps {
+        first: [-(x.pad_before as i32), -(y.pad_before as i32)],
+        last: [last_corner(x, widened, shape[2]), last_corner(y, out[1], shape[1])],
+        strides: [x.stride as u32, y.stride as u32],
+    });
+    let rows = tile.rows() + cut.reach;
+    let map = TensorMap { element: packing.element, shape, row_bytes: packing.row_bytes, rows, taps };
+
+    let mut params = Params::with_tensor_map(map, images.address());
+    let kernel = conv
+        .finish
+        .describe(Kernel::new("conv_wgmma"), &mut params, &conv.operands, conv.is_aligned())
+        .define("OPERAND", packing.element.name())
+        .define("ROW_BYTES", packing.row_bytes)
+        .define("TEAMS", tile.teams)
+        .define("SLABS", tile.slabs)
+        .define("COLUMNS", tile.columns)
+        .define("RESIDENT", tile.resident)
+        .define("SPLITS", tile.splits())
+        .define("WGMMA(sums, a, b)", instruction(tile.columns, packing.element));
+    params.pointer(conv.finish.addresses[0]).window(y, shape[1], out[1]).window(x, shape[2], widened);
+    params.ints([out[2], cut.positions, pointwise.into(), packing.channels, packing.filters, packing.padded_filters()]);
+    params.divisors([cut.column_tiles, packing.chunks(), x.size, cut.parts]);
+    params.ints([cut.tiles, packing.steps(), cut.rounds * cut.shifts, cut.shifts]);
+    params.ints([cut.stages, cut.stage_bytes, cut.pixel_bytes, (rows + cut.shifts * tile.columns) * packing.row_bytes]);
+
+    let mut launch = Launch::new(kernel, params, [cut.blocks, cut.parts, packing.groups], [128 * tile.teams + 32, 1])?;
+    (launch.cluster, launch.shared_bytes) = (cut.parts, cut.shared_bytes());
+    let shifted = if variant.shifted { " shifted" } else { "" };
+    let split = if cut.parts > 1 { format!(" split {}", cut.parts) } else { String::new() };
+    Ok(launch.labelled(format!("conv wgmma {}x{}x{}{shifted}{split}", tile.rows(), tile.columns, cut.stages)))
+}

@@ -1,0 +1,219 @@
+//! Runs a plan: queues all its segments and downloads at once, then follows them by events.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::buffer::{GpuBuffer, SMALL_BYTES};
+use super::driver::{DeviceMemory, Event, Stream};
+use super::plan::GpuPlan;
+use super::replays::{Binding, Replays};
+use crate::Result;
+use crate::backend::{Activity, Buffer, Executor, Run, Span};
+
+/// The large results of an executor, which the copy engine brings while later segments compute.
+struct Downloads {
+    stream: Stream,
+    /// For each result, when its copy began and ended.
+    marks: Vec<Option<[Event; 2]>>,
+}
+
+pub struct GpuExecutor {
+    plan: Arc<GpuPlan>,
+    stream: Stream,
+    replays: Replays,
+    downloads: Option<Downloads>,
+    /// Orders the run after the caller's stream.
+    cue: Event,
+    start: Event,
+    /// For each segment.
+    ends: Vec<Event>,
+    /// Of the run in progress, for each port.
+    bindings: Vec<Binding>,
+    upload_starts: Vec<Option<Instant>>,
+    /// Where the kernels of profiled runs note their times.
+    times: Option<DeviceMemory>,
+}
+
+impl GpuExecutor {
+    pub fn new(plan: Arc<GpuPlan>) -> Result<Self> {
+        let gpu = plan.link.gpu;
+        let marks = plan.ports[plan.input_count..].iter().map(|port| {
+            (port.crosses && port.bytes > SMALL_BYTES).then(|| Ok([Event::new(gpu)?, Event::new(gpu)?])).transpose()
+        });
+        let (marks, stream) = (marks.collect::<Result<Vec<_>>>()?, Stream::new(gpu)?);
+        let downloads =
+            if marks.iter().any(Option::is_some) { Some(Downloads { stream: Stream::new(gpu)?, marks }) } else { None };
+        Ok(Self {
+            replays: Replays::new(plan.clone(), &stream)?,
+            stream,
+            downloads,
+            cue: Event::new(gpu)?,
+            start: Event::new(gpu)?,
+            ends: plan.segments.iter().map(|_| Event::new(gpu)).collect::<Result<_>>()?,
+            bindings: vec![[0; 2]; plan.ports.len()],
+            upload_starts: vec![None; plan.input_count],
+            times: None,
+            plan,
+        })
+    }
+
+    fn buffer<'a>(&self, buffer: &'a Arc<dyn Buffer>, port: usize) -> Result<&'a GpuBuffer> {
+        let buffer =
+            GpuBuffer::of(&**buffer, self.plan.link.gpu).filter(|buffer| buffer.len() == self.plan.ports[port].bytes);
+        buffer.ok_or_else(|| error!(Internal, "buffer {port} of a run is of another device or size"))
+    }
+
+    fn bind(&mut self, run: &Run<'_>) -> Result<()> {
+        let inputs = self.plan.input_count;
+        let complete = run.inputs.len() == inputs && inputs + run.results.len() == self.bindings.len();
+        ensure!(complete, Internal, "a run has the wrong number of buffers");
+        for (port, buffer) in run.inputs.iter().chain(run.results).enumerate() {
+            let (buffer, crosses) = (self.buffer(buffer, port)?, self.plan.ports[port].crosses);
+            let host = if port >= inputs {
+                buffer.open_result(&self.stream, crosses)?
+            } else if crosses {
+                let (host, upload_start) = buffer.open_input(&self.stream)?;
+                self.upload_starts[port] = upload_start;
+                host
+            } else {
+                continue;
+            };
+            self.bindings[port] = [buffer.address(), host.map_or(0, |host| host.address())];
+        }
+        Ok(())
+    }
+
+    fn launch_count(&self) -> usize {
+        self.plan.segments.iter().map(|segment| segment.items.len()).sum()
+    }
+
+    /// The events around a result's download, if the run in progress makes one.
+    fn download_marks(&self, result: usize) -> Option<&[Event; 2]> {
+        let has_host = self.bindings[self.plan.input_count + result][1] != 0;
+        self.downloads.as_ref()?.marks[result].as_ref().filter(|_| has_host)
+    }
+
+    fn enqueue(&mut self, run: &Run<'_>) -> Result<()> {
+        self.bind(run)?;
+        if run.spans.is_some() && self.times.is_none() {
+            let bytes = 16 * self.launch_count();
+            self.times = Some(self.plan.link.upload(&vec![0; bytes.max(16)])?);
+        }
+        let times = self.times.as_ref().filter(|_| run.spans.is_some()).map_or(0, DeviceMemory::address);
+        let replays = self.replays.select(&self.bindings, times)?;
+        if let Some(callers) = run.observer.stream() {
+            // SAFETY: the observer vouches for the stream until `launched`.
+            unsafe { self.stream.follow(callers, &self.cue) }?;
+        }
+        self.stream.record(&self.start)?;
+        for (replay, end) in replays.iter_mut().zip(&self.ends) {
+            if let Some(replay) = replay {
+                // SAFETY: the buffers have the plan's sizes, and `run` holds them until the stream is done.
+                unsafe { replay.launch(&self.stream) }?;
+            }
+            self.stream.record(end)?;
+        }
+        if let Some(Downloads { stream, .. }) = &self.downloads {
+            for (segment, end) in self.plan.segments.iter().zip(&self.ends) {
+                for (result, [before, after]) in
+                    segment.results.iter().filter_map(|&r| Some((r, self.download_marks(r)?)))
+                {
+                    let port = self.plan.input_count + result;
+                    let [device, host] = self.bindings[port];
+                    stream.wait_for(end)?;
+                    stream.record(before)?;
+                    // SAFETY: as above.
+                    unsafe {
+                        stream.download(
+                            std::ptr::with_exposed_provenance_mut(host as usize),
+                            device,
+                            self.plan.ports[port].bytes,
+                        )
+                    }?;
+                    stream.record(after)?;
+                }
+            }
+        }
+        if let Some(callers) = run.observer.stream() {
+            // SAFETY: as above.
+            unsafe { self.last_end().hold_back(callers) }?;
+        }
+        run.observer.launched();
+        Ok(())
+    }
+
+    fn last_end(&self) -> &Event {
+        &self.ends[self.ends.len() - 1]
+    }
+
+    fn follow(&self, run: &Run<'_>) -> Result<()> {
+        let mut left = run.results.len();
+        for (segment, end) in self.plan.segments.iter().zip(&self.ends) {
+            end.wait()?;
+            for &result in &segment.results {
+                self.download_marks(result).map_or(Ok(()), |[_, after]| after.wait())?;
+                left -= 1;
+                if left > 0 {
+                    run.observer.result_ready(result);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The timeline of the run that has just finished. The device's clocks are tied to the host's at its end.
+    fn profile(&self, run: &Run<'_>, entered: Instant, spans: &mut Vec<Span>) -> Result<()> {
+        let marks = (0..run.results.len()).filter_map(|result| Some((result, self.download_marks(result)?)));
+        let mut overrun: f64 = 0.0;
+        for (_, [_, after]) in marks.clone() {
+            overrun = overrun.max(after.micros_since(self.last_end())?);
+        }
+        let end_us = entered.elapsed().as_secs_f64() * 1e6 - overrun;
+        let time_of = |event: &Event| Ok::<_, crate::Error>(end_us - self.last_end().micros_since(event)?);
+        let mut add = |activity, start_us: f64, end_us: f64| {
+            spans.push(Span { activity, start_us, duration_us: (end_us - start_us).max(0.0) })
+        };
+        for (input, start) in
+            self.upload_starts.iter().enumerate().filter_map(|(input, start)| Some((input, (*start)?)))
+        {
+            let start_us = -entered.saturating_duration_since(start).as_secs_f64() * 1e6;
+            add(Activity::Upload(input), start_us, time_of(&self.buffer(&run.inputs[input], input)?.arrival)?);
+        }
+        let mut times = vec![[0u64; 2]; self.launch_count()];
+        if let Some(memory) = self.times.as_ref().filter(|_| !times.is_empty()) {
+            // SAFETY: the memory has two words for each launch, and they have finished.
+            unsafe { self.plan.link.fetch(bytemuck::cast_slice_mut(&mut times), memory.address()) }?;
+        }
+        let last = times.iter().map(|time| time[1]).max().unwrap_or(0);
+        for (item, time) in self.plan.segments.iter().flat_map(|segment| &segment.items).zip(times) {
+            let [start_us, finish_us] = time.map(|nanos| end_us - last.saturating_sub(nanos) as f64 / 1e3);
+            let happened = |activity: &&Activity| match **activity {
+                Activity::Step(_) => true,
+                Activity::Upload(input) => self.bindings[input][1] != 0,
+                Activity::Download(result) => self.bindings[self.plan.input_count + result][1] != 0,
+            };
+            item.activities.iter().filter(happened).for_each(|&activity| add(activity, start_us, finish_us));
+        }
+        for (result, [before, after]) in marks {
+            add(Activity::Download(result), time_of(before)?, time_of(after)?);
+        }
+        Ok(())
+    }
+}
+
+impl Executor for GpuExecutor {
+    fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
+        let entered = Instant::now();
+        ensure!(!run.observer.is_cancelled(), Cancelled, "the run was cancelled");
+        if let Err(error) = self.enqueue(&run).and_then(|()| self.follow(&run)) {
+            // The device must let go of the buffers; the first failure is the one to report.
+            let _ = self.stream.finish();
+            let _ = self.downloads.as_ref().map(|downloads| downloads.stream.finish());
+            return Err(error);
+        }
+        if let Some(spans) = run.spans.take() {
+            self.profile(&run, entered, spans)?;
+        }
+        Ok(Duration::from_secs_f64(self.last_end().micros_since(&self.start)?.max(0.0) / 1e6))
+    }
+}

@@ -1,0 +1,111 @@
+//! The sources in `kernels/`, and their variants.
+
+use std::fmt::{Display, Write};
+use std::sync::LazyLock;
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::driver::nvrtc;
+use crate::Result;
+
+macro_rules! embed {
+    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../../../kernels/", $name)))),*] };
+}
+
+pub const SOURCES: &[(&str, &str)] = &embed![
+    "activations.cuh",
+    "attention.cu",
+    "common.cuh",
+    "conv_tiles.cu",
+    "conv_wgmma.cu",
+    "cumsum.cu",
+    "depthwise.cu",
+    "epilogue.cuh",
+    "expression.cuh",
+    "hopper.cuh",
+    "map.cu",
+    "matmul.cu",
+    "nms.cu",
+    "pool.cu",
+    "reduce.cu",
+    "region_pool.cu",
+    "rows.cu",
+    "scalar.cuh",
+    "scatter.cu",
+    "sort.cu",
+    "tiles.cuh",
+    "transfer.cu",
+];
+
+/// Products are fused with sums only where a kernel says so, so that element-wise results equal the CPU's.
+const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"];
+
+/// Changes with any source or compiler option.
+pub static SOURCES_HASH: LazyLock<u128> = LazyLock::new(|| {
+    let mut hash = Xxh3::new();
+    SOURCES.iter().map(|source| source.1).chain(OPTIONS).for_each(|text| hash.update(text.as_bytes()));
+    hash.digest128()
+});
+
+/// A kernel's file, and the text before it that picks a variant. That text holds nothing from a model but structure,
+/// and nothing that depends on the size of an image, so that a reshaped network needs no new kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub name: &'static str,
+    prelude: String,
+}
+
+impl Kernel {
+    pub fn new(name: &'static str) -> Self {
+        Self { name, prelude: String::new() }
+    }
+
+    #[must_use]
+    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+        let _ = writeln!(self.prelude, "#define {name} {value}");
+        self
+    }
+
+    /// Adds generated code, which sees only the macros that were defined before it.
+    #[must_use]
+    pub fn with_code(mut self, code: &str) -> Self {
+        self.prelude.push_str(code);
+        self
+    }
+
+    pub fn entry(&self) -> String {
+        format!("mxpred_{}", self.name)
+    }
+
+    /// `params_bytes` is the size of its parameters as the host lays them out.
+    #[must_use]
+    pub fn taking(mut self, params_bytes: usize) -> Self {
+        self.prelude.insert_str(0, &format!("#define PARAMS_BYTES {params_bytes}\n"));
+        self
+    }
+
+    pub fn source(&self) -> String {
+        format!("#define ENTRY {}\n{}#include \"{}.cu\"\n", self.entry(), self.prelude, self.name)
+    }
+
+    /// The loadable image, and the compiler's remarks.
+    pub fn compile(&self, architecture: &str, more_options: &[&str]) -> Result<(Vec<u8>, String)> {
+        let options = [&OPTIONS, more_options].concat();
+        nvrtc::compile(&self.source(), SOURCES, architecture, &options)
+            .map_err(|error| error.context(format!("compiling the {} kernel", self.name)))
+    }
+}
+
+/// What to compile for. A card that is newer than NVRTC gets PTX, which its driver finishes.
+pub fn architecture(generation: u32) -> Result<String> {
+    let known = nvrtc::generations()?;
+    match known.into_iter().filter(|&known| known <= generation).max() {
+        Some(90) if generation == 90 => Ok("sm_90a".to_owned()),
+        Some(known) if known == generation => Ok(format!("sm_{known}")),
+        Some(older) => Ok(format!("compute_{older}")),
+        None => {
+            let (major, minor) = nvrtc::version()?;
+            bail!(Device, "NVRTC {major}.{minor} cannot compile for this GPU (sm_{generation}): install NVRTC 12")
+        }
+    }
+}

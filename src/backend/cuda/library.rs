@@ -1,0 +1,75 @@
+//! Kernels to functions on a GPU: from this process's memory, else from the disk cache, else from the compiler.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::CString;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use super::disk_cache::DiskCache;
+use super::driver::{Function, Gpu, nvrtc};
+use super::kernel::{self, Kernel, SOURCES_HASH};
+use super::workers;
+use crate::Result;
+
+/// For each GPU's number.
+type Loaded = HashMap<usize, HashMap<Kernel, Function>>;
+
+fn loaded() -> MutexGuard<'static, Loaded> {
+    static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
+    LOADED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Library {
+    gpu: &'static Gpu,
+    architecture: String,
+    /// What a compiled kernel depends on besides its own text.
+    toolchain: String,
+    disk: DiskCache,
+}
+
+impl Library {
+    pub fn new(gpu: &'static Gpu, disk: DiskCache) -> Result<Self> {
+        let architecture = kernel::architecture(gpu.card.generation)?;
+        let toolchain = format!("{:x} {architecture} {:?}", *SOURCES_HASH, nvrtc::version()?);
+        Ok(Self { gpu, architecture, toolchain, disk })
+    }
+
+    pub fn read_cached(&self, key: &str) -> Option<Vec<u8>> {
+        self.disk.read(&format!("{}\n{key}", self.toolchain))
+    }
+
+    pub fn write_cached(&self, key: &str, content: &[u8]) {
+        self.disk.write(&format!("{}\n{key}", self.toolchain), content);
+    }
+
+    pub fn find(&self, kernel: &Kernel) -> Option<Function> {
+        loaded().get(&self.gpu.number)?.get(kernel).copied()
+    }
+
+    /// A kernel that [`Self::load`] was given.
+    pub fn get(&self, kernel: &Kernel) -> Result<Function> {
+        self.find(kernel).ok_or_else(|| error!(Internal, "the {} kernel was never loaded", kernel.name))
+    }
+
+    /// Loads those that are missing, compiling several at a time.
+    pub fn load<'a>(&self, kernels: impl IntoIterator<Item = &'a Kernel>) -> Result<()> {
+        let distinct: HashSet<&Kernel> = kernels.into_iter().collect();
+        let missing: Vec<&Kernel> = distinct.into_iter().filter(|kernel| self.find(kernel).is_none()).collect();
+        workers::map(&missing, |kernel| {
+            let key = kernel.source();
+            let image = match self.read_cached(&key) {
+                Some(image) => image,
+                None => {
+                    let (image, _) = kernel.compile(&self.architecture, &[])?;
+                    self.write_cached(&key, &image);
+                    image
+                }
+            };
+            let entry = CString::new(kernel.entry()).expect("kernel names are plain words");
+            // SAFETY: the image is the compiler's, straight from it or under a checksum.
+            let function = unsafe { Function::load(self.gpu, &image, &entry) }?;
+            loaded().entry(self.gpu.number).or_default().entry((*kernel).clone()).or_insert(function);
+            Ok(())
+        })
+        .map(drop)
+    }
+}

@@ -1,0 +1,79 @@
+//! Launches of the kernels for matrices that are not constant: products, attention, and functions of rows.
+
+use super::placement::Operand;
+use crate::Result;
+use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::launch::{Launch, Params, needs_wide_indices};
+use crate::backend::cuda::target::Target;
+use crate::graph::{Layout, coalesce};
+
+/// Rows and columns of a block's share of a product or of attention.
+const TILE: usize = 64;
+
+fn is_wide(inputs: &[Operand], out: &Operand) -> bool {
+    needs_wide_indices(inputs.iter().chain([out]).map(|operand| &operand.layout))
+}
+
+pub fn matmul(target: &Target, inputs: &[Operand], out: &Operand) -> Result<Launch> {
+    let (a, b, wide) = (&inputs[0].layout, &inputs[1].layout, is_wide(inputs, out));
+    let rank = a.rank() - 2;
+    let (rows, depth, columns) = (a.shape[rank], a.shape[rank + 1], b.shape[rank + 1]);
+    let order: Vec<usize> = (0..rank).collect();
+    let mut batch: [Layout; 2] = [a.permuted(&order), b.permuted(&order)];
+    let batch_rank = coalesce(&mut batch, rank).max(3);
+    let tiles = [columns.div_ceil(TILE), rows.div_ceil(TILE)];
+    let mut params = Params::with_indices(wide);
+    params.pointer(out.address()).pointer(inputs[0].address()).pointer(inputs[1].address());
+    params.nest(&batch, batch_rank).extents(tiles).indices([rows, columns, depth]);
+    params.indices([a.strides[rank], a.strides[rank + 1], b.strides[rank + 1], b.strides[rank]]);
+    let kernel = Kernel::new("matmul").define("WIDE", wide).define("TENSOR_CORES", target.has_tensor_cores());
+    Launch::new(kernel.define("RANK", batch_rank), params, [tiles[0] * tiles[1] * batch[0].len(), 1, 1], [128, 1])
+}
+
+pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand) -> Result<Launch> {
+    let [batch, queries, heads, columns] = super::four(&out.layout.shape);
+    let (keys, depth, wide) = (inputs[1].layout.shape[2], inputs[1].layout.shape[3], is_wide(inputs, out));
+    let tiles = [columns.div_ceil(TILE), queries.div_ceil(TILE), heads];
+    let mut params = Params::with_indices(wide);
+    params.pointer(out.address());
+    for input in (0..4).map(|index| inputs.get(index)) {
+        params.pointer(input.map(Operand::address));
+        params.indices(input.map_or([0; 4], |input| super::four(&input.layout.strides)));
+    }
+    params.extents(tiles).indices([queries, keys, depth, columns]).value(scale);
+    let kernel = Kernel::new("attention").define("WIDE", wide).define("TENSOR_CORES", target.has_tensor_cores());
+    let blocks = tiles.iter().product::<usize>() * batch;
+    let mut launch = Launch::new(kernel.define("OUT", out.element.name()), params, [blocks, 1, 1], [128, 1])?;
+    launch.shared_bytes = 6 * TILE * 128;
+    Ok(launch)
+}
+
+#[derive(Clone, Copy)]
+pub enum RowFunction {
+    Softmax { log: bool },
+    Normalize { epsilon: f32, center: bool },
+}
+
+pub fn rows(function: RowFunction, inputs: &[Operand], out: &Operand) -> Result<Launch> {
+    let (rows, length) = (inputs[0].layout.shape[0], inputs[0].layout.shape[1]);
+    let (label, epsilon, center, log) = match function {
+        RowFunction::Softmax { log } => ("softmax", 0.0, false, log),
+        RowFunction::Normalize { epsilon, center } => ("normalize", epsilon, center, false),
+    };
+    // A thread keeps eight elements in registers.
+    let lanes = length.div_ceil(8).next_power_of_two().min(1024);
+    let (rows_a_block, wide) = (128usize.div_ceil(lanes), needs_wide_indices([&Layout::dense(&[length])]));
+    let factors = [inputs.get(1), inputs.get(2)];
+    let mut params = Params::with_indices(wide);
+    params.pointer(out.address()).pointer(inputs[0].address());
+    params.pointer(factors[0].map(Operand::address)).pointer(factors[1].map(Operand::address));
+    params.longs([rows]).indices([length]).indices(factors.map(|factor| factor.map_or(0, |f| f.layout.strides[0])));
+    params.value(epsilon).value(u32::from(center));
+    let kernel = Kernel::new("rows")
+        .define("WIDE", wide)
+        .define("IN", inputs[0].element.name())
+        .define("OUT", out.element.name())
+        .define("NORMALIZE", matches!(function, RowFunction::Normalize { .. }))
+        .define("LOGARITHM", log);
+    Ok(Launch::new(kernel, params, [rows.div_ceil(rows_a_block), 1, 1], [lanes, rows_a_block])?.labelled(label))
+}

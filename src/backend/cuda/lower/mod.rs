@@ -1,0 +1,181 @@
+//! Graph to launches. Nothing here needs a GPU.
+
+pub mod expression;
+mod map;
+mod matrices;
+mod ordering;
+mod placement;
+pub mod pooling;
+mod schedule;
+mod storage;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+pub use map::float_copy;
+use matrices::RowFunction;
+pub use placement::Operand;
+use placement::Placement;
+
+use super::constant::Constants;
+use super::conv::{self, Convolution};
+use super::driver::Order;
+use super::kernel::Kernel;
+use super::launch::Launch;
+use super::target::Target;
+use crate::Result;
+use crate::graph::{Graph, Map, NodeId, Op, View};
+
+pub enum Work {
+    Ready(Launch),
+    /// It has variants, one of which is still to be chosen.
+    Convolution(Box<Convolution>),
+}
+
+pub struct Task {
+    pub work: Work,
+    pub order: Order,
+    pub layers: Vec<Arc<str>>,
+}
+
+/// Tasks that are launched as one graph.
+#[derive(Default)]
+pub struct Segment {
+    pub tasks: Vec<Task>,
+    /// The indices of the results that are complete after it, and were not before.
+    pub results: Vec<usize>,
+}
+
+pub struct Program {
+    pub segments: Vec<Segment>,
+    pub constants: Constants,
+    pub arena_bytes: usize,
+}
+
+/// The sizes or strides of a tensor that has four axes.
+pub fn four<T: Copy>(axes: &[T]) -> [T; 4] {
+    [axes[0], axes[1], axes[2], axes[3]]
+}
+
+/// Lets each convolution of few channels read its images from where a copy took them. It picks them element by
+/// element in any case.
+fn read_through_copies(graph: &mut Graph) {
+    let readers = graph.reader_counts();
+    for id in 0..graph.nodes.len() {
+        let (Op::Conv(conv), [images, ..]) = (&graph[id].op, &graph[id].inputs[..]) else { continue };
+        let copy = images.node;
+        let is_alone = readers[copy] == 1 && graph[id].inputs[1..].iter().all(|other| other.node != copy);
+        if conv.groups > 1 || images.shape()[3] > conv::FEW_CHANNELS || !is_alone || !graph.is_whole(images) {
+            continue;
+        }
+        let source = graph[copy].copied_view().filter(|source| graph[source.node].dtype.widened() == graph[id].dtype);
+        if let Some((node, layout)) = source.and_then(|s| Some((s.node, s.layout.reshaped(images.shape())?))) {
+            graph[id].inputs[0] = View { node, layout };
+            let absorbed = graph[copy].clone();
+            graph[id].inherit_layers(&absorbed);
+            graph[copy].retire();
+        }
+    }
+}
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    target: &'a Target,
+    placement: Placement<'a>,
+    constants: Constants,
+}
+
+impl Lowering<'_> {
+    fn operands(&mut self, views: &[View]) -> Result<Vec<Operand>> {
+        views.iter().map(|view| self.placement.operand(view, &mut self.constants)).collect()
+    }
+
+    fn map(&mut self, id: NodeId, Map { expr, reduction }: &Map, out: &Operand) -> Result<Launch> {
+        let (graph, node) = (self.graph, &self.graph[id]);
+        let source = |(operand, view): (_, &View)| expression::Source { operand, buffer_len: graph[view.node].len() };
+        let sources: Vec<_> = self.operands(&node.inputs)?.into_iter().zip(&node.inputs).map(source).collect();
+        match reduction {
+            None => map::map(expr, &sources, node.dtype, out),
+            Some(reduction) => map::reduce(&self.target.card, expr, reduction, &sources, node.dtype, out),
+        }
+    }
+
+    /// What computes a node. Its parts run in turn, except those of a concatenation.
+    fn work(&mut self, id: NodeId, out: &Operand) -> Result<Vec<Work>> {
+        let (node, target) = (&self.graph[id], self.target);
+        let launches = match &node.op {
+            Op::Conv(conv) => {
+                let (images, residual) =
+                    (self.operands(&node.inputs[..1])?.remove(0), self.operands(&node.inputs[2..])?.pop());
+                let Some(tensor) = self.graph[node.inputs[1].node].constant() else {
+                    bail!(Internal, "a convolution's weights are not constant")
+                };
+                let operands = conv::Operands { images, residual, out: out.clone() };
+                return Ok(vec![conv::lower(
+                    target,
+                    conv,
+                    (tensor, &node.inputs[1].layout),
+                    operands,
+                    &mut self.constants,
+                )?]);
+            }
+            Op::Map(map) => vec![self.map(id, map, out)?],
+            Op::Concat { .. } => {
+                let copies = self.placement.concat_copies(id)?;
+                let copy = |(view, to)| map::copy(self.placement.operand(view, &mut self.constants)?, node.dtype, &to);
+                copies.into_iter().map(copy).collect::<Result<_>>()?
+            }
+            op => {
+                let inputs = &self.operands(&node.inputs)?[..];
+                match *op {
+                    Op::Pool(pool) => vec![pooling::pool(&target.card, &pool, &inputs[0], out)?],
+                    Op::RegionPool(mode) => vec![pooling::region_pool(mode, inputs, out)?],
+                    Op::MatMul => vec![matrices::matmul(target, inputs, out)?],
+                    Op::Attention { scale } => vec![matrices::attention(target, scale, inputs, out)?],
+                    Op::Softmax { log } => vec![matrices::rows(RowFunction::Softmax { log }, inputs, out)?],
+                    Op::Normalize { epsilon, center } => {
+                        vec![matrices::rows(RowFunction::Normalize { epsilon, center }, inputs, out)?]
+                    }
+                    Op::Sort { descending } => ordering::sort(descending, &inputs[0], out)?,
+                    Op::Scatter(op) => ordering::scatter(op, node.dtype, inputs, out)?,
+                    Op::CumulativeSum => vec![ordering::cumulative_sum(&inputs[0], out)?],
+                    Op::Nms(nms) => vec![ordering::nms(nms, inputs, out)?],
+                    Op::Input | Op::Constant(_) | Op::Conv(_) | Op::Map(_) | Op::Concat { .. } => Vec::new(),
+                }
+            }
+        };
+        Ok(launches.into_iter().map(Work::Ready).collect())
+    }
+}
+
+pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
+    let mut graph = graph.clone();
+    read_through_copies(&mut graph);
+    let placement = Placement::new(&graph, target.narrow)?;
+    let (steps, ends) = (placement.schedule.steps.clone(), placement.schedule.segment_ends.clone());
+    let segment_of = |id: NodeId| ends.partition_point(|&end| end < steps[id]);
+    let mut segments: Vec<Segment> = ends.iter().map(|_| Segment::default()).collect();
+    graph.results().enumerate().for_each(|(index, id)| segments[segment_of(id)].results.push(index));
+
+    let mut lowering = Lowering { graph: &graph, target, placement, constants: Constants::default() };
+    let mut sequence: Vec<NodeId> = (0..graph.nodes.len()).collect();
+    sequence.sort_by_key(|&id| steps[id]);
+    // Unrolled networks launch the same few kernels thousands of times.
+    let (mut kernels, mut open_step) = (HashSet::<Arc<Kernel>>::new(), 0);
+    for id in sequence {
+        let (node, Some(out)) = (&graph[id], lowering.placement.result(id)) else { continue };
+        let place = || format!("{} {:?}", node.op.name(), node.layers.first().map_or("", |layer| layer));
+        for (part, mut work) in lowering.work(id, &out).map_err(|error| error.context(place()))?.into_iter().enumerate()
+        {
+            if let Work::Ready(launch) = &mut work {
+                launch.kernel = kernels.get(&launch.kernel).unwrap_or(&launch.kernel).clone();
+                kernels.insert(launch.kernel.clone());
+            }
+            let is_free = part == 0 || matches!(node.op, Op::Concat { .. });
+            let order = if is_free && open_step == steps[id] { Order::Beside } else { Order::After };
+            open_step = steps[id];
+            segments[segment_of(id)].tasks.push(Task { work, order, layers: node.layers.clone() });
+        }
+    }
+    Ok(Program { segments, arena_bytes: lowering.placement.arena_bytes, constants: lowering.constants })
+}

@@ -1,0 +1,135 @@
+//! Where each node's buffer lies.
+
+use super::schedule::{Schedule, schedule};
+use super::storage;
+use crate::Result;
+use crate::backend::cuda::constant::{Constant, Constants};
+use crate::backend::cuda::element::Element;
+use crate::backend::cuda::launch::{Address, Space};
+use crate::backend::memory_plan::{Home, Lifetime, assign_offsets, concat_homes, concat_slots};
+use crate::graph::{Graph, Layout, Node, NodeId, Op, View};
+
+/// Whole lines of the L2 cache.
+const ALIGNMENT: usize = 256;
+
+/// Elements on the device.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    /// Of the node's first element.
+    pub base: Address,
+    pub element: Element,
+    pub layout: Layout,
+}
+
+impl Operand {
+    /// Of the layout's first element.
+    pub fn address(&self) -> Address {
+        self.base.plus(self.layout.offset * self.element.size() as isize)
+    }
+
+    /// Elements from one run of the last axis to the next, for a result that [`Placement::result`] gave.
+    pub fn pitch(&self) -> usize {
+        let mut outer = self.layout.axes().rev().skip(1);
+        let row = self.layout.shape.last().copied().unwrap_or(1);
+        outer.find(|&(size, _)| size > 1).map_or(row, |(_, stride)| stride as usize)
+    }
+}
+
+/// The layout of `shape` in a part of a concatenation, if strides can express it.
+fn layout_in(home: Home, shape: &[usize]) -> Option<Layout> {
+    let rows = shape.iter().product::<usize>() / home.row;
+    Layout { shape: vec![rows, home.row], strides: vec![home.pitch as isize, 1], offset: 0 }.reshaped(shape)
+}
+
+fn can_write(node: &Node, home: Home) -> bool {
+    home.is_contiguous()
+        || match node.op {
+            Op::Conv(_) | Op::Pool(_) => node.shape[3] == home.row,
+            Op::Map(_) => layout_in(home, &node.shape).is_some(),
+            Op::Concat { .. } => true,
+            _ => false,
+        }
+}
+
+pub struct Placement<'a> {
+    graph: &'a Graph,
+    elements: Vec<Element>,
+    homes: Vec<Option<Home>>,
+    /// `None` for constants, which get theirs when a kernel reads them as they are.
+    bases: Vec<Option<Address>>,
+    pub schedule: Schedule,
+    pub arena_bytes: usize,
+}
+
+impl<'a> Placement<'a> {
+    pub fn new(graph: &'a Graph, narrow: Element) -> Result<Self> {
+        let elements = storage::choose(graph, narrow);
+        let homes =
+            concat_homes(graph, |id, home| elements[id] == elements[home.concat] && can_write(&graph[id], home));
+        let readers = graph.reader_counts();
+        let is_needed = |id: NodeId| graph[id].is_computed() && readers[id] > 0;
+        let is_joined = |id| matches!(graph[id].op, Op::Concat { .. }) && copied_parts(graph, &homes, id).is_empty();
+        let schedule = schedule(graph, |id| is_needed(id) && !graph[id].is_empty() && !is_joined(id));
+
+        let mut bases = vec![None; graph.nodes.len()];
+        for (port, id) in graph.inputs.iter().map(|input| input.node).chain(graph.results()).enumerate() {
+            bases[id] = Some(Address::from(Space::Port(port)));
+        }
+        let owner = |id: NodeId| homes[id].map_or(id, |home| home.concat);
+        let mut spans = vec![(usize::MAX, 0); graph.nodes.len()];
+        for id in (0..graph.nodes.len()).filter(|&id| is_needed(id)) {
+            for touched in graph[id].inputs.iter().map(|input| input.node).chain([id]) {
+                let (first, last) = &mut spans[owner(touched)];
+                (*first, *last) = (schedule.steps[id].min(*first), schedule.steps[id].max(*last));
+            }
+        }
+        let owners: Vec<_> =
+            (0..graph.nodes.len()).filter(|&id| is_needed(id) && homes[id].is_none() && bases[id].is_none()).collect();
+        let lifetime = |&id: &NodeId| Lifetime {
+            bytes: graph[id].len() * elements[id].size(),
+            first: spans[id].0,
+            last: spans[id].1,
+        };
+        let (offsets, arena_bytes) = assign_offsets(&owners.iter().map(lifetime).collect::<Vec<_>>(), ALIGNMENT)?;
+        for (id, offset) in owners.into_iter().zip(offsets) {
+            bases[id] = Some(Address::from(Space::Arena).plus(offset as isize));
+        }
+        for (id, home) in homes.iter().enumerate().filter_map(|(id, home)| Some((id, (*home)?))) {
+            bases[id] = bases[home.concat].map(|base| base.plus((home.offset * elements[id].size()) as isize));
+        }
+        Ok(Self { graph, elements, homes, bases, schedule, arena_bytes })
+    }
+
+    /// What a node writes; `None` if a run need not compute it.
+    pub fn result(&self, id: NodeId) -> Option<Operand> {
+        let node = &self.graph[id];
+        let base = self.bases[id].filter(|_| node.is_computed() && !node.is_empty())?;
+        let layout = self.homes[id].and_then(|home| layout_in(home, &node.shape));
+        Some(Operand { base, element: self.elements[id], layout: layout.unwrap_or_else(|| Layout::dense(&node.shape)) })
+    }
+
+    pub fn operand(&self, view: &View, constants: &mut Constants) -> Result<Operand> {
+        let base = match (self.bases[view.node], self.graph[view.node].constant()) {
+            (Some(base), _) => base,
+            (None, Some(tensor)) => constants.add(Constant::Plain(tensor.clone())),
+            (None, None) => bail!(Internal, "node {} is read but has no place", view.node),
+        };
+        Ok(Operand { base, element: self.elements[view.node], layout: view.layout.clone() })
+    }
+
+    /// The inputs of a concatenation that were not written in place, each with where it goes.
+    pub fn concat_copies(&self, id: NodeId) -> Result<Vec<(&'a View, Operand)>> {
+        let copy = |(view, slot): (&'a View, Home)| {
+            let (base, layout) = self.bases[slot.concat].zip(layout_in(slot, view.shape()))?;
+            let layout = Layout { offset: slot.offset as isize, ..layout };
+            Some((view, Operand { base, element: self.elements[slot.concat], layout }))
+        };
+        let copies: Option<_> = copied_parts(self.graph, &self.homes, id).into_iter().map(copy).collect();
+        copies.ok_or_else(|| error!(Internal, "a part of concatenation {id} has no place"))
+    }
+}
+
+fn copied_parts<'a>(graph: &'a Graph, homes: &[Option<Home>], id: NodeId) -> Vec<(&'a View, Home)> {
+    let parts = graph[id].inputs.iter().zip(concat_slots(graph, id, homes[id]));
+    parts.filter(|(view, slot)| homes[view.node] != Some(*slot)).collect()
+}

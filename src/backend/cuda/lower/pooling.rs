@@ -1,0 +1,70 @@
+//! Launches of the pooling kernels.
+
+use super::four;
+use super::placement::Operand;
+use crate::Result;
+use crate::backend::cuda::driver::Card;
+use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::launch::{Launch, Params};
+use crate::graph::{Pool, PoolKind, RegionMode, limits};
+
+/// The largest window that is compiled in.
+const UNROLLED_TAPS: usize = 25;
+const THREADS: usize = 256;
+
+/// The most channels, up to `widest`, that a thread can move as one vector in each of these images.
+pub fn lane_width(widest: usize, images: &[&Operand]) -> usize {
+    let fits = |lane: &usize| {
+        images.iter().all(|image| {
+            let whole = image.layout.shape[3].is_multiple_of(*lane) && image.pitch().is_multiple_of(*lane);
+            whole && image.address().is_aligned((lane * image.element.size()).min(16))
+        })
+    };
+    [8, 4, 2].into_iter().filter(|&lane| lane <= widest).find(fits).unwrap_or(1)
+}
+
+pub fn pool(card: &Card, pool: &Pool, input: &Operand, out: &Operand) -> Result<Launch> {
+    let ([_, height, width, channels], [_, out_height, out_width, _]) =
+        (four(&input.layout.shape), four(&out.layout.shape));
+    let [y, x] = pool.window;
+    let lane = lane_width(input.element.per_vector(), &[input, out]);
+    let (taps, threads) = (y.size * x.size, out.layout.len() / lane);
+    // The size of a window over the whole image changes with the image.
+    let is_global = [y.size, x.size] == [height, width] && taps > 9;
+    let unrolled = taps <= UNROLLED_TAPS && !is_global;
+    let wanted = (card.multiprocessors * 4 * THREADS).div_ceil(threads).min(taps.div_ceil(4));
+    let sharers = if unrolled { 1 } else { wanted.next_power_of_two().min(32) };
+
+    let mut params = Params::default();
+    params.pointer(out.address()).pointer(input.address()).window(y, height, out_height).window(x, width, out_width);
+    params.divisors([channels / lane, x.size]).ints([out.pitch(), channels, threads]);
+    for (window, extent) in [(y, height as isize), (x, width as isize)] {
+        params.ints(match pool.kind {
+            PoolKind::Average { count_padding: true } => {
+                [-(window.pad_before as isize), extent + window.pad_after as isize]
+            }
+            PoolKind::Average { count_padding: false } => [0, extent],
+            PoolKind::Max | PoolKind::Sum => [0, 0],
+        });
+    }
+    let kernel = Kernel::new("pool")
+        .define("IN", input.element.name())
+        .define("OUT", out.element.name())
+        .define("LANE", lane)
+        .define("MAXIMUM", pool.kind == PoolKind::Max)
+        .define("TAPS_Y", if unrolled { y.size } else { 0 })
+        .define("TAPS_X", if unrolled { x.size } else { 0 });
+    let block = [if unrolled { THREADS / 2 } else { THREADS / sharers }, sharers];
+    Launch::new(kernel, params, [threads.div_ceil(block[0]), 1, 1], block)
+}
+
+pub fn region_pool(mode: RegionMode, inputs: &[Operand], out: &Operand) -> Result<Launch> {
+    let [images, height, width, channels] = four(&inputs[0].layout.shape);
+    let mut params = Params::default();
+    params.pointer(out.address()).pointer(inputs[0].address()).pointer(inputs[1].address());
+    params.longs([out.layout.len(), channels]).ints([images, height, width, limits::REGION_SAMPLES]);
+    let kernel = Kernel::new("region_pool")
+        .define("BILINEAR", matches!(mode, RegionMode::BilinearMean | RegionMode::BilinearMax))
+        .define("MAXIMUM", matches!(mode, RegionMode::Max | RegionMode::BilinearMax));
+    Launch::flat(kernel, params, out.layout.len())
+}

@@ -1,0 +1,98 @@
+//! An executor's memory, and its graphs for the few sets of buffers that runs bring.
+
+use std::sync::Arc;
+
+use super::driver::{Call, DeviceMemory, Replay, Stream};
+use super::launch::{COUNTERS, Space};
+use super::plan::{GpuPlan, Item};
+use crate::Result;
+
+/// Beyond this many sets of buffers, the graphs that were used longest ago are patched for the new set.
+const MOST_SETS: usize = 4;
+const COUNTER_BYTES: usize = 4 * COUNTERS;
+
+/// The addresses of a port's device side, and of its host side if the run copies that.
+pub type Binding = [u64; 2];
+
+struct Set {
+    bindings: Vec<Binding>,
+    /// Where the kernels note their times, or 0.
+    times: u64,
+    /// For each segment; `None` if it launches nothing.
+    replays: Vec<Option<Replay>>,
+}
+
+pub struct Replays {
+    plan: Arc<GpuPlan>,
+    /// The counters, the activations, and the scratch space.
+    memory: DeviceMemory,
+    /// The segment and index of each launch that names a port.
+    exposed: Vec<(usize, usize)>,
+    /// The most recently used last.
+    sets: Vec<Set>,
+}
+
+impl Replays {
+    /// The memory is ready for work that is put into `stream`.
+    pub fn new(plan: Arc<GpuPlan>, stream: &Stream) -> Result<Self> {
+        let memory = DeviceMemory::new(plan.link.gpu, COUNTER_BYTES + plan.activation_bytes + plan.scratch_bytes)?;
+        // SAFETY: the range is within the memory, which waits for the GPU before it is freed.
+        unsafe { stream.fill(memory.address(), 0, COUNTER_BYTES) }?;
+        let names_port =
+            |item: &Item| item.launch.spaces().any(|space| matches!(space, Space::Port(_) | Space::HostPort(_)));
+        let places = plan.segments.iter().enumerate().flat_map(|(number, segment)| {
+            segment.items.iter().enumerate().filter(|(_, item)| names_port(item)).map(move |(index, _)| (number, index))
+        });
+        Ok(Self { exposed: places.collect(), plan, memory, sets: Vec::new() })
+    }
+
+    fn call(&self, item: &Item, bindings: &[Binding]) -> Result<Call> {
+        let base = |space| match space {
+            Space::Counters => self.memory.address(),
+            Space::Arena => self.memory.address() + COUNTER_BYTES as u64,
+            Space::Scratch => self.memory.address() + (COUNTER_BYTES + self.plan.activation_bytes) as u64,
+            Space::Constant(index) => self.plan.constants[index].address(),
+            Space::Port(port) => bindings[port][0],
+            Space::HostPort(port) => bindings[port][1],
+        };
+        item.launch.bind(self.plan.link.gpu, item.function, item.order, &base)
+    }
+
+    fn build(&self, bindings: &[Binding], times: u64) -> Result<Set> {
+        let mut slots = (0..).map(|slot| if times == 0 { 0 } else { times + 16 * slot });
+        let mut replays = Vec::new();
+        for segment in &self.plan.segments {
+            let calls = segment
+                .items
+                .iter()
+                .zip(&mut slots)
+                .map(|(item, times)| Ok(Call { times, ..self.call(item, bindings)? }));
+            replays.push(if segment.items.is_empty() { None } else { Some(Replay::new(self.plan.link.gpu, calls)?) });
+        }
+        Ok(Set { bindings: bindings.to_vec(), times, replays })
+    }
+
+    fn patch(&self, mut set: Set, bindings: &[Binding]) -> Result<Set> {
+        for &(segment, index) in &self.exposed {
+            if let Some(replay) = &mut set.replays[segment] {
+                replay.update(index, &self.call(&self.plan.segments[segment].items[index], bindings)?)?;
+            }
+        }
+        set.bindings.copy_from_slice(bindings);
+        Ok(set)
+    }
+
+    /// The graph of each segment. `times` is where a profiled run's kernels note their times, two words each, or 0.
+    pub fn select(&mut self, bindings: &[Binding], times: u64) -> Result<&mut [Option<Replay>]> {
+        let set = match self.sets.iter().rposition(|set| set.bindings == bindings && set.times == times) {
+            Some(found) => self.sets.remove(found),
+            None => match (self.sets.len() == MOST_SETS).then(|| self.sets.remove(0)) {
+                Some(oldest) if oldest.times == 0 && times == 0 => self.patch(oldest, bindings)?,
+                _ => self.build(bindings, times)?,
+            },
+        };
+        let index = self.sets.len();
+        self.sets.push(set);
+        Ok(&mut self.sets[index].replays)
+    }
+}

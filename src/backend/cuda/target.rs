@@ -1,0 +1,60 @@
+//! What a graph is lowered for: a card, a precision, and a family of matrix kernels.
+
+use super::driver::Card;
+use super::element::Element;
+use crate::Result;
+use crate::backend::Precision;
+
+/// The families of matrix kernels, oldest first. A layer that does not suit one takes the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Path {
+    /// Float32 arithmetic, on any card.
+    Plain,
+    /// `mma.sync` fed by `cp.async`, from Ampere on.
+    Mma,
+    /// `wgmma` fed by TMA, on Hopper.
+    Wgmma,
+}
+
+impl Path {
+    const VARIABLE: &str = "MXPRED_CUDA_PATH";
+
+    /// The newest that the environment allows.
+    pub fn from_environment() -> Result<Self> {
+        match std::env::var_os(Self::VARIABLE).unwrap_or_default().to_string_lossy().as_ref() {
+            "plain" => Ok(Self::Plain),
+            "mma" => Ok(Self::Mma),
+            "wgmma" | "" => Ok(Self::Wgmma),
+            other => bail!(InvalidArgument, "{} is {other:?}, not one of plain, mma and wgmma", Self::VARIABLE),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub card: Card,
+    pub path: Path,
+    /// What feature maps may be stored as.
+    pub narrow: Element,
+}
+
+impl Target {
+    pub fn new(card: Card, precision: Precision, newest: Path) -> Self {
+        let path = newest.min(match card.generation {
+            _ if precision == Precision::F32 => Path::Plain,
+            ..80 => Path::Plain,
+            90 => Path::Wgmma,
+            _ => Path::Mma,
+        });
+        let narrow = match precision {
+            Precision::F16 if path != Path::Plain => Element::HALF,
+            Precision::Bf16 if path != Path::Plain => Element::Brain,
+            _ => Element::FLOAT,
+        };
+        Self { card, path, narrow }
+    }
+
+    pub fn has_tensor_cores(&self) -> bool {
+        self.path != Path::Plain
+    }
+}

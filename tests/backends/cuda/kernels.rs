@@ -1,0 +1,61 @@
+//! Every path and precision against the reference, going through the variants of each convolution.
+
+use mxpred::backend::Precision;
+use mxpred::backend::cuda::{self, Path, Tuning};
+
+use super::networks::{self, Build};
+use crate::harness::{Net, Subject, assert_within, optimized};
+
+fn check(path: Path, precision: Precision, seeds: usize, build: Build) {
+    let mut subject = Subject::gpus().remove(0);
+    subject.options.precision = precision;
+    let tolerance = match precision {
+        Precision::F32 => 1e-4,
+        Precision::Tf32 | Precision::F16 => 6e-3,
+        Precision::Bf16 => 5e-2,
+    };
+    for seed in 0..seeds {
+        let net = Net::new(seed as u64);
+        let outputs = build(&net).unwrap();
+        let (graph, inputs) = net.finish(&outputs);
+        let expected = Subject::reference().run(&graph, &inputs).unwrap();
+        let graph = optimized(graph);
+        for round in 0..3 {
+            // A large odd step visits the variants of a short list and of a long one evenly.
+            let tuning =
+                if (seed, round) == (0, 0) { Tuning::Fastest } else { Tuning::Numbered((3 * seed + round) * 7919) };
+            let backend = cuda::open_with(&subject.options, path, tuning).unwrap();
+            let plan = backend.compile(&graph).unwrap();
+            let kernels: Vec<_> = plan.steps().iter().map(|step| step.kernel.clone()).collect();
+            let place = format!("seed {seed}, round {round}, {kernels:?}");
+            let actual = subject.run_plan(&*backend, plan, &graph, &inputs).unwrap_or_else(|e| panic!("{place}: {e}"));
+            actual
+                .iter()
+                .zip(&expected)
+                .for_each(|(actual, expected)| assert_within(tolerance, actual, expected, &place));
+        }
+    }
+}
+
+macro_rules! on_path {
+    ($module:ident, $path:ident, $precision:ident: $($network:ident * $seeds:literal),+) => {
+        mod $module {
+            use super::*;
+            $(
+                #[test]
+                #[ignore = "needs a GPU"]
+                fn $network() {
+                    check(Path::$path, Precision::$precision, $seeds, networks::$network)
+                }
+            )+
+        }
+    };
+}
+
+on_path!(plain, Plain, F32: wide_layers * 5, narrow_layers * 5, grouped_layers * 6, stems * 4, branches * 1, transformer * 8, long_axes * 2, detection * 2);
+on_path!(mma_tf32, Mma, Tf32: wide_layers * 5, narrow_layers * 5, grouped_layers * 4, stems * 4, transformer * 8);
+on_path!(mma_f16, Mma, F16: wide_layers * 5, narrow_layers * 5, grouped_layers * 4, stems * 4, inverted_residuals * 3, branches * 1);
+on_path!(mma_bf16, Mma, Bf16: narrow_layers * 2, branches * 1);
+on_path!(wgmma_tf32, Wgmma, Tf32: wide_layers * 14, narrow_layers * 10, grouped_layers * 8, many_tiles * 2, stems * 4, inverted_residuals * 3, branches * 2);
+on_path!(wgmma_f16, Wgmma, F16: wide_layers * 14, narrow_layers * 10, grouped_layers * 8, many_tiles * 2, stems * 6, inverted_residuals * 4, branches * 2, transformer * 3);
+on_path!(wgmma_bf16, Wgmma, Bf16: wide_layers * 2, stems * 1, inverted_residuals * 1, branches * 1, transformer * 1);

@@ -1,0 +1,137 @@
+//! Small networks that between them reach every kernel, on both sides of its tile edges.
+
+use mxpred::Result;
+use mxpred::graph::{Activation, BinaryOp, DType, Nms, PoolKind, ReduceOp, RegionMode, ScatterOp, Value, Window};
+
+use crate::harness::Net;
+
+pub type Build = fn(&Net) -> Result<Vec<Value>>;
+
+pub fn same(size: usize) -> Window {
+    Window { size, pad_before: size / 2, pad_after: size / 2, ..Window::POINT }
+}
+
+/// A convolution that keeps the size of its values near 1.
+pub fn conv(net: &Net, x: &Value, filters: usize, windows: [Window; 2], groups: usize) -> Result<Value> {
+    let shape = [filters, x.shape()[1] / groups, windows[0].size, windows[1].size];
+    let bound = (3.0 / shape[1..].iter().product::<usize>() as f64).sqrt();
+    let weights = net.builder.constant(net.uniform(DType::F32, &shape, -bound, bound))?;
+    x.conv(&weights, &windows, groups)?.add(net.weights(&[filters]).along(1, 4)?)
+}
+
+pub fn pointwise(net: &Net, x: &Value, filters: usize) -> Result<Value> {
+    conv(net, x, filters, [Window::POINT; 2], 1)
+}
+
+fn any_window(net: &Net) -> Window {
+    let size = net.pick(&[1, 1, 2, 3, 3, 3, 5, 7]);
+    let [pad_before, pad_after] = [(); 2].map(|()| net.between(0, size / 2 + 1));
+    Window { size, stride: net.pick(&[1, 1, 1, 2, 3]), dilation: net.pick(&[1, 1, 1, 2]), pad_before, pad_after }
+}
+
+/// The layer under test stands between two others, so that its operands can be narrow.
+fn sandwich(net: &Net, channels: usize, filters: usize, groups: usize) -> Result<Vec<Value>> {
+    let windows = if net.between(0, 4) == 0 { [Window::POINT; 2] } else { [any_window(net), any_window(net)] };
+    let [height, width] = windows.map(|window| window.span() + net.between(0, 11));
+    let x = pointwise(net, &net.input(&[net.between(1, 3), 3, height, width]), channels)?;
+    let mut y = conv(net, &x, filters, windows, groups)?;
+    if net.pick(&[true, false]) {
+        y = y.add(pointwise(net, &net.input(&[y.shape()[0], 3, y.shape()[2], y.shape()[3]]), filters)?)?;
+    }
+    Ok(vec![pointwise(net, &y.relu()?, 8)?])
+}
+
+pub fn wide_layers(net: &Net) -> Result<Vec<Value>> {
+    sandwich(net, net.pick(&[64, 120]), net.pick(&[32, 72, 136, 264]), 1)
+}
+
+pub fn narrow_layers(net: &Net) -> Result<Vec<Value>> {
+    sandwich(net, net.pick(&[4, 5, 8, 16, 24, 40, 80]), net.pick(&[1, 8, 21, 40]), 1)
+}
+
+pub fn grouped_layers(net: &Net) -> Result<Vec<Value>> {
+    let (groups, channels, filters) =
+        net.pick(&[(24, 1, 1), (7, 1, 1), (16, 1, 2), (16, 4, 4), (2, 40, 48), (3, 5, 6)]);
+    sandwich(net, groups * channels, groups * filters, groups)
+}
+
+/// More tiles than the card has places, so that blocks take several.
+pub fn many_tiles(net: &Net) -> Result<Vec<Value>> {
+    let x = pointwise(net, &net.input(&[3, 1, 170, 171]), 16)?;
+    let y = conv(net, &x, 16, [Window::POINT, same(3)], 1)?.add(&x)?;
+    Ok(vec![pointwise(net, &y, 8)?])
+}
+
+pub fn stems(net: &Net) -> Result<Vec<Value>> {
+    let window = Window { stride: net.between(1, 2), ..same(net.pick(&[3, 7])) };
+    let x = net.input(&[net.between(1, 2), net.pick(&[1, 3, 3]), net.between(20, 40), net.between(20, 70)]);
+    let y = conv(net, &x, net.pick(&[20, 32, 64]), [window; 2], 1)?;
+    let y = match net.between(0, 2) {
+        0 => y.binary(BinaryOp::PRelu, net.weights(&[y.shape()[1]]).along(1, 4)?)?,
+        _ => y.relu()?,
+    };
+    let windows = [Window { stride: 2, ..net.pick(&[same(3), Window { size: 3, ..Window::POINT }]) }; 2];
+    let y = y.pool(PoolKind::Max, &windows, &y.window_counts(&windows)?)?;
+    Ok(vec![pointwise(net, &y, 8)?])
+}
+
+pub fn inverted_residuals(net: &Net) -> Result<Vec<Value>> {
+    let (channels, stride) = (net.pick(&[16, 24]), net.between(1, 2));
+    let x = pointwise(net, &net.input(&[net.between(1, 2), 3, net.between(5, 20), net.between(5, 20)]), channels)?;
+    let y = pointwise(net, &x, 6 * channels)?.clamp(0.0, 6.0)?;
+    let y = conv(net, &y, 6 * channels, [Window { stride, ..same(3) }; 2], 6 * channels)?.clamp(0.0, 6.0)?;
+    let y = pointwise(net, &y, channels)?;
+    Ok(vec![pointwise(net, &if stride == 1 { y.add(&x)? } else { y }, 8)?])
+}
+
+pub fn branches(net: &Net) -> Result<Vec<Value>> {
+    let x = pointwise(net, &net.input(&[net.between(1, 2), 3, 9, 11]), 32)?.relu()?;
+    let pooled = x.pool(PoolKind::Average { count_padding: true }, &[same(3); 2], &[9, 11])?;
+    let deep = conv(net, &pointwise(net, &x, 16)?, 24, [same(3); 2], 1)?;
+    let joined = Value::concat(&[pointwise(net, &x, 40)?, deep, pooled], 1)?;
+    let gate = pointwise(net, &joined.mean(&[2, 3], true)?, 96)?.sigmoid()?;
+    let y = pointwise(net, &joined.mul(&gate)?, 16)?.activate(Activation::Silu)?;
+    Ok(vec![y.pool(PoolKind::Max, &[9, 11].map(|size| Window { size, ..Window::POINT }), &[1, 1])?])
+}
+
+pub fn transformer(net: &Net) -> Result<Vec<Value>> {
+    let (batch, heads, depth) = (net.between(1, 2), 2, net.pick(&[8, 33, 64, 80]));
+    let [queries, keys] = [(); 2].map(|()| net.pick(&[2, 17, 64, 130]));
+    let heads_of = |length| net.input(&[batch, length, heads, depth]).swap_axes(1, 2);
+    let mut scores = heads_of(queries)?.matmul(&heads_of(keys)?.transposed()?)?.mul(0.5)?;
+    if net.pick(&[true, false]) {
+        scores = scores.add(net.input(&[batch, 1, 1, keys]).mul(4.0)?)?;
+    }
+    let mixed = scores.softmax(3, false)?.matmul(&heads_of(keys)?)?.swap_axes(1, 2)?.merge_axes(2..4)?;
+    let projected = mixed.matmul(&net.weights(&[heads * depth, 40]))?;
+    let normalized = projected.normalize(&[2], 1e-5, true, Some(&net.weights(&[40])), None)?;
+    let product = normalized.matmul(&net.weights(&[40, 24]))?.matmul(&net.input(&[batch, 24, 70]))?;
+    Ok(vec![product])
+}
+
+/// Sizes at which the kernels share a result among blocks, or make several passes.
+pub fn long_axes(net: &Net) -> Result<Vec<Value>> {
+    let x = net.input(&[net.pick(&[9001, 20_000]), 6]);
+    let (flat, line) = (x.flatten()?, x.at(1, 0)?);
+    let positions = net.fed(net.uniform(DType::I64, &[3000], 0.0, 500.0));
+    Ok(vec![
+        flat.mean(&[0], false)?,
+        x.reduce(ReduceOp::Max, &[0], false)?,
+        x.reduce(ReduceOp::ArgMin, &[0], false)?,
+        flat.reduce(ReduceOp::ArgMax, &[0], false)?,
+        line.softmax(0, true)?,
+        line.argsort(0, true, 700)?,
+        line.cumulative_sum(0)?,
+        net.input(&[500]).scatter(&[(0, &positions)], &net.input(&[3000]), ScatterOp::Add)?,
+    ])
+}
+
+pub fn detection(net: &Net) -> Result<Vec<Value>> {
+    let corner = net.input(&[2, 2500, 2]).mul(6.0)?;
+    let boxes = Value::concat(&[corner.clone(), corner.add(net.input(&[2, 2500, 2]).abs()?)?], 2)?;
+    let classes = net.fed(net.uniform(DType::I64, &[2, 2500], -1.5, 2.0)).cast(DType::F32)?;
+    let kept = boxes.suppress_overlaps(&classes, Nms { threshold: 0.2, inclusive: false }, net.pick(&[100, 2400]))?;
+    let (field, two) = (net.input(&[5]).abs()?, net.builder.full(DType::F32, &[5], 2.0)?);
+    let fields = [&field, &field, &field, &field, &field, &field, &field, &two, &two];
+    Ok(vec![kept, net.input(&[1, 3, 6, 6]).pool_regions(RegionMode::BilinearMean, fields)?])
+}

@@ -1,0 +1,103 @@
+//! What can be checked without a GPU: how graphs are planned, and that NVRTC compiles every kernel.
+
+use std::collections::BTreeSet;
+
+use mxpred::Result;
+use mxpred::backend::Precision;
+use mxpred::backend::cuda::offline::{self, Sketch};
+use mxpred::graph::{BinaryOp, DType, PoolKind, UnaryOp, Value, Window};
+
+use super::networks::{self, Build, conv, pointwise, same};
+use crate::harness::{Net, optimized};
+
+fn sketch(
+    generation: u32,
+    precision: Precision,
+    variants: usize,
+    build: impl Fn(&Net) -> Result<Vec<Value>>,
+) -> Vec<Sketch> {
+    let net = Net::new(1);
+    let outputs = build(&net).unwrap();
+    offline::sketch(&optimized(net.finish(&outputs).0), generation, precision, variants).unwrap()
+}
+
+fn every_type(net: &Net) -> Result<Vec<Value>> {
+    let mut outputs = Vec::new();
+    for dtype in DType::ALL {
+        let x = net.fed(net.uniform(dtype, &[5], 0.0, 2.0));
+        let mut y = x.binary(BinaryOp::Max, x.flip(0)?)?.take(0, &x.cast(DType::I64)?)?;
+        if dtype != DType::Bool {
+            y = y.div(&x)?.binary(BinaryOp::Rem, &x)?.abs()?.unary(UnaryOp::Sign)?.unary(UnaryOp::Neg)?;
+        }
+        if dtype.is_float() {
+            y = y
+                .unary(UnaryOp::ErfInv)?
+                .unary(UnaryOp::RoundHalfAway)?
+                .tanh()?
+                .sigmoid()?
+                .binary(BinaryOp::Pow, &x)?;
+        }
+        outputs.push(y.keep_where(&x.greater(&y)?, &x)?);
+    }
+    Ok(outputs)
+}
+
+/// Compiles the networks' kernels, and returns the names of those.
+fn compile(generation: u32, precision: Precision, variants: usize, builds: &[Build]) -> BTreeSet<&'static str> {
+    let launches: Vec<Sketch> =
+        builds.iter().flat_map(|build| sketch(generation, precision, variants, build)).collect();
+    let compiled = offline::compile(&launches, generation).unwrap();
+    for kernel in &compiled {
+        let faults = ["warning", "Performance Loss"].iter().any(|fault| kernel.report.contains(fault));
+        assert!(!faults, "{} for sm_{generation}: {}", kernel.label, kernel.report);
+    }
+    compiled.iter().map(|kernel| kernel.name).collect()
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_kernel() {
+    use networks::*;
+    let irregular: [Build; 3] = [long_axes, detection, every_type];
+    let mut names =
+        compile(90, Precision::F16, 1, &[&irregular[..], &[stems, inverted_residuals, branches, transformer]].concat());
+    names.extend(compile(90, Precision::Tf32, usize::MAX, &[wide_layers]));
+    names.extend(compile(90, Precision::Bf16, 1, &[narrow_layers]));
+    names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer]));
+    names.extend(compile(75, Precision::F16, 1, &[branches, transformer]));
+    assert_eq!(names, offline::kernel_names().collect());
+}
+
+#[test]
+fn branches_run_side_by_side_and_join_in_place() {
+    let launches = sketch(90, Precision::F16, 1, networks::branches);
+    let beside: Vec<bool> = launches[..5].iter().map(|launch| launch.beside).collect();
+    assert_eq!(beside, [false, false, true, true, false]);
+    assert!(launches[0].label.contains("gather"), "the first layer reads the input as it is");
+    assert!(launches.iter().all(|launch| launch.label != "copy"));
+}
+
+#[test]
+fn feature_maps_are_narrow_and_coordinates_are_not() {
+    let launches = sketch(90, Precision::F16, 1, |net| {
+        let features = pointwise(net, &net.input(&[1, 3, 8, 8]), 32)?.relu()?;
+        Ok(vec![pointwise(net, &features, 8)?.exp()?.mul(640.0)?])
+    });
+    let is_narrow = |launch: &Sketch| launch.source().contains("#define OUT Half");
+    assert_eq!(launches[..3].iter().map(is_narrow).collect::<Vec<_>>(), [true, false, false]);
+}
+
+#[test]
+fn kernels_do_not_depend_on_the_size_of_the_image() {
+    let sources = |height: usize, width: usize| -> BTreeSet<String> {
+        let launches = sketch(90, Precision::Tf32, usize::MAX, |net| {
+            let x = conv(net, &net.input(&[1, 3, height, width]), 10, [same(3); 2], 1)?;
+            let windows = [Window { size: 2, stride: 2, ..Window::POINT }; 2];
+            let x = conv(net, &x.pool(PoolKind::Max, &windows, &x.window_counts(&windows)?)?, 16, [same(3); 2], 1)?;
+            let x = conv(net, &x, 16, [same(3); 2], 16)?;
+            Ok(vec![pointwise(net, &x, 2)?.softmax(1, false)?, pointwise(net, &x, 4)?.exp()?])
+        });
+        launches.iter().map(Sketch::source).collect()
+    };
+    assert_eq!(sources(48, 64), sources(301, 187));
+}
