@@ -60,7 +60,8 @@ fn port(request: &Request, name: &str, declared: &Result<DType>, shape: Vec<usiz
 /// A size that the file fixes must be kept: exporters bake it into constants, where another would go unnoticed.
 fn bind_symbols<'a>(input: &'a Input, shape: &[usize], symbols: &mut HashMap<&'a str, usize>) -> Result<()> {
     let Some(dims) = &input.shape else { return Ok(()) };
-    let fits = |(dim, size): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
+    // Some converters write a free size as 0.
+    let fits = |(dim, size): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed @ 1..) if fixed != size);
     ensure!(
         dims.len() == shape.len() && dims.iter().zip(shape).all(fits),
         InvalidArgument,

@@ -124,9 +124,9 @@ impl Input {
         let Some(tensor) = declared.kind.and_then(|kind| kind.tensor) else {
             return Self { name: declared.name, dtype: Err(error!(Unsupported, "it is not a tensor")), shape: None };
         };
-        // Some converters write a free size as -1 or 0.
+        // Some converters write a free size as -1.
         let dim = |dim: proto::Dim| match dim.size.map(usize::try_from) {
-            Some(Ok(size @ 1..)) => Dim::Fixed(size),
+            Some(Ok(size)) => Dim::Fixed(size),
             _ => Dim::Free(dim.symbol),
         };
         let shape = tensor.shape.map(|shape| shape.dims.into_iter().map(dim).collect());

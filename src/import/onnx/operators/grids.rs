@@ -47,10 +47,7 @@ impl Extent {
                 let phase = position.add(self.margin)?.floor_mod(2.0 * width)?;
                 phase.sub(width)?.abs()?.subtracted_from(width - self.margin)
             }
-            Padding::Border | Padding::Reflection => {
-                let inside = position.greater_equal(-self.margin)?.and(&position.less_equal(width - self.margin)?)?;
-                position.keep_where(&inside, position.clamp(0.0, self.size - 1.0)?)
-            }
+            Padding::Border | Padding::Reflection => position.clamp(0.0, self.size - 1.0),
         }
     }
 
@@ -104,7 +101,6 @@ fn grid_sample(call: &Call) -> Result<Value> {
             Mode::Linear => extent.confine(&position)?.clamp(0.0, extent.size - 1.0)?,
             Mode::Nearest => extent.confine(&position.unary(UnaryOp::RoundHalfEven)?)?,
             Mode::Cubic => {
-                let position = extent.confine(&position)?;
                 let taps = position.floor()?.sub(1.0)?.add(call.builder.iota(grid.dtype(), 4, axis, rank + 1)?)?;
                 weights = weights.mul(cubic_weight(&taps.sub(&position)?)?)?;
                 extent.confine(&taps)?
@@ -132,10 +128,8 @@ fn affine_grid(call: &Call) -> Result<Value> {
     let column = |index| theta.at(2, index)?.reshape_axes(1..1, &vec![1; rank]);
     (0..rank).try_fold(column(rank)?, |sum, axis| {
         let len = size[axis + 2];
-        let position = |index: usize| match aligned {
-            true => (2 * index) as f64 / (len as f64 - 1.0).max(1.0) - 1.0,
-            false => (2 * index + 1) as f64 / len as f64 - 1.0,
-        };
+        let width = (len as f64 - if aligned { 1.0 } else { 0.0 }).max(1.0);
+        let position = |index: usize| ((2 * index + 1) as f64 - len as f64) / width;
         let positions = call.builder.tabulate(theta.dtype(), &[len], position)?.along(axis + 1, rank + 2)?;
         sum.add(column(rank - 1 - axis)?.mul(positions)?)
     })
