@@ -7,6 +7,7 @@ mod epilogue;
 mod fold;
 mod fuse;
 mod recognize;
+mod repeats;
 mod schedule;
 mod tidy;
 
@@ -27,6 +28,7 @@ pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
     schedule::run(&mut graph);
     fuse::run(&mut graph);
     copies::run(&mut graph);
+    repeats::run(&mut graph);
     schedule::run(&mut graph);
     Ok(graph)
 }

@@ -5,7 +5,7 @@ use mxpred::graph::{DType, Value, Window};
 
 use crate::harness::{Net, optimized};
 
-fn steps(build: impl FnOnce(&Net) -> Result<Vec<Value>>) -> Vec<&'static str> {
+pub fn steps(build: impl FnOnce(&Net) -> Result<Vec<Value>>) -> Vec<&'static str> {
     let net = Net::new(0);
     let outputs = build(&net).unwrap();
     let graph = optimized(net.finish(&outputs).0);

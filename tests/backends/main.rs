@@ -11,3 +11,4 @@ mod irregular;
 mod layers;
 mod lowering;
 mod maps;
+mod recognition;

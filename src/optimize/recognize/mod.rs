@@ -14,12 +14,12 @@ use crate::graph::{DType, Graph, Instr, Node, NodeId, Op, Tensor, View};
 use terms::Patterns;
 
 pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
-    let (readers, count) = (graph.reader_counts(), graph.nodes.len());
-    for id in 0..count {
+    let mut readers = graph.reader_counts();
+    for id in 0..graph.nodes.len() {
         if graph[id].dtype != DType::F32 || graph[id].is_empty() {
             continue;
         }
-        let patterns = Patterns { graph, readers: &readers };
+        let (patterns, old_sources) = (Patterns { graph, readers: &readers }, graph[id].sources());
         if let Some(found) = activation::find(&patterns, id) {
             found.replace(graph, id);
         } else if let Some(found) = normalize::find(&patterns, id) {
@@ -28,10 +28,35 @@ pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
             found.replace(graph, id)?;
         } else if let Some(found) = attention::find(&patterns, id) {
             found.replace(graph, id, evaluate)?;
+        } else {
+            continue;
         }
+        account_for(graph, &mut readers, id, old_sources);
     }
     graph.nodes.iter_mut().for_each(powers::expand);
     Ok(())
+}
+
+/// Updates the counts of readers for a replaced node and those that were added for it. The new primitive
+/// takes over the layers of the pieces that nothing reads any more.
+fn account_for(graph: &mut Graph, readers: &mut Vec<usize>, id: NodeId, mut released: Vec<NodeId>) {
+    let added = readers.len()..graph.nodes.len();
+    readers.resize(added.end, 0);
+    added.clone().chain([id]).flat_map(|id| graph[id].sources()).for_each(|source| readers[source] += 1);
+    let heir = added.last().filter(|&last| matches!(graph[last].op, Op::Attention { .. })).unwrap_or(id);
+    let mut pieces = Vec::new();
+    while let Some(piece) = released.pop() {
+        readers[piece] -= 1;
+        if readers[piece] == 0 && graph[piece].is_computed() {
+            released.extend(graph[piece].sources());
+            pieces.push(piece);
+        }
+    }
+    pieces.sort_unstable();
+    for piece in pieces.into_iter().rev() {
+        let absorbed = graph[piece].clone();
+        graph[heir].inherit_layers(&absorbed);
+    }
 }
 
 /// Adds a float32 node for the layers of `origin`, and gives the view of all of it.

@@ -154,7 +154,6 @@ impl Affine {
         let bias = Tensor::from_fn(DType::F32, &node.shape[1..], |i| self.bias.at(i) * factor(i) + shift(i))?;
         (node.inputs[1], node.inputs[2]) = (add_constant(graph, id, scale), add_constant(graph, id, bias));
         node.layers.clone_from(&graph[id].layers);
-        node.inherit_layers(&graph[self.normalization]);
         graph[id] = node;
         Ok(())
     }

@@ -50,7 +50,6 @@ impl Operation {
 
 pub struct Patterns<'a> {
     pub graph: &'a Graph,
-    /// As they were before any rule applied.
     pub readers: &'a [usize],
 }
 
@@ -62,7 +61,7 @@ impl Patterns<'_> {
 
     /// How many nodes read the term's node.
     pub fn reader_count(&self, term: &Term) -> usize {
-        term.view().and_then(|view| self.readers.get(view.node)).copied().unwrap_or(usize::MAX)
+        term.view().map_or(usize::MAX, |view| self.readers[view.node])
     }
 
     /// The operation on float32 numbers or booleans that gives the term.
