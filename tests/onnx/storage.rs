@@ -1,0 +1,119 @@
+//! The ways in which a file can hold its weights.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use mxpred::ErrorCode::{InvalidArgument, InvalidModel, Io};
+use mxpred::Result;
+use mxpred::runtime::{Model, Tensor};
+
+use crate::writer::{Message, Onnx, message, tensor, tensor_header, tensor_message};
+use crate::{assert_fails, assert_outputs, outputs, run};
+
+fn showing(tag: u64, weight: Message) -> Onnx {
+    Onnx::new(13).field(tag, weight).graph("y=Identity w")
+}
+
+#[test]
+fn typed_lists_are_read() {
+    let varints = |numbers: &[i64]| numbers.iter().fold(message(), |list, &number| list.varint(number as u64)).0;
+    for (type_number, tag, content, expected) in [
+        (1, 4, tensor("[1.5,-2.0]", 0).bytes().to_vec(), "[1.5,-2.0]"),
+        (11, 10, tensor("f64(2)[1.5,-2]", 0).bytes().to_vec(), "f64(2)[1.5,-2]"),
+        (7, 7, varints(&[-1, 1 << 40]), "[-1,1099511627776]"),
+        (6, 5, varints(&[-7, 300]), "i32(2)[-7,300]"),
+        (3, 5, varints(&[-128, 5]), "i8(2)[-128,5]"),
+        (9, 5, varints(&[1, 0]), "bool(2)[1,0]"),
+        (10, 5, varints(&[0x3c00, 0xc000]), "f16(2)[1,-2]"),
+    ] {
+        assert_outputs(outputs(&showing(5, tensor_header("w", type_number, &[2]).bytes(tag, &content))), expected);
+        let too_few = showing(5, tensor_header("w", type_number, &[3]).bytes(tag, &content));
+        assert_fails(outputs(&too_few), InvalidModel, &["tensor 'w'", "[3]"]);
+    }
+}
+
+#[test]
+fn sparse_weights_are_made_dense() {
+    let sparse = |indices| {
+        let values = message().bytes(1, tensor_message("w", &tensor("[5.0,7.0]", 0)));
+        showing(15, values.bytes(2, tensor_message("", &tensor(indices, 0))).int(3, 2).int(3, 2))
+    };
+    assert_outputs(outputs(&sparse("[1,2]")), "f32(2,2)[0,5,7,0]");
+    assert_outputs(outputs(&sparse("i64(2,2)[0,1,1,0]")), "f32(2,2)[0,5,7,0]");
+    assert_fails(outputs(&sparse("[1,4]")), InvalidModel, &["index 4"]);
+}
+
+/// A folder `model` with `weights/all.bin`, and beside that folder `outside.bin`.
+struct Folders(PathBuf);
+
+impl Folders {
+    fn new(name: &str) -> Self {
+        let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("onnx-{name}-{}", std::process::id()));
+        fs::create_dir_all(root.join("model/weights")).unwrap();
+        let numbers = tensor("[1.0,2.0,3.0]", 0);
+        fs::write(root.join("model/weights/all.bin"), [numbers.bytes(), &[0], numbers.bytes()].concat()).unwrap();
+        fs::write(root.join("outside.bin"), numbers.bytes()).unwrap();
+        Self(root)
+    }
+
+    fn outputs(&self, model: &Onnx) -> Result<Vec<Tensor>> {
+        let path = self.0.join("model/model.onnx");
+        fs::write(&path, model.bytes()).unwrap();
+        run(&Model::from_files(None, &path)?.predictor().build()?, &model.fed)
+    }
+}
+
+impl Drop for Folders {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+fn external(location: &str, more: &[(&str, &str)]) -> Onnx {
+    let entries = [&[("location", location)], more].concat();
+    let entries = entries.iter().map(|(key, value)| message().bytes(1, key).bytes(2, value));
+    showing(5, tensor_header("w", 1, &[2]).each(13, entries).int(14, 1))
+}
+
+#[test]
+fn a_model_is_read_from_its_path_with_its_external_data() {
+    let folders = Folders::new("read");
+    assert_outputs(folders.outputs(&Onnx::new(13).weight("w", "[2.0,3.0]").graph("y=Mul w f32(1)[2]")), "[4.0,6.0]");
+    assert_outputs(folders.outputs(&external("weights/all.bin", &[])), "[1.0,2.0]");
+    assert_outputs(folders.outputs(&external("./weights/all.bin", &[("offset", "17"), ("length", "8")])), "[2.0,3.0]");
+}
+
+#[test]
+fn faults_in_external_data_are_explained() {
+    let (folders, file) = (Folders::new("faults"), "weights/all.bin");
+    assert_fails(outputs(&external(file, &[])), InvalidArgument, &[file, "from its path"]);
+    assert_fails(folders.outputs(&external("missing.bin", &[])), Io, &["tensor 'w'", "missing.bin"]);
+    assert_fails(folders.outputs(&external("weights", &[])), InvalidModel, &["not a regular file"]);
+    assert_fails(folders.outputs(&external(file, &[("offset", "20")])), InvalidModel, &["needs 8 bytes"]);
+    assert_fails(folders.outputs(&external(file, &[("offset", "-4")])), InvalidModel, &["'-4'"]);
+    assert_fails(folders.outputs(&external(file, &[("length", "12")])), InvalidModel, &["not 12"]);
+}
+
+#[test]
+fn external_data_must_lie_within_the_folder() {
+    let folders = Folders::new("confined");
+    let outside = folders.0.join("outside.bin");
+    let mut locations =
+        vec!["../outside.bin", "weights/../../outside.bin", "../missing.bin", outside.to_str().unwrap()];
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::symlink;
+        symlink(&outside, folders.0.join("model/file")).unwrap();
+        symlink("..", folders.0.join("model/folder")).unwrap();
+        symlink("weights/all.bin", folders.0.join("model/inner")).unwrap();
+        assert_outputs(folders.outputs(&external("inner", &[])), "[1.0,2.0]");
+        locations.extend(["file", "folder/outside.bin"]);
+    }
+    for location in locations {
+        assert_fails(
+            folders.outputs(&external(location, &[])),
+            InvalidModel,
+            &[location, "outside the model's folder"],
+        );
+    }
+}
