@@ -21,7 +21,7 @@ HEADERS := $(wildcard include/*.h* include/mxnet/*.h c_examples/*.h tests/c/*.h)
 # Each of these checks its own answers, and takes the device as its first argument.
 EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts fused_chain early_output)
 
-.PHONY: all run resnet tool library header bench-async clean
+.PHONY: all run resnet embeddings tool library header bench-async clean
 .DELETE_ON_ERROR:
 
 all: $(EXAMPLES)
@@ -46,6 +46,10 @@ build/resnet-venv/ready:
 resnet: $(BUILD)/c_examples/classify_photo build/resnet-venv/ready
 	@build/resnet-venv/bin/python tools/prepare_resnet.py build/resnet $(if $(PHOTO),"$(PHOTO)")
 	@$< $(DEVICE) build/resnet
+
+# MODEL is onnx/model.onnx of Xenova/all-MiniLM-L6-v2.
+embeddings: $(BUILD)/c_examples/embeddings
+	@$< $(DEVICE) "$(MODEL)"
 
 $(BUILD)/%: %.c $(HEADERS) | library
 	@mkdir -p $(@D)
