@@ -1,4 +1,5 @@
 //! Bounds on what a model may ask for, all far above real models. `docs/limits.md` lists them for users.
+//! Under a fuzzer some are low, so that it does not spend its time on models that are merely large.
 
 /// Bytes of one model or weights file.
 pub const FILE_BYTES: u64 = 1 << 36;
@@ -15,13 +16,13 @@ pub const ONNX_ATTRIBUTES: usize = 256;
 /// Tensors in one ONNX sequence.
 pub const ONNX_SEQUENCE: usize = 16_384;
 /// Primitives that a model lowers to; recurrent layers are unrolled over time.
-pub const PRIMITIVES: usize = 4_000_000;
+pub const PRIMITIVES: usize = if cfg!(fuzzing) { 2_000 } else { 4_000_000 };
 /// Depth of nested JSON values, subgraphs and function calls.
 pub const NESTING: usize = 32;
 /// Axes of a tensor.
 pub const RANK: usize = 32;
 /// Elements of one tensor, and iterations of one primitive's loop nest.
-pub const ELEMENTS: u64 = 1 << 40;
+pub const ELEMENTS: u64 = if cfg!(fuzzing) { 1 << 13 } else { 1 << 40 };
 /// Bytes of one allocation, the arena of a plan included.
 pub const ALLOCATION_BYTES: u64 = 1 << 38;
 /// Sample points along each side of a pooled region.
