@@ -88,8 +88,8 @@ class Library:
 def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     if got.shape != want.shape or got.dtype != want.dtype:
         return np.inf
-    difference = np.linalg.norm(got.astype(np.float64) - want)
-    return float(np.nan_to_num(difference / max(np.linalg.norm(want.astype(np.float64)), 1e-30), nan=np.inf))
+    difference, size = (float(np.linalg.norm(x)) for x in (got.astype(np.float64) - want, want.astype(np.float64)))
+    return np.inf if np.isnan(difference) else difference / max(size, 1e-30)
 
 
 def compare(library: Library, folder: Path, device: str) -> tuple[float, int]:
