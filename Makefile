@@ -26,8 +26,9 @@ EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts
 
 all: $(EXAMPLES)
 
+# With --workspace the dependencies get the same features as for the tool, so that neither target rebuilds the other.
 library:
-	$(CARGO) build --profile $(PROFILE) --lib $(CARGO_FLAGS)
+	$(CARGO) build --profile $(PROFILE) --workspace --lib $(CARGO_FLAGS)
 
 tool:
 	$(CARGO) build --profile $(PROFILE) --workspace $(CARGO_FLAGS)
