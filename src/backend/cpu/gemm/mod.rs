@@ -16,6 +16,9 @@ use super::simd::{Isa, Simd, Vector, prefetch, with_isa};
 /// Columns of a panel: one cache line, on every family of CPUs.
 pub const PANEL: usize = 16;
 
+/// The most rows of a tile in the arithmetics that prepare their rows.
+const PREPARED_ROWS: usize = 16;
+
 /// The floats of a right-hand matrix that are used by all rows before the next ones, which are fetched meanwhile.
 const BLOCK_FLOATS: usize = 24 << 10;
 
@@ -34,7 +37,7 @@ impl Arithmetic {
     pub fn runs_on(self, simd: Simd) -> bool {
         match self {
             Self::Plain => true,
-            Self::Paired => simd.lanes() >= 8,
+            Self::Paired => simd.lanes() == PANEL,
             #[cfg(target_arch = "x86_64")]
             Self::Bf16 => bf16::is_available(simd),
             #[cfg(not(target_arch = "x86_64"))]
@@ -46,7 +49,7 @@ impl Arithmetic {
     pub fn tile_rows(self, simd: Simd) -> usize {
         match self {
             Self::Plain => plain::tile_rows(simd.lanes()),
-            Self::Paired | Self::Bf16 => paired::tile_rows(simd.lanes()),
+            Self::Paired | Self::Bf16 => PREPARED_ROWS,
         }
     }
 
@@ -242,8 +245,8 @@ struct Strip<'a> {
     run_length: usize,
     /// For its share of the next block.
     ahead: Lookahead,
-    /// Whether it is the only strip, and so must fetch as fast as it reads.
-    alone: bool,
+    /// Whether rows are so few that weights must arrive about as fast as memory can deliver them.
+    hurried: bool,
 }
 
 /// Fetches a stretch of memory in several streams at once. One stream leaves most of a core's bandwidth unused, since
@@ -278,10 +281,11 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
     let tiles = rows.count.div_ceil(panels.arithmetic.tile_rows(simd));
     let together = if panels.arithmetic == Arithmetic::Plain { plain::MAX_PANELS } else { 1 };
     let block = (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(together);
+    let hurried = tiles == 1;
     // How many streams the kernel fetches, and in how many steps it goes through a panel.
     let (streams, steps) = match panels.arithmetic {
         Arithmetic::Plain => (plain::streams(simd.lanes()), panels.depth),
-        Arithmetic::Paired => (if tiles == 1 { 6 } else { 3 }, panels.depth.div_ceil(3)),
+        Arithmetic::Paired => (paired::streams(hurried), panels.depth.div_ceil(3)),
         Arithmetic::Bf16 => (3, panels.depth.div_ceil(2)),
     };
     let run_length = panels.depth / rows.runs.len();
@@ -300,7 +304,7 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
                 sink: sink.at(range.start, column),
                 run_length,
                 ahead: Lookahead { at: next.wrapping_byte_add(share * tile), ..ahead },
-                alone: tiles == 1,
+                hurried,
             };
             // SAFETY: the strip lies within what the caller vouches for.
             unsafe {

@@ -8,11 +8,14 @@
 //! The identity is accurate only while activations and weights are of like size. So each column, then each row of the
 //! weights, and at run time each row of activations, is scaled by a power of two to a mean square near 1.
 //!
+//! It pays only with AVX-512, where a broadcast is free as the operand of an addition. So a tile is one vector wide,
+//! and no code is made for narrower vectors.
+//!
 //! Rows are prepared in chunks of `[x; 16] [y; 16] [z; 16]`; the last chunk has fewer of each. A tile holds each row's
 //! `-sum(x y)` and scale, and then the chunks of all its rows in turn. A panel holds each column's `-sum(a b)` and
 //! scale, and then its rows in the order `a, b, c, a, b, c..`.
 
-use super::{PANEL, Rows, Strip, each_of_tile, specialize};
+use super::{PANEL, PREPARED_ROWS, Rows, Strip, specialize};
 use crate::backend::cpu::simd::{Isa, Vector, outlined};
 
 const WIDTH: usize = 16;
@@ -20,9 +23,9 @@ const CHUNK: usize = 3 * WIDTH;
 /// Rows of a panel before the weights.
 pub const HEADER: usize = 2;
 
-/// With 16 lanes a tile is one vector wide, since a broadcast costs nothing only as the operand of one instruction.
-pub const fn tile_rows(lanes: usize) -> usize {
-    if lanes == PANEL { 16 } else { 4 }
+/// The prefetches of one step.
+pub const fn streams(hurried: bool) -> usize {
+    if hurried { 6 } else { 3 }
 }
 
 /// Floats of the factors that a matrix applies to its activations.
@@ -71,7 +74,7 @@ fn balance(mean_square: f32, with_gain: impl Fn(f32) -> f32) -> (f32, f32) {
 /// Scales a matrix whose weights are in their slots, and fills in its factors and its panels' headers.
 #[inline(always)]
 pub fn finish_matrix<I: Isa>(isa: I, depth: usize, factors: &mut [f32], panels: &mut [[f32; PANEL]], columns: usize) {
-    if const { I::LANES < 8 } {
+    if const { I::LANES != PANEL } {
         return;
     }
     let slots = depth.next_multiple_of(3);
@@ -89,13 +92,9 @@ pub fn finish_matrix<I: Isa>(isa: I, depth: usize, factors: &mut [f32], panels: 
                 balance(squares[lane] / depth as f32, |gain| gained(gain) / depth as f32);
         }
         for (slot, row) in weights.iter_mut().enumerate() {
-            let mut squares = isa.zero();
-            for (weights, inverses) in row.chunks_exact_mut(I::LANES).zip(inverses.chunks_exact(I::LANES)) {
-                let scaled = isa.read(weights) * isa.read(inverses);
-                scaled.write(weights);
-                squares = scaled.mul_add(scaled, squares);
-            }
-            factors[factor_of(slot)] += squares.sum();
+            let scaled = isa.read(row) * isa.read(&inverses);
+            scaled.write(row);
+            factors[factor_of(slot)] += (scaled * scaled).sum();
         }
     }
     for slot in 0..slots {
@@ -119,40 +118,33 @@ pub fn finish_matrix<I: Isa>(isa: I, depth: usize, factors: &mut [f32], panels: 
     }
 }
 
-/// Calls `visit(chunk, lane, [x, y, z])` for all vectors of a row, multiplied by their factors.
+/// Calls `visit(chunk, [x, y, z])` for all chunks of a row, multiplied by their factors.
 #[inline(always)]
-unsafe fn for_each_triple<I: Isa>(
+unsafe fn for_each_chunk<I: Isa>(
     isa: I,
     row: *const f32,
     factors: *const f32,
     depth: usize,
-    mut visit: impl FnMut(usize, usize, [I::Vector; 3]),
+    mut visit: impl FnMut(usize, [I::Vector; 3]),
 ) {
-    let whole = depth / CHUNK;
+    let (whole, mut triple) = (depth / CHUNK, [isa.zero(); 3]);
     // SAFETY: the caller vouches for `depth` activations, and for factors up to a whole chunk.
     unsafe {
         for chunk in 0..whole {
-            for lane in (0..WIDTH).step_by(I::LANES) {
-                let mut triple = [isa.zero(); 3];
-                for (index, value) in triple.iter_mut().enumerate() {
-                    let at = chunk * CHUNK + index * WIDTH + lane;
-                    *value = isa.load(row.add(at)) * isa.load(factors.add(at));
-                }
-                visit(chunk, lane, triple);
-            }
-        }
-        let (start, mut lane) = (whole * CHUNK, 0);
-        let width = chunk_width(depth, start);
-        while lane < width {
-            let mut triple = [isa.zero(); 3];
             for (index, value) in triple.iter_mut().enumerate() {
-                let at = start + index * width + lane;
-                let count = (width - lane).min(depth.saturating_sub(at)).min(I::LANES);
-                let factors = isa.load(factors.add(start + index * WIDTH + lane));
-                *value = isa.load_partial(row.wrapping_add(at), count) * factors;
+                let at = chunk * CHUNK + index * WIDTH;
+                *value = isa.load(row.add(at)) * isa.load(factors.add(at));
             }
-            visit(whole, lane, triple);
-            lane += I::LANES;
+            visit(chunk, triple);
+        }
+        let (start, width) = (whole * CHUNK, chunk_width(depth, whole * CHUNK));
+        if width > 0 {
+            for (index, value) in triple.iter_mut().enumerate() {
+                let at = start + index * width;
+                let count = width.min(depth.saturating_sub(at));
+                *value = isa.load_partial(row.wrapping_add(at), count) * isa.load(factors.add(start + index * WIDTH));
+            }
+            visit(whole, triple);
         }
     }
 }
@@ -162,13 +154,13 @@ unsafe fn sum_of_squares<I: Isa>(isa: I, row: *const f32, factors: *const f32, d
     let mut sums = [isa.zero(); 3];
     // SAFETY: passed on to the caller.
     unsafe {
-        for_each_triple(
+        for_each_chunk(
             isa,
             row,
             factors,
             depth,
             #[inline(always)]
-            |_, _, triple| {
+            |_, triple| {
                 for (sum, value) in sums.iter_mut().zip(triple) {
                     let value = value * isa.splat(gain);
                     *sum = value.mul_add(value, *sum);
@@ -185,10 +177,10 @@ unsafe fn sum_of_squares<I: Isa>(isa: I, row: *const f32, factors: *const f32, d
 /// The rows are `depth` long, and `tile` has room for them.
 #[inline(always)]
 pub unsafe fn prepare<I: Isa>(isa: I, rows: Rows<'_>, factors: *const f32, depth: usize, tile: *mut f32) {
-    if const { I::LANES < 8 } {
+    if const { I::LANES != PANEL } {
         return;
     }
-    let (mut inverses, share) = ([0.0; tile_rows(PANEL)], (depth as f32).recip());
+    let (mut inverses, share) = ([0.0; PREPARED_ROWS], (depth as f32).recip());
     // SAFETY: passed on to the caller.
     unsafe {
         for (row, squares) in inverses[..rows.count].iter_mut().enumerate() {
@@ -202,14 +194,14 @@ pub unsafe fn prepare<I: Isa>(isa: I, rows: Rows<'_>, factors: *const f32, depth
         for (row, &inverse) in inverses[..rows.count].iter().enumerate() {
             let (inverse, mut products) = (isa.splat(inverse), isa.zero());
             let chunks = tile.add(rows.count * WIDTH + row * CHUNK);
-            for_each_triple(
+            for_each_chunk(
                 isa,
                 rows.start.add(row * rows.pitch),
                 factors,
                 depth,
                 #[inline(always)]
-                |chunk, lane, [x, y, z]| {
-                    let (x, y, target) = (x * inverse, y * inverse, chunks.add(chunk * rows.count * CHUNK + lane));
+                |chunk, [x, y, z]| {
+                    let (x, y, target) = (x * inverse, y * inverse, chunks.add(chunk * rows.count * CHUNK));
                     products = x.mul_add(y, products);
                     x.store(target);
                     y.store(target.add(WIDTH));
@@ -225,67 +217,54 @@ pub unsafe fn prepare<I: Isa>(isa: I, rows: Rows<'_>, factors: *const f32, depth
 /// As for [`super::multiply`].
 #[inline(always)]
 pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        if const { I::LANES == PANEL } {
-            specialize!(strip.rows.count => R in [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16] {
-                outlined!(isa, tiles::<I, R, 1>(isa, strip))
-            })
-        } else if const { 2 * I::LANES == PANEL } {
-            specialize!(strip.rows.count => R in [1, 2, 3, 4] outlined!(isa, tiles::<I, R, 2>(isa, strip)))
-        }
+    if const { I::LANES == PANEL } {
+        specialize!(strip.rows.count => R in [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16] {
+            // SAFETY: passed on to the caller.
+            outlined!(isa, unsafe { tiles::<I, R>(isa, strip) })
+        })
     }
 }
 
 #[inline(always)]
-unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>) {
-    let (header, panels, alone) = (strip.rows.start, strip.panels, strip.alone);
-
+unsafe fn tiles<I: Isa, const R: usize>(isa: I, strip: &Strip<'_>) {
+    let (header, panels, hurried) = (strip.rows.start, strip.panels, strip.hurried);
     let (mut right, mut ahead) = (panels.start, strip.ahead);
     for column in (0..panels.columns).step_by(PANEL) {
         let sink = strip.sink.at(0, column);
+        sink.prefetch(R, PANEL);
         // SAFETY: the caller vouches for a prepared tile of R rows, and for the panels.
         unsafe {
-            sink.prefetch(R, PANEL);
-            let scales = right.add(PANEL);
-            let mut sums = [[isa.zero(); V]; R];
-            each_of_tile!(R, V, |row, vector| {
-                sums[row][vector] = isa.load(right.add(vector * I::LANES)) + isa.splat(*header.add(2 * row));
-            });
+            let (mut sums, scales) = ([[isa.load(right)]; R], right.add(PANEL));
+            for (row, [sum]) in sums.iter_mut().enumerate() {
+                *sum = *sum + isa.splat(*header.add(2 * row));
+            }
             right = right.add(HEADER * PANEL);
             let (mut chunk, mut triples) = (header.add(R * WIDTH), panels.depth.div_ceil(3));
             while triples > 0 {
                 let width = triples.min(WIDTH);
                 for index in 0..width {
-                    let left = chunk.add(index);
-                    let mut weights = [[isa.zero(); V]; 3];
-                    each_of_tile!(2, V, |at, vector| weights[at][vector] =
-                        isa.load(right.add(at * PANEL + vector * I::LANES)));
-                    each_of_tile!(R, V, |row, vector| {
-                        let (x, y) = (isa.splat(*left.add(row * CHUNK)), isa.splat(*left.add(row * CHUNK + WIDTH)));
-                        sums[row][vector] = (x + weights[1][vector]).mul_add(y + weights[0][vector], sums[row][vector]);
-                    });
-                    for (vector, weights) in weights[2].iter_mut().enumerate() {
-                        *weights = isa.load(right.add(2 * PANEL + vector * I::LANES));
-                    }
-                    each_of_tile!(R, V, |row, vector| {
-                        let z = isa.splat(*left.add(row * CHUNK + 2 * WIDTH));
-                        sums[row][vector] = z.mul_add(weights[2][vector], sums[row][vector]);
-                    });
-                    ahead.fetch(0..3);
-                    if alone {
-                        ahead.fetch(3..6);
+                    // Before the arithmetic, which the compiler would otherwise sink below the branch and spill.
+                    ahead.fetch(0..streams(false));
+                    if hurried {
+                        ahead.fetch(streams(false)..streams(true));
                     }
                     ahead.advance(1);
+                    let left = |row: usize, member: usize| *chunk.add(row * CHUNK + member * WIDTH + index);
+                    let (a, b, c) = (isa.load(right), isa.load(right.add(PANEL)), isa.load(right.add(2 * PANEL)));
+                    for (row, [sum]) in sums.iter_mut().enumerate() {
+                        *sum = (isa.splat(left(row, 0)) + b).mul_add(isa.splat(left(row, 1)) + a, *sum);
+                    }
+                    for (row, [sum]) in sums.iter_mut().enumerate() {
+                        *sum = isa.splat(left(row, 2)).mul_add(c, *sum);
+                    }
                     right = right.add(3 * PANEL);
                 }
                 (chunk, triples) = (chunk.add(R * CHUNK), triples - width);
             }
-            each_of_tile!(R, V, |row, vector| {
-                let scaled = sums[row][vector] * isa.splat(*header.add(2 * row + 1));
-                let column = vector * I::LANES;
-                sums[row][vector] = scaled.mul_add(isa.load(scales.add(column)), sink.bias(isa, column));
-            });
+            let (scales, bias) = (isa.load(scales), sink.bias(isa, 0));
+            for (row, [sum]) in sums.iter_mut().enumerate() {
+                *sum = (*sum * isa.splat(*header.add(2 * row + 1))).mul_add(scales, bias);
+            }
             sink.store_tile(isa, sums, R, panels.columns - column);
         }
     }

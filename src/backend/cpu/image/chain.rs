@@ -67,7 +67,9 @@ impl Chain {
         for pair in stages.windows(2).rev() {
             let (writer, window) = (&pair[0].layer, pair[1].layer.geometry().window[0]);
             let step = writer.row_step().unwrap_or(1);
-            rows = ((rows - 1) * window.stride + window.span() + step - 1).next_multiple_of(step);
+            rows = ((rows - 1) * window.stride + window.span() + step - 1)
+                .min(writer.geometry().output[0])
+                .next_multiple_of(step);
             let offset = scratch_floats.next_multiple_of(16);
             scratch_floats = offset + rows * row_floats(writer.geometry());
             rings.insert(0, Ring { offset, rows });

@@ -45,14 +45,14 @@ impl Machine {
 
     /// For multiplying `rows` rows, in blocks of `block`, by each of the matrices.
     pub(super) fn product_cycles(&self, shape: &Shape, rows: usize, block: usize) -> f32 {
-        let (depth, wide) = (shape.depth as f32, self.target.simd.lanes() == PANEL);
+        let depth = shape.depth as f32;
         let block = block.min(rows);
         let tile = block as f32 / block.div_ceil(shape.arithmetic.tile_rows(self.target.simd)) as f32;
         // For one row: across a panel, and to prepare it. A tile of few rows waits for its own sums.
         let (across, prepare) = match shape.arithmetic {
             Arithmetic::Plain => (depth * (4.0 / tile / shape.panels().min(4) as f32).max(1.0) + 3.0, 0.0),
-            Arithmetic::Paired if wide => (depth * (0.68 + 0.6 / tile).max(3.2 / tile) + 5.0, 20.0 + depth * 0.3),
-            Arithmetic::Paired => (depth * 0.85f32.max(2.0 / tile) + 6.0, 20.0 + depth * 0.3),
+            Arithmetic::Paired => (depth * (0.68 + 0.6 / tile).max(3.2 / tile) + 5.0, 24.0 + depth * 0.33),
+
             Arithmetic::Bf16 => (depth * 0.52f32.max(3.0 / tile) + 3.0, 4.0 + depth * 0.12),
         };
         let compute = (shape.count * rows) as f32 * (across * shape.panels() as f32 + prepare) * self.line_cycles;
@@ -66,7 +66,7 @@ impl Machine {
     }
 }
 
-/// AMD's cores from Zen 3 on add in two pipes beside the two that multiply.
+/// AMD's cores with AVX-512 add in two pipes beside the two that multiply.
 #[cfg(target_arch = "x86_64")]
 fn has_separate_adders() -> bool {
     use std::arch::x86_64::__cpuid;

@@ -31,6 +31,9 @@ use crate::graph::{Conv, Layout, Tensor};
 /// For each element of an image that changes its layout.
 const COPY_CYCLES: f32 = 3.0;
 
+/// Ordinary sums are exact on small integers and keep infinities, so others must save 5% and so many cycles.
+const LEAST_SAVING: f32 = 4000.0;
+
 /// A convolution to prepare.
 pub struct Problem<'a> {
     pub geometry: Geometry,
@@ -128,7 +131,12 @@ impl Problem<'_> {
     }
 
     pub fn prepare(&self, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
-        let best = self.candidates(workshop.machine).into_iter().min_by(|a, b| a.1.total_cmp(&b.1));
+        let cost = |&(algorithm, cycles): &(Algorithm, f32)| {
+            let ordinary =
+                matches!(algorithm, Algorithm::Depthwise | Algorithm::Planar | Algorithm::Product(Arithmetic::Plain));
+            if ordinary { cycles } else { 1.05 * cycles + LEAST_SAVING }
+        };
+        let best = self.candidates(workshop.machine).into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
         let (algorithm, cycles) = best.ok_or_else(|| error!(Internal, "no algorithm fits a convolution"))?;
         self.prepare_with(algorithm, cycles as usize, workshop)
     }

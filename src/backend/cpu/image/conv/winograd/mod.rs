@@ -324,21 +324,22 @@ impl Layer for Winograd {
     }
 
     unsafe fn run(&self, images: &Images, context: &Context<'_>) {
-        let (blocks, tasks) = (self.blocking.blocks, self.parts.sizes.groups * self.blocking.blocks);
-        let tiles = |task: usize| part(self.geometry().batch * self.tiling.tiles(), blocks, task % blocks);
+        let (blocks, groups) = (self.blocking.blocks, self.parts.sizes.groups);
+        let tasks = blocks * groups;
+        let tiles = |task: usize| part(self.geometry().batch * self.tiling.tiles(), blocks, task / groups);
         // SAFETY: passed on to the caller.
         unsafe {
             if self.blocking.shared {
                 for task in 0..tasks {
                     self.shared_block(
                         images,
-                        &Block { group: task / blocks, tiles: tiles(task), slots: context.shared() },
+                        &Block { group: task % groups, tiles: tiles(task), slots: context.shared() },
                         context,
                     );
                 }
             } else {
                 context.parallel(tasks, |task, scratch| {
-                    self.private_block(images, task / blocks, tiles(task), scratch.start())
+                    self.private_block(images, task % groups, tiles(task), scratch.start())
                 });
             }
         }

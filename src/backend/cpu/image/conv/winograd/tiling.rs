@@ -67,7 +67,8 @@ pub fn choices(geometry: &Geometry, arithmetic: Arithmetic) -> impl Iterator<Ite
     let along = move |axis: usize| {
         ERROR_GROWTH.into_iter().filter(move |&(points, _)| Axis::admits(&geometry.window[axis], points))
     };
-    let modest = geometry.taps() <= MOST * MOST && geometry.window[1].span() <= 1024;
+    let modest = geometry.taps() <= MOST * MOST
+        && geometry.window.iter().all(|window| window.span() <= 1024 && window.stride <= MOST);
     along(0)
         .flat_map(move |(rows, first)| along(1).map(move |(columns, second)| ([rows, columns], first * second)))
         .filter(move |&(points, growth)| modest && points != [1, 1] && growth <= limit)
