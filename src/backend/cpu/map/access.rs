@@ -9,7 +9,7 @@ use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::DType;
 
 /// Rows shorter than this are quicker element by element.
-const SHORT_ROW: usize = 4;
+pub const SHORT_ROW: usize = 4;
 
 /// A type in memory, and the class that holds it in a register.
 trait Stored: Copy {
@@ -131,18 +131,20 @@ impl Operand<'_> {
         });
     }
 
-    /// The last of `offsets` serves the columns that follow it.
+    /// `offsets` has one for each column, or one for all.
     #[inline(never)]
     unsafe fn gather_row<S: Stored>(&self, row: usize, offsets: &[i64], columns: usize, target: Register) {
-        let (start, last) = (self.start + self.access.rows[row], self.source.len as i64 - 1);
-        for column in 0..columns {
-            let own = (start + column as isize * self.access.column_stride) as i64;
-            let position = own.saturating_add(offsets[column.min(offsets.len() - 1)]).min(last).max(0);
-            // SAFETY: the position is clamped to the buffer, which is not empty, and the target holds the row.
-            unsafe {
-                let element = *self.buffer.cast::<S>().add(position as usize);
-                *target.data.cast::<S::Held>().add(row * columns + column) = element.hold();
-            }
+        let (buffer, stride) = (self.buffer.cast::<S>(), self.access.column_stride as i64);
+        let (start, last) = ((self.start + self.access.rows[row]) as i64, self.source.len as i64 - 1);
+        let element = |column: i64, offset: i64| {
+            // SAFETY: the position is clamped to the buffer, which is not empty.
+            unsafe { (*buffer.add((start + column * stride).wrapping_add(offset).min(last).max(0) as usize)).hold() }
+        };
+        // SAFETY: the target holds the row.
+        let held = unsafe { std::slice::from_raw_parts_mut(target.data.cast::<S::Held>().add(row * columns), columns) };
+        match *offsets {
+            [offset] => held.iter_mut().zip(0..).for_each(|(held, column)| *held = element(column, offset)),
+            _ => held.iter_mut().zip(offsets).zip(0..).for_each(|((held, &at), column)| *held = element(column, at)),
         }
     }
 }
@@ -167,6 +169,22 @@ unsafe fn fill_row<I: Isa>(isa: I, value: f32, target: *mut f32, len: usize) {
     }
 }
 
+/// Calls `visit` with each element's index in a register and its position in the buffer. It goes down the columns
+/// where rows are short, or where that keeps to one cache line for longer.
+#[inline(always)]
+fn each_element(starts: &[isize], stride: isize, columns: usize, mut visit: impl FnMut(usize, isize)) {
+    if columns < SHORT_ROW || stride.abs() > 1 && starts.get(SHORT_ROW) == Some(&(SHORT_ROW as isize)) {
+        for column in 0..columns {
+            let along = column as isize * stride;
+            starts.iter().enumerate().for_each(|(row, start)| visit(row * columns + column, start + along));
+        }
+    } else {
+        for (row, start) in starts.iter().enumerate() {
+            (0..columns).for_each(|column| visit(row * columns + column, start + column as isize * stride));
+        }
+    }
+}
+
 unsafe fn load_elements<S: Stored>(
     first: *const u8,
     starts: &[isize],
@@ -174,31 +192,12 @@ unsafe fn load_elements<S: Stored>(
     columns: usize,
     target: Register,
 ) {
-    let first = first.cast::<S>();
+    let (first, target) = (first.cast::<S>(), target.data.cast::<S::Held>());
     // SAFETY: the caller vouches for every element of the tile, and for the target.
-    unsafe {
-        let target = target.elements_mut::<S::Held>(starts.len() * columns);
-        if columns < SHORT_ROW {
-            for column in 0..columns {
-                let first = first.offset(column as isize * stride);
-                for (row, &start) in starts.iter().enumerate() {
-                    *target.get_unchecked_mut(row * columns + column) = (*first.offset(start)).hold();
-                }
-            }
-            return;
-        }
-        for (row, &start) in target.chunks_exact_mut(columns).zip(starts) {
-            let first = first.offset(start);
-            if stride == 0 {
-                row.fill((*first).hold());
-            } else {
-                row.iter_mut().zip(0..).for_each(|(held, column)| *held = (*first.offset(column * stride)).hold());
-            }
-        }
-    }
+    each_element(starts, stride, columns, |index, at| unsafe { *target.add(index) = (*first.offset(at)).hold() });
 }
 
-/// Writes a tile to the output, whose columns are adjacent.
+/// Writes a tile to the output.
 ///
 /// # Safety
 /// `value` holds the tile in the class of `dtype`, and `first` is the tile's first element in a buffer of that type.
@@ -207,22 +206,18 @@ pub unsafe fn store(simd: Simd, value: Register, access: &Access, tile: &Tile, d
         if access.contiguous { (&[0][..], tile.len()) } else { (&access.rows[..tile.rows], tile.columns) };
     // SAFETY: passed on to the caller.
     unsafe {
-        if dtype == DType::F32 {
+        if dtype == DType::F32 && access.column_stride == 1 && columns >= SHORT_ROW {
             with_isa!(simd, |isa| for (row, &start) in starts.iter().enumerate() {
                 copy_row(isa, value.data.cast::<f32>().add(row * columns), first.cast::<f32>().offset(start), columns);
             });
         } else {
-            for_dtype!(dtype, store_elements(value, starts, columns, first));
+            for_dtype!(dtype, store_elements(value, starts, access.column_stride, columns, first));
         }
     }
 }
 
-unsafe fn store_elements<S: Stored>(value: Register, starts: &[isize], columns: usize, first: *mut u8) {
+unsafe fn store_elements<S: Stored>(value: Register, starts: &[isize], stride: isize, columns: usize, first: *mut u8) {
+    let (first, value) = (first.cast::<S>(), value.data.cast::<S::Held>());
     // SAFETY: the caller vouches for the register, and for every element of the tile.
-    unsafe {
-        for (row, &start) in value.elements::<S::Held>(starts.len() * columns).chunks_exact(columns).zip(starts) {
-            let stored = std::slice::from_raw_parts_mut(first.cast::<S>().offset(start), columns);
-            stored.iter_mut().zip(row).for_each(|(element, &held)| *element = S::store(held));
-        }
-    }
+    each_element(starts, stride, columns, |index, at| unsafe { *first.offset(at) = S::store(*value.add(index)) });
 }

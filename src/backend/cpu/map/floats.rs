@@ -70,6 +70,13 @@ fn unary<I: Isa>(isa: I, op: UnaryOp, x: &[f32], target: &mut [f32]) -> bool {
         UnaryOp::RoundHalfAway => each!(isa, target, |x| (x + (isa.splat(0.499_999_97) | x & isa.splat(-0.0))).trunc()),
         UnaryOp::Sqrt => each!(isa, target, |x| x.sqrt()),
         UnaryOp::Exp => each!(isa, target, |x| math::exp(x)),
+        UnaryOp::Expm1 => each!(isa, target, |x| {
+            I::Vector::select(
+                x.abs().less(isa.splat(0.3)),
+                taylor(x, [5040.0, 720.0, 120.0, 24.0, 6.0, 2.0], x),
+                math::exp(x) - one,
+            )
+        }),
         UnaryOp::Log => each!(isa, target, |x| math::log(x)),
         UnaryOp::Erf => each!(isa, target, |x| math::erf(x)),
         // The second factor undoes the rounding of `1 + x`.
@@ -87,7 +94,7 @@ fn unary<I: Isa>(isa: I, op: UnaryOp, x: &[f32], target: &mut [f32]) -> bool {
                 for part in [3.140_625, 9.675_026e-4, 1.509_958e-7] {
                     rest = (turns - phase).mul_add(isa.splat(-part), rest);
                 }
-                sine(rest) * sign
+                taylor(rest, [6_227_020_800.0, -39_916_800.0, 362_880.0, -5040.0, 120.0, -6.0], rest * rest) * sign
             });
         }
         _ => return false,
@@ -95,14 +102,14 @@ fn unary<I: Isa>(isa: I, op: UnaryOp, x: &[f32], target: &mut [f32]) -> bool {
     true
 }
 
-/// Taylor's series, for angles up to a quarter turn.
+/// `x + x * step / last + x * step^2 / the divisor before it`, and so on.
 #[inline(always)]
-fn sine<V: Vector>(x: V) -> V {
-    let mut series = x.constant(1.0 / 6_227_020_800.0);
-    for factorial in [-39_916_800.0, 362_880.0, -5040.0, 120.0, -6.0] {
-        series = series.mul_add(x * x, x.constant(1.0 / factorial));
+fn taylor<V: Vector>(x: V, divisors: [f32; 6], step: V) -> V {
+    let mut series = x.constant(0.0);
+    for divisor in divisors {
+        series = series.mul_add(step, x.constant(1.0 / divisor));
     }
-    (series * (x * x)).mul_add(x, x)
+    (series * step).mul_add(x, x)
 }
 
 /// Whether the operation has a vector form, and so was done.

@@ -3,6 +3,7 @@
 
 mod access;
 mod floats;
+mod order;
 mod program;
 mod reduce;
 mod registers;

@@ -1,11 +1,10 @@
 //! Cuts a loop nest into tiles: rows of adjacent iterations of one axis, taken from the axes just outside it.
 
+use super::order;
 use crate::graph::{Layout, Map, Node};
 
 /// The most elements of a tile.
 pub const TILE: usize = 1024;
-/// Columns of a tile that transposes: its rows then use the whole of each cache line that it reads.
-const TRANSPOSING_COLUMNS: usize = 64;
 
 /// How a tile lies in one buffer.
 pub struct Access {
@@ -73,7 +72,7 @@ impl Tiling {
         let mut output = Layout::dense(&node.shape);
         output.strides.resize(shape.len(), 0);
         let layouts: Vec<&Layout> = node.inputs.iter().map(|input| &input.layout).chain([&output]).collect();
-        let (order, most_columns) = choose_order(&shape, kept, &layouts[..node.inputs.len()]);
+        let (order, most_columns) = order::choose(node, &shape, &layouts);
 
         let (mut loops, mut row_axes, mut room) = (Vec::new(), Vec::new(), TILE);
         let mut columns = 1;
@@ -156,27 +155,4 @@ impl Tiling {
         }
         tile
     }
-}
-
-/// The axes longer than 1 from the outermost loop to the innermost, and the most columns of a tile.
-fn choose_order(shape: &[usize], kept: usize, inputs: &[&Layout]) -> (Vec<usize>, usize) {
-    let mut order: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] > 1).collect();
-    let largest = inputs.iter().rev().max_by_key(|layout| layout.distinct_len());
-    let (Some(&last), Some(largest)) = (order.last(), largest) else { return (order, TILE) };
-    let step = |axis: usize| largest.strides[axis].unsigned_abs();
-    if last >= kept {
-        // Outputs that are neighbours in the input are reduced side by side, down the rows.
-        let inner = order.iter().rposition(|&axis| axis < kept);
-        if let Some(inner) = inner.filter(|&inner| step(last) != 1 && step(order[inner]) <= 1) {
-            order[inner..].rotate_left(1);
-        }
-    } else if step(last) >= 8
-        && shape[last] > TRANSPOSING_COLUMNS
-        && let Some(along) = order.iter().position(|&axis| step(axis) == 1)
-    {
-        let rows_end = order.len() - 1;
-        order[along..rows_end].rotate_left(1);
-        return (order, TRANSPOSING_COLUMNS);
-    }
-    (order, TILE)
 }
