@@ -1,7 +1,7 @@
 //! What the optimiser leaves to compute, by counting.
 
 use mxpred::Result;
-use mxpred::graph::{DType, Value, Window};
+use mxpred::graph::{DType, PadMode, Value, Window};
 
 use crate::harness::{Net, optimized};
 
@@ -38,6 +38,18 @@ fn layout_changes_only_at_the_ends_of_a_network() {
         Ok(vec![conv(net, &shuffled, 5)?])
     };
     assert_eq!(steps(network), ["map", "conv", "conv", "concat", "map", "conv", "map"]);
+}
+
+#[test]
+fn zero_padding_joins_the_convolution_after_it() {
+    let padded = |mode| {
+        steps(|net| {
+            let x = net.input(&[1, 4, 4, 8]).move_axis(3, 1)?.pad(&[(0, 0), (0, 0), (0, 1), (2, 1)], mode)?;
+            Ok(vec![conv(net, &x, 8)?.move_axis(1, 3)?])
+        })
+    };
+    assert_eq!(padded(PadMode::ZEROS), ["conv"]);
+    assert_eq!(padded(PadMode::Constant(1.into())), ["map", "conv"]);
 }
 
 #[test]

@@ -45,6 +45,24 @@ fn convolutions_and_pools_agree_with_their_float64_forms() {
     });
 }
 
+#[test]
+fn padding_that_joins_a_convolution_changes_nothing() {
+    agree(20, |net| {
+        let (x, windows) = images(net, 2);
+        let widths: Vec<_> = (0..x.rank()).map(|axis| if axis < 2 { (0, 0) } else { (net.pick(&[0, 3]), 1) }).collect();
+        let (padded, weights) = (x.pad(&widths, PadMode::ZEROS)?, kernel(net, [3, 2], &windows));
+        Ok([padded.conv(&weights, &windows, 1)?, padded.mul(1.0)?.conv(&weights, &windows, 1)?])
+    });
+}
+
+#[test]
+fn a_reduction_in_two_stages_equals_one_over_merged_axes() {
+    agree(1, |net| {
+        let x = net.input(&[20, 3, 4]);
+        Ok([x.mean(&[0, 2], false)?, x.swap_axes(0, 1)?.merge_axes(1..3)?.mean(&[1], false)?])
+    });
+}
+
 /// For any `x` and `y`, `<conv(x), y> = <x, conv_transpose(y)>`.
 #[test]
 fn transposed_convolution_is_the_adjoint() {

@@ -49,6 +49,9 @@ impl Value {
         if self.is_empty() || shape.contains(&0) {
             return self.builder.full(self.dtype, &shape, 0);
         }
+        if let Some((unpadded, windows)) = self.padding_in_windows(windows) {
+            return unpadded.conv(weights, &windows, groups);
+        }
         let result = match *windows {
             _ if !(self.is_f32() && weights.is_constant()) => self.conv_by_matmul(weights, windows, groups)?,
             [width] => self.unsqueeze(2)?.conv(&weights.unsqueeze(2)?, &[Window::POINT, width], groups)?,
@@ -65,6 +68,22 @@ impl Value {
             _ => self.conv_by_frames(weights, windows, groups)?,
         };
         result.reshape(&shape)
+    }
+
+    /// If this value is another with zeros around its spatial axes: that one, and windows that add the zeros.
+    fn padding_in_windows(&self, windows: &[Window]) -> Option<(Value, Vec<Window>)> {
+        let (mut view, mut windows, state) = (&self.view, windows.to_vec(), self.builder.0.borrow());
+        while let Some((source, widths)) = state.zero_pads.get(view)
+            && widths[..2] == [(0, 0); 2]
+            && widths.iter().all(|&(before, after)| before.min(after) >= 0)
+        {
+            for (window, &(before, after)) in windows.iter_mut().zip(&widths[2..]) {
+                window.pad_before += before as usize;
+                window.pad_after += after as usize;
+            }
+            view = source;
+        }
+        (*view != self.view).then(|| (Value { view: view.clone(), ..self.clone() }, windows))
     }
 
     fn conv_by_matmul(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {

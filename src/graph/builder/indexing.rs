@@ -95,10 +95,12 @@ impl Value {
             indices.push((axis, index));
         }
         let gathered = source.gather(&indices.iter().map(|(axis, index)| (*axis, index)).collect::<Vec<_>>())?;
-        match (mode, inside) {
-            (PadMode::Constant(fill), Some(inside)) => gathered.keep_where(&inside, fill),
-            _ => Ok(gathered),
+        let (PadMode::Constant(fill), Some(inside)) = (mode, inside) else { return Ok(gathered) };
+        let result = gathered.keep_where(&inside, fill)?;
+        if !fill.is_true() {
+            self.builder.0.borrow_mut().zero_pads.insert(result.view.clone(), (self.view.clone(), widths.to_vec()));
         }
+        Ok(result)
     }
 
     /// Reads the listed axes at the coordinates that their index tensors hold, and the other axes in place.

@@ -19,6 +19,7 @@ mod value;
 mod views;
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -43,6 +44,8 @@ struct State {
     /// For each node, whether no input reaches it.
     is_constant: Vec<bool>,
     layer: Option<Arc<str>>,
+    /// For each view that is another one with zeros around it: that view, and the widths.
+    zero_pads: HashMap<View, (View, Vec<(i64, i64)>)>,
 }
 
 impl Builder {

@@ -19,11 +19,13 @@ impl Value {
         let count: usize = axes.iter().map(|&axis| self.shape()[axis]).product();
         let is_position = matches!(op, ReduceOp::ArgMax | ReduceOp::ArgMin);
         let dtype = if is_position { DType::I64 } else { self.dtype };
+        let (inner, outer) = self.stages_of_reduction(axes);
         let reduced = match op {
             _ if count == 0 => self.reduce_nothing(op, &shape)?,
             _ if count == 1 && is_position => self.builder.full(dtype, &shape, 0)?,
             _ if count == 1 => self.clone(),
             ReduceOp::Mean if !dtype.is_float() => self.to_wide()?.sum(axes, true)?.div(count as i64)?,
+            _ if !is_position && !outer.is_empty() => self.reduce(op, &outer, true)?.reduce(op, &inner, true)?,
             _ => {
                 let wide = self.to_wide()?;
                 let mut nest = Nest::new(&[&wide])?.reducing(op, axes);
@@ -33,6 +35,17 @@ impl Value {
         };
         let kept = (0..shape.len()).filter(|axis| keep_axes || !axes.contains(axis));
         reduced.convert(dtype)?.reshape(&kept.map(|axis| shape[axis]).collect::<Vec<_>>())
+    }
+
+    /// A short run of innermost axes, and the other axes, which are best reduced first: that reads whole rows, as when
+    /// group normalisation sums over the pixels before the channels of a group. Both empty if one stage serves.
+    fn stages_of_reduction(&self, axes: &[usize]) -> (Vec<usize>, Vec<usize>) {
+        let mut order = self.layout().memory_order();
+        order.retain(|&axis| self.shape()[axis] > 1);
+        let inner: Vec<usize> = order.iter().rev().copied().take_while(|axis| axes.contains(axis)).collect();
+        order.retain(|axis| axes.contains(axis) && !inner.contains(axis));
+        let count = |axes: &[usize]| axes.iter().map(|&axis| self.shape()[axis]).product::<usize>();
+        if (2..64).contains(&count(&inner)) && count(&order) >= 16 { (inner, order) } else { Default::default() }
     }
 
     fn reduce_nothing(&self, op: ReduceOp, shape: &[usize]) -> Result<Value> {
