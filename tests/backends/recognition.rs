@@ -109,6 +109,10 @@ fn guarded(weights: Value) -> Result<Value> {
     weights.replace_where(&weights.is_nan()?, 0.0)
 }
 
+fn multiplied(queries: &Value, keys: &Value, mask: &Value) -> Result<Value> {
+    queries.matmul(keys)?.keep_where(mask, -1e18)?.softmax(3, false)?.mul(mask)
+}
+
 fn causal(net: &Net, scores: &Value) -> Result<Value> {
     let [_, _, queries, keys] = scores.dims()?;
     net.builder.tabulate(DType::Bool, &[queries, keys], |index| i64::from(index % keys <= index / keys))
@@ -117,7 +121,7 @@ fn causal(net: &Net, scores: &Value) -> Result<Value> {
 const LOWEST: f64 = f32::MIN as f64;
 
 /// Each with the number of maps that it leaves around the primitive.
-const ATTENTIONS: [(Weights, usize); 9] = [
+const ATTENTIONS: [(Weights, usize); 10] = [
     (|_, q, k, _| q.matmul(k)?.softmax(3, false), 0),
     (|_, q, k, mask| q.matmul(k)?.div(2.0)?.add(additive(mask, LOWEST)?)?.softmax(3, false), 1),
     (|_, q, k, mask| guarded(q.mul(0.7)?.matmul(&k.mul(0.7)?)?.add(additive(mask, LOWEST)?)?.softmax(3, false)?), 1),
@@ -137,6 +141,7 @@ const ATTENTIONS: [(Weights, usize); 9] = [
         },
         2,
     ),
+    (|_, q, k, mask| multiplied(q, k, &mask.cast(DType::F32)?), 2),
     // A bias for each head, then a mask for each of two windows, as Swin has.
     (
         |net, q, k, _| {
@@ -149,7 +154,8 @@ const ATTENTIONS: [(Weights, usize); 9] = [
     ),
 ];
 
-const NOT_ATTENTION: [Weights; 4] = [
+const NOT_ATTENTION: [Weights; 5] = [
+    |_, q, k, mask| multiplied(q, k, &mask.cast(DType::F32)?.mul(2.0)?),
     |_, q, k, _| q.matmul(k)?.softmax(2, false),
     |_, q, k, _| q.matmul(k)?.tanh()?.softmax(3, false),
     |_, q, k, mask| q.matmul(k)?.keep_where(mask, -3.0)?.softmax(3, false),
@@ -177,6 +183,18 @@ fn attention_is_one_step_besides_its_mask() {
     for (index, weights) in NOT_ATTENTION.into_iter().enumerate() {
         assert!(!steps(|net| Ok(vec![attend(net, [4, 3, 5, 5, 8], weights)?])).contains(&"attention"), "{index}");
     }
+}
+
+/// As in the non-local blocks of convolutional networks.
+fn channels_first(net: &Net) -> Result<Vec<Value>> {
+    let features = |positions| net.input(&[2, positions, 8]).transposed();
+    let scores = features(5)?.transposed()?.matmul(&features(7)?)?.add(net.weights(&[5, 7]))?;
+    Ok(vec![features(7)?.matmul(&scores.softmax(2, false)?.transposed()?)?.transposed()?])
+}
+
+#[test]
+fn attention_may_keep_its_channels_first() {
+    assert_eq!(steps(channels_first), ["attention"]);
 }
 
 #[test]
@@ -207,6 +225,7 @@ fn attention_keeps_its_answers(subjects: &[Subject]) {
             Ok(vec![attend(net, sizes, weights)?])
         });
     }
+    check(subjects, 1, channels_first);
     // No batch axes, or three, with keys and values that are shared or lie transposed.
     check(subjects, 24, |net| {
         let batch = net.pick(&[&[][..], &[3], &[2, 2, 3]]);

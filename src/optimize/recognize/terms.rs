@@ -28,6 +28,8 @@ impl Term {
 /// What a map of one instruction computes.
 pub enum Operation {
     Copy(Term),
+    /// Between float32 and boolean.
+    Cast(Term),
     RoundToF16(Term),
     Unary(UnaryOp, Term),
     Activate(Activation, Term),
@@ -79,6 +81,7 @@ impl Patterns<'_> {
         };
         Some(match expr.code[expr.code.len() - 1].0 {
             Instr::Load(_) => Operation::Copy(operand(expr.code.len() - 1)?),
+            Instr::Cast(x) => Operation::Cast(operand(x)?),
             Instr::RoundToF16(x) => Operation::RoundToF16(operand(x)?),
             Instr::Unary(op, x) => Operation::Unary(op, operand(x)?),
             Instr::Activate(activation, x) => Operation::Activate(activation, operand(x)?),

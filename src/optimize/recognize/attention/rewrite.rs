@@ -1,0 +1,122 @@
+//! Puts the attention primitive, with one mask, in the place of what was found.
+
+use super::{Found, Step, has_dense_rows};
+use crate::Result;
+use crate::graph::eval::Evaluator;
+use crate::graph::{BinaryOp, DType, Expr, Graph, Instr, Layout, Map, NodeId, Op, Scalar, View};
+use crate::optimize::recognize::terms::Term;
+use crate::optimize::recognize::{add_node, usable};
+use crate::optimize::tidy;
+
+impl Found {
+    pub fn replace(self, graph: &mut Graph, id: NodeId, evaluate: Evaluator) -> Result<()> {
+        let mask = self.mask(graph, id, evaluate)?;
+        let guarded = self.zeroes_empty_rows && mask.as_ref().is_some_and(|mask| may_hide_whole_rows(graph, mask));
+        let op = Op::Attention { scale: self.total_scale() };
+        let [batch, heads] = batch_and_heads(&self.operands[0].layout);
+        let mut inputs = Vec::new();
+        for (index, view) in self.operands.into_iter().chain(mask).enumerate() {
+            let shape = [&[batch, heads], &view.shape()[view.shape().len() - 2..]].concat();
+            let fits = view.layout.reshaped(&shape).is_some_and(|layout| index == 3 || has_dense_rows(&layout));
+            let View { node, layout } = usable(graph, id, view, fits);
+            let mut layout = layout.reshaped(&shape).ok_or_else(|| error!(Internal, "a copy is not contiguous"))?;
+            if shape[3] == 1 {
+                layout.strides[3] = 1;
+            }
+            graph.fold(node, evaluate)?;
+            inputs.push(View { node, layout });
+        }
+        let stored = [batch, inputs[0].shape()[2], heads, inputs[2].shape()[3]];
+        let View { node, layout } = add_node(graph, id, op, inputs, &stored);
+        let layout = layout.permuted(if self.is_transposed { &[0, 2, 3, 1] } else { &[0, 2, 1, 3] });
+        let mut expr = Expr::default();
+        let result = expr.push(Instr::Load(0), DType::F32);
+        if guarded {
+            let is_nan = expr.push(Instr::Binary(BinaryOp::NotEqual, result, result), DType::Bool);
+            let zero = expr.push(Instr::Const(Scalar::Float(0.0)), DType::F32);
+            expr.push(Instr::Select(is_nan, zero, result), DType::F32);
+        }
+        let root = &mut graph[id];
+        (root.op, root.shape) = (Op::Map(Map { expr, reduction: None }), layout.shape.clone());
+        root.inputs = vec![View { node, layout }];
+        Ok(())
+    }
+
+    /// What the steps make of scores that are all zero: the one mask that stands for them all.
+    fn mask(&self, graph: &mut Graph, id: NodeId, evaluate: Evaluator) -> Result<Option<View>> {
+        let Some(first) = self.steps.iter().position(|step| !matches!(step, Step::Scale(_))) else { return Ok(None) };
+        let (mut expr, mut inputs) = (Expr::default(), Vec::new());
+        let mut push_term = |expr: &mut Expr, term: &Term, dtype: DType| {
+            let view = match term.clone() {
+                Term::Number(number) => return Ok(expr.push(Instr::Const(Scalar::Float(number).cast(dtype)), dtype)),
+                Term::View(view) => view,
+                Term::Nested { outer, inner } => {
+                    let node = usable(graph, id, inner, false).node;
+                    (graph[node].op, graph[node].dtype) = (Op::Map(load(dtype)), dtype);
+                    graph.fold(node, evaluate)?;
+                    View { node, layout: outer }
+                }
+            };
+            inputs.push(view);
+            Ok::<_, crate::Error>(expr.push(Instr::Load(inputs.len() - 1), dtype))
+        };
+        let mut mask = push_term(&mut expr, &Term::Number(0.0), DType::F32)?;
+        for step in &self.steps[first..] {
+            let mut number = |number: f64| push_term(&mut expr, &Term::Number(number), DType::F32);
+            let instr = match *step {
+                Step::Scale(factor) => Instr::Binary(BinaryOp::Mul, mask, number(factor)?),
+                Step::Add(ref term) => Instr::Binary(BinaryOp::Add, mask, push_term(&mut expr, term, DType::F32)?),
+                Step::Mask { ref condition, keeps, fill } => {
+                    let (fill, condition) = (number(fill)?, push_term(&mut expr, condition, DType::Bool)?);
+                    if keeps { Instr::Select(condition, mask, fill) } else { Instr::Select(condition, fill, mask) }
+                }
+            };
+            mask = expr.push(instr, DType::F32);
+        }
+        // Along an axis where nothing varies, one element serves.
+        let ([queries, keys, _], rank) = (&self.operands, graph[id].shape.len());
+        let full = [&queries.shape()[..rank - 1], &keys.shape()[rank - 2..rank - 1]].concat();
+        let varies = |axis: usize| inputs.iter().any(|view| view.layout.strides[axis] != 0);
+        let shape: Vec<usize> = (0..full.len()).map(|axis| if varies(axis) { full[axis] } else { 1 }).collect();
+        inputs.iter_mut().for_each(|view| view.layout.shape.clone_from(&shape));
+        let whole = add_node(graph, id, Op::Map(Map { expr, reduction: None }), inputs, &shape);
+        tidy::drop_unused(&mut graph[whole.node]);
+        let mut mask = graph[whole.node].copied_view().cloned().unwrap_or(whole);
+        graph.fold(mask.node, evaluate)?;
+        mask.layout.shape = full;
+        Ok(Some(mask))
+    }
+}
+
+fn load(dtype: DType) -> Map {
+    Map { expr: Expr { code: vec![(Instr::Load(0), dtype)] }, reduction: None }
+}
+
+/// The primitive stores heads within positions, which undoes a split into heads for free. So the last batch axis
+/// counts as the heads, unless it is the only one and the queries do not interleave it.
+fn batch_and_heads(queries: &Layout) -> [usize; 2] {
+    match (&queries.shape[..], &queries.strides[..]) {
+        (&[batch, _, _], &[outer, inner, _]) if outer > inner => [batch, 1],
+        (&[ref batch @ .., heads, _, _], _) => [batch.iter().product(), heads],
+        _ => [1, 1],
+    }
+}
+
+/// Whether some row of the mask might be minus infinity throughout.
+fn may_hide_whole_rows(graph: &Graph, mask: &View) -> bool {
+    let is_open = |value: Scalar| value.as_f64() > f64::NEG_INFINITY;
+    match &graph[mask.node].op {
+        Op::Constant(tensor) => {
+            let mut distinct = mask.layout.clone();
+            distinct.shape = mask.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
+            let (row_len, mut positions) = (distinct.shape[distinct.rank() - 1], distinct.positions());
+            (0..distinct.len() / row_len)
+                .any(|_| positions.by_ref().take(row_len).filter(|&at| is_open(tensor.get(at))).count() == 0)
+        }
+        Op::Map(Map { expr, reduction: None }) => {
+            let is_open = |register: usize| matches!(expr.code[register].0, Instr::Const(value) if is_open(value));
+            !matches!(expr.code[expr.code.len() - 1].0, Instr::Select(_, a, b) if is_open(a) && is_open(b))
+        }
+        _ => true,
+    }
+}
