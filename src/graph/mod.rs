@@ -16,7 +16,7 @@ mod network;
 mod op;
 mod tensor;
 
-pub use builder::{Builder, Cell, Operand, PadMode, Recurrent, Taps, Transform, Value, broadcast_shapes};
+pub use builder::{Builder, Cell, Deformation, Operand, PadMode, Recurrent, Taps, Transform, Value, broadcast_shapes};
 pub use dtype::{DType, Element, Scalar};
 pub use expr::{Activation, BinaryOp, Expr, Instr, Reg, UnaryOp};
 pub use layout::{Layout, coalesce, element_count};

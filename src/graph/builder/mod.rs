@@ -8,6 +8,7 @@ mod detection;
 mod einsum;
 mod elementwise;
 mod indexing;
+mod layers;
 mod linear;
 mod map;
 mod normalize;
@@ -24,6 +25,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub use indexing::PadMode;
+pub use layers::Deformation;
 pub use recurrent::{Cell, Recurrent, Transform};
 pub use sampling::Taps;
 pub use value::{Operand, Value};

@@ -2,7 +2,7 @@
 
 use super::{Layer, Operator, op};
 use crate::Result;
-use crate::graph::{DType, PadMode, PoolKind, ScatterOp, Value, Window, element_count};
+use crate::graph::{Deformation, PadMode, PoolKind, Value, Window};
 use crate::import::mxnet::inference;
 
 const CONVOLUTION: &str = "kernel stride dilate pad num_filter num_group no_bias layout";
@@ -108,61 +108,25 @@ fn deconvolution(n: &Layer) -> Result<Value> {
     channels.restore(&add_bias(n, sums, 2, true)?)
 }
 
-/// Samples every tap of every window at its shifted position, then convolves the samples.
 fn deformable(n: &Layer, modulated: bool) -> Result<Value> {
     n.choice("layout", &["NCHW"])?;
-    let (x, windows, groups) = (n.data()?, windows(n, 2)?, n.positive("num_deformable_group", Some(1))?);
-    let ([batch, channels, height, width], counts) = (x.dims()?, x.window_counts(&windows)?);
-    let (points, taps) = (element_count(&counts)?, element_count(&[windows[0].size, windows[1].size])?);
-    // Fields become `[batch, groups, components, points, taps]`.
-    let field = |position: usize, what: &str, components: usize| {
-        let field =
-            n.shaped(position, what, &[batch, element_count(&[groups, taps, components])?, counts[0], counts[1]])?;
-        field.reshape(&[batch, groups, taps, components, points])?.move_axis(2, 4)
-    };
-    let offsets = field(1, "offsets", 2)?;
-    let coordinate = |side: usize| {
-        let part = |index: usize, columns: usize| if side == 0 { index / columns } else { index % columns };
-        let source = |i: usize| windows[side].source(part(i / taps, counts[1]), part(i % taps, windows[1].size)) as i64;
-        offsets.slice(2, side..side + 1)?.add(n.builder.tabulate(x.dtype(), &[points, taps], source)?)
-    };
-    let (rows, columns) = (coordinate(0)?, coordinate(1)?);
-    let grouped = x.reshape_axes(1..2, &[groups, channels / groups])?;
-    let samples = if modulated {
-        grouped.sample_linear(&[(3, &rows), (4, &columns)])?.mul(field(2, "a mask", 1)?)?
-    } else {
-        // The first version fades at no edge: it repeats the last row and column, and is zero outside the image.
-        let inside = |at: &Value, size: usize| at.greater_equal(0.0)?.and(&at.less(size as f64)?);
-        let clamped = [(3, &rows.min(height as f64 - 1.0)?), (4, &columns.min(width as f64 - 1.0)?)];
-        grouped.sample_linear(&clamped)?.keep_where(&inside(&rows, height)?.and(&inside(&columns, width)?)?, 0.0)?
-    };
-    let position = 2 + usize::from(modulated);
-    let weights = n.operand(position)?.reshape_axes(2..4, &[1, taps])?;
-    let across_taps = [Window::POINT, Window { size: taps, ..Window::POINT }];
-    let sums = samples.merge_axes(1..3)?.conv(&weights, &across_taps, n.positive("num_group", Some(1))?)?;
-    add_bias(n, sums.reshape_axes(2..4, &counts)?, position + 1, false)
+    let (groups, mask) = (n.positive("num_deformable_group", Some(1))?, modulated.then(|| n.operand(2)).transpose()?);
+    let deformation = Deformation { groups, offsets: &n.operand(1)?, mask: mask.as_ref(), fades: modulated };
+    let (position, groups) = (2 + usize::from(modulated), n.positive("num_group", Some(1))?);
+    let sums = n.data()?.deformable_conv(&n.operand(position)?, &windows(n, 2)?, groups, &deformation)?;
+    add_bias(n, sums, position + 1, false)
 }
 
 /// `[batch, channels * taps, windows]`.
-fn columns(x: &Value, n: &Layer, padding: PadMode) -> Result<Value> {
-    let taps = x.unfold(&windows(n, x.rank().saturating_sub(2))?, padding)?;
+fn im2col(n: &Layer) -> Result<Value> {
+    let x = n.data()?;
+    let taps = x.unfold(&windows(n, x.rank().saturating_sub(2))?, PadMode::ZEROS)?;
     taps.merge_axes(x.rank()..taps.rank())?.merge_axes(1..x.rank())
 }
 
-fn im2col(n: &Layer) -> Result<Value> {
-    columns(n.data()?, n, PadMode::ZEROS)
-}
-
-/// Adds each element to the pixel that `im2col` would have taken it from.
 fn col2im(n: &Layer) -> Result<Value> {
-    let (x, sizes) = (n.data()?, n.required::<Vec<usize>>("output_size")?);
-    let ([batch, rows, _], pixels) = (x.dims()?, element_count(&sizes)?);
-    let numbered = n.builder.iota(DType::I64, pixels, 0, 1)?.reshape(&[&[1, 1], &sizes[..]].concat())?;
-    let sources = columns(&numbered, n, PadMode::Constant((-1).into()))?.flatten()?;
-    let channels = rows / element_count(&n.list("kernel")?)?.max(1);
-    let (updates, zeros) =
-        (x.reshape(&[batch, channels, sources.len()])?, x.builder().full(x.dtype(), &[batch, channels, pixels], 0)?);
-    zeros.scatter(&[(2, &sources.along(2, 3)?)], &updates, ScatterOp::Add)?.reshape_axes(2..3, &sizes)
+    let sizes = n.required::<Vec<usize>>("output_size")?;
+    n.data()?.fold(&windows(n, sizes.len())?, &sizes)
 }
 
 /// Compares each pixel of the first image with those around it in the second, and averages over patches.

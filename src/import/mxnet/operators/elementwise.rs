@@ -83,7 +83,7 @@ pub const OPERATORS: &[Operator] = &[
     map("LeakyReLU _npx_leaky_relu", leaky_relu).with("act_type slope lower_bound upper_bound").weights(1..2),
     map("relu _npx_relu", |n| n.data()?.relu()),
     map("sigmoid _npx_sigmoid", |n| n.data()?.sigmoid()),
-    map("softsign", |n| in_floats(n, softsign)),
+    map("softsign", |n| in_floats(n, Value::softsign)),
     map("hard_sigmoid", hard_sigmoid).with("alpha beta"),
     map("clip _npi_clip", clip).with("a_min a_max"),
     scalar("smooth_l1 _npx_smooth_l1", smooth_l1),
@@ -248,10 +248,6 @@ fn multicast(n: &Layer) -> Result<Vec<Value>> {
     n.inputs.iter().map(|input| input.cast(dtype.unwrap_or(input.dtype()))).collect()
 }
 
-fn softsign(x: &Value) -> Result<Value> {
-    x.div(x.abs()?.add(1.0)?)
-}
-
 fn activation(n: &Layer) -> Result<Value> {
     let kinds = ["relu", "sigmoid", "tanh", "softrelu", "softsign", "log_sigmoid", "mish"];
     match n.required_choice("act_type", &kinds)? {
@@ -259,21 +255,20 @@ fn activation(n: &Layer) -> Result<Value> {
         "sigmoid" => n.data()?.sigmoid(),
         "tanh" => n.data()?.tanh(),
         "softrelu" => in_floats(n, Value::softplus),
-        "softsign" => in_floats(n, softsign),
+        "softsign" => in_floats(n, Value::softsign),
         "log_sigmoid" => in_floats(n, |x| x.neg()?.softplus()?.neg()),
-        _ => in_floats(n, |x| x.mul(x.softplus()?.tanh()?)),
+        _ => in_floats(n, Value::mish),
     }
 }
 
 fn leaky_relu(n: &Layer) -> Result<Value> {
     let (x, slope) = (n.data()?, n.get("slope", 0.25)?);
     let leak = |slope: f64| x.activate(Activation::LeakyRelu { slope: slope as f32 });
-    let elu = |alpha: f64| x.keep_where(&x.greater(0.0)?, x.unary(Expm1)?.mul(alpha)?);
     match n.choice("act_type", &["leaky", "prelu", "rrelu", "elu", "selu", "gelu"])? {
         "leaky" => leak(slope),
         "rrelu" => leak((n.get("lower_bound", 0.125)? + n.get("upper_bound", 0.334)?) / 2.0),
-        "elu" => elu(slope),
-        "selu" => elu(SELU_ALPHA)?.mul(SELU_SCALE),
+        "elu" => x.elu(slope),
+        "selu" => x.elu(SELU_ALPHA)?.mul(SELU_SCALE),
         "gelu" => x.activate(Activation::Gelu),
         _ => {
             let slopes = n.operand(1)?;

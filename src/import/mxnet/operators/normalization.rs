@@ -5,7 +5,7 @@ use super::reduce::mean_and_variance;
 use super::shape::flatten;
 use super::{Layer, Operator, multi};
 use crate::Result;
-use crate::graph::{DType, PadMode, Value, Window};
+use crate::graph::{DType, Value, Window};
 use crate::import::mxnet::inference;
 use crate::import::mxnet::layer::common_type;
 
@@ -103,13 +103,9 @@ fn l2_normalization(n: &Layer) -> Result<Value> {
 }
 
 fn local_response(n: &Layer) -> Result<Value> {
-    let (x, size) = (n.data()?, n.positive("nsize", None)?);
+    let size = n.positive("nsize", None)?;
     let window = Window { size, pad_before: size / 2, pad_after: (size - 1) / 2, ..Window::POINT };
-    let channels_last = x.move_axis(1, x.axis(-1)?)?;
-    let rows = channels_last.square()?.merge_axes(0..x.rank() - 1)?.unsqueeze(0)?;
-    let sums = rows.unfold(&[window], PadMode::ZEROS)?.sum(&[2], false)?.reshape(channels_last.shape())?;
-    let base = sums.mul(n.get("alpha", 1e-4)? / size as f64)?.add(n.get("knorm", 2.0)?)?;
-    channels_last.mul(base.pow(-n.get("beta", 0.75)?)?)?.move_axis(x.rank() - 1, 1)
+    n.data()?.local_response_norm(window, n.get("alpha", 1e-4)?, n.get("beta", 0.75)?, n.get("knorm", 2.0)?)
 }
 
 /// With `use_length`, positions past each row's length are left out, and give zeros.

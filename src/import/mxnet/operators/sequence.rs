@@ -177,7 +177,5 @@ fn mask(n: &Layer) -> Result<Value> {
 
 fn reverse(n: &Layer) -> Result<Value> {
     let (x, (time, lengths)) = (n.data()?, time_and_lengths(n)?);
-    let Some(lengths) = lengths else { return x.flip(time) };
-    let steps = n.builder.iota(DType::I64, x.size(time)?, time, x.rank())?;
-    x.gather(&[(time, &lengths.sub(1)?.sub(&steps)?.keep_where(&steps.less(&lengths)?, &steps)?)])
+    lengths.map_or_else(|| x.flip(time), |lengths| x.reverse_prefixes(time, &lengths))
 }

@@ -19,8 +19,8 @@ pub const OPERATORS: &[Operator] = &[
     op("broadcast_to", broadcast_to).with("shape"),
     op("broadcast_axis broadcast_axes", broadcast_axis).with("axis size"),
     op("broadcast_like _npx_broadcast_like", broadcast_like).with("lhs_axes rhs_axes"),
-    op("depth_to_space", depth_to_space).with("block_size"),
-    op("space_to_depth", space_to_depth).with("block_size"),
+    op("depth_to_space", |n| n.data()?.depth_to_space(n.positive("block_size", None)?, false)).with("block_size"),
+    op("space_to_depth", |n| n.data()?.space_to_depth(n.positive("block_size", None)?, false)).with("block_size"),
     op("diag _np_diag _npi_diag", diag).with("k axis1 axis2"),
     op("shape_array _npx_shape_array", |n| integers(n, n.data()?.shape())),
     op("size_array", |n| integers(n, &[n.data()?.len()])),
@@ -203,19 +203,6 @@ fn broadcast_like(n: &Layer) -> Result<Value> {
     }
     let sizes: Vec<usize> = n.axes("rhs_axes", like)?.into_iter().map(|axis| like.shape()[axis]).collect();
     broadcast_axes(x, &n.axes("lhs_axes", x)?, &sizes)
-}
-
-fn depth_to_space(n: &Layer) -> Result<Value> {
-    let ([batch, depth, height, width], block) = (n.data()?.dims()?, n.positive("block_size", None)?);
-    let channels = depth / block / block;
-    let blocks = n.data()?.reshape(&[batch, block, block, channels, height, width])?;
-    blocks.permute(&[0, 3, 4, 1, 5, 2])?.reshape(&[batch, channels, height * block, width * block])
-}
-
-fn space_to_depth(n: &Layer) -> Result<Value> {
-    let ([batch, channels, height, width], block) = (n.data()?.dims()?, n.positive("block_size", None)?);
-    let blocks = n.data()?.reshape(&[batch, channels, height / block, block, width / block, block])?;
-    blocks.permute(&[0, 3, 5, 1, 2, 4])?.merge_axes(1..4)
 }
 
 fn diag(n: &Layer) -> Result<Value> {

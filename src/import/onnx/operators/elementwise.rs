@@ -24,7 +24,7 @@ pub const OPERATORS: Table = &[
     ("Cos", One(|call| call.input(0)?.unary(UnaryOp::Cos))),
     ("Cosh", One(|call| call.input(0)?.unary(UnaryOp::Cosh))),
     ("Div", One(|call| call.input(0)?.div(call.input(1)?))),
-    ("Elu", One(|call| elu(call.input(0)?, call.attribute_or("alpha", 1.0)?))),
+    ("Elu", One(|call| call.input(0)?.elu(call.attribute_or("alpha", 1.0)?))),
     ("Equal", One(|call| call.input(0)?.equal(call.input(1)?))),
     ("Erf", One(|call| call.input(0)?.unary(UnaryOp::Erf))),
     ("Exp", One(|call| call.input(0)?.exp())),
@@ -46,7 +46,7 @@ pub const OPERATORS: Table = &[
     ("Max", One(|call| fold(call, BinaryOp::Max))),
     ("Mean", One(|call| fold(call, BinaryOp::Add)?.div(call.inputs()?.len() as f64))),
     ("Min", One(|call| fold(call, BinaryOp::Min))),
-    ("Mish", One(|call| call.input(0)?.softplus()?.tanh()?.mul(call.input(0)?))),
+    ("Mish", One(|call| call.input(0)?.mish())),
     ("Mod", One(modulo)),
     ("Mul", One(|call| call.input(0)?.mul(call.input(1)?))),
     ("Neg", One(|call| call.input(0)?.neg())),
@@ -64,7 +64,7 @@ pub const OPERATORS: Table = &[
     ("Sin", One(|call| call.input(0)?.unary(UnaryOp::Sin))),
     ("Sinh", One(|call| call.input(0)?.unary(UnaryOp::Sinh))),
     ("Softplus", One(|call| call.input(0)?.softplus())),
-    ("Softsign", One(|call| softsign(call.input(0)?))),
+    ("Softsign", One(|call| call.input(0)?.softsign())),
     ("Sqrt", One(|call| call.input(0)?.sqrt())),
     ("Sub", One(|call| call.input(0)?.sub(call.input(1)?))),
     ("Sum", One(|call| fold(call, BinaryOp::Add))),
@@ -138,7 +138,8 @@ fn celu(call: &Call) -> Result<Value> {
 }
 
 fn selu(call: &Call) -> Result<Value> {
-    elu(call.input(0)?, call.attribute_or("alpha", 1.673_263_192_176_819)?)?
+    call.input(0)?
+        .elu(call.attribute_or("alpha", 1.673_263_192_176_819)?)?
         .mul(call.attribute_or("gamma", 1.050_701_022_148_132)?)
 }
 
@@ -149,20 +150,12 @@ fn shrink(call: &Call) -> Result<Value> {
     x.add(bias)?.keep_where(&x.less(-threshold)?, above)?.convert(call.input(0)?.dtype())
 }
 
-pub fn elu(x: &Value, alpha: f64) -> Result<Value> {
-    x.replace_where(&x.less(0.0)?, x.unary(UnaryOp::Expm1)?.mul(alpha)?)
-}
-
 pub fn hard_sigmoid(x: &Value, alpha: Option<f64>, beta: Option<f64>) -> Result<Value> {
     x.mul(alpha.unwrap_or(0.2))?.add(beta.unwrap_or(0.5))?.clamp(0.0, 1.0)
 }
 
 pub fn leaky_relu(x: &Value, alpha: Option<f64>) -> Result<Value> {
     x.activate(Activation::LeakyRelu { slope: alpha.unwrap_or(0.01) as f32 })
-}
-
-pub fn softsign(x: &Value) -> Result<Value> {
-    x.div(x.abs()?.add(1.0)?)
 }
 
 pub fn thresholded_relu(x: &Value, alpha: Option<f64>) -> Result<Value> {

@@ -2,13 +2,11 @@
 
 use super::Lowering::One;
 use super::Table;
-use super::windows::{stated_windows, with_bias};
 use crate::Result;
-use crate::graph::{DType, UnaryOp, Value, Window};
+use crate::graph::{UnaryOp, Value};
 use crate::import::onnx::call::Call;
 
-pub const OPERATORS: Table =
-    &[("AffineGrid", One(affine_grid)), ("DeformConv", One(deformable_conv)), ("GridSample", One(grid_sample))];
+pub const OPERATORS: Table = &[("AffineGrid", One(affine_grid)), ("GridSample", One(grid_sample))];
 
 #[derive(Clone, Copy)]
 enum Mode {
@@ -133,30 +131,4 @@ fn affine_grid(call: &Call) -> Result<Value> {
         let positions = call.builder.tabulate(theta.dtype(), &[len], position)?.along(axis + 1, rank + 2)?;
         sum.add(column(rank - 1 - axis)?.mul(positions)?)
     })
-}
-
-fn deformable_conv(call: &Call) -> Result<Value> {
-    let (x, weights) = (call.input(0)?, call.input(1)?);
-    ensure!(x.rank() == 4, Unsupported, "it is not 2-d");
-    let ([batch, channels, height, width], [filters, per_group, rows, columns]) = (x.dims()?, weights.dims()?);
-    let (groups, offset_groups) = (call.attribute_or("group", 1_usize)?, call.attribute_or("offset_group", 1_usize)?);
-    ensure!(groups > 0 && offset_groups > 0, InvalidModel, "it has no groups");
-    let windows = stated_windows(call, &[rows, columns])?;
-    let counts = x.window_counts(&windows)?;
-    // Everything is laid out as [batch, offset groups, channels, rows, columns, output rows, output columns].
-    let field = |parts: usize| [batch, offset_groups, 1, rows, columns, parts, counts[0], counts[1]];
-    let offsets = call.input(2)?.reshape(&field(2))?;
-    let coordinate = |axis: usize| {
-        let (window, iota) = (windows[axis], |len, along| call.builder.iota(DType::I64, len, along, 7));
-        let start = iota(counts[axis], 5 + axis)?.mul(window.stride as i64)?.sub(window.pad_before as i64)?;
-        let tap = iota(window.size, 3 + axis)?.mul(window.dilation as i64)?.add(start)?;
-        offsets.at(5, axis)?.add(tap.convert(offsets.dtype())?)
-    };
-    let images = x.reshape(&[batch, offset_groups, channels / offset_groups, 1, 1, height, width])?;
-    let mut taps = images.sample_linear(&[(5, &coordinate(0)?), (6, &coordinate(1)?)])?;
-    if let Some(mask) = call.optional_input(4)? {
-        taps = taps.mul(mask.reshape(&field(1))?.squeeze(5)?)?;
-    }
-    let weights = weights.reshape(&[filters, per_group * rows * columns, 1, 1])?;
-    with_bias(taps.merge_axes(1..5)?.conv(&weights, &[Window::POINT; 2], groups)?, call.optional_input(3)?)
 }

@@ -182,7 +182,7 @@ fn reverse_sequence(call: &Call) -> Result<Value> {
     let x = call.input(0)?;
     let (batch, time) = (x.axis(call.attribute_or("batch_axis", 1)?)?, x.axis(call.attribute_or("time_axis", 0)?)?);
     let lengths = call.input(1)?.reshape(&[x.size(batch)?])?.along(batch, x.rank())?;
-    let steps = call.builder.iota(DType::I64, x.size(time)?, time, x.rank())?;
-    let sources = lengths.sub(&steps)?.sub(1)?.keep_where(&steps.less(&lengths)?, &steps)?;
-    x.gather(&[(time, &checked(call, &sources, x.size(time)?)?)])
+    let outside = lengths.less(0)?.or(&lengths.greater(x.size(time)? as i64)?)?;
+    call.forbid(&outside, "a length is out of range")?;
+    x.reverse_prefixes(time, &lengths)
 }

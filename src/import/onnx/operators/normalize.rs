@@ -4,7 +4,7 @@ use super::Lowering::{Many, One};
 use super::Table;
 use super::reduce::lp_norm;
 use crate::Result;
-use crate::graph::{DType, PoolKind, ReduceOp, Value, Window};
+use crate::graph::{DType, ReduceOp, Value, Window};
 use crate::import::onnx::call::{Call, distinct_axes};
 
 pub const OPERATORS: Table = &[
@@ -107,12 +107,8 @@ fn mean_variance_norm(call: &Call) -> Result<Value> {
 }
 
 fn local_response_norm(call: &Call) -> Result<Value> {
-    let (x, size) = (call.input(0)?, call.required::<usize>("size")?);
-    let (alpha, beta) = (call.attribute_or("alpha", 1e-4)?, call.attribute_or("beta", 0.75)?);
-    let (channels, last) = (x.size(1)?, x.rank() - 1);
+    let size: usize = call.required("size")?;
     let window = Window { size, pad_before: size.saturating_sub(1) / 2, pad_after: size / 2, ..Window::POINT };
-    let squares = x.square()?.move_axis(1, last)?;
-    let sums = squares.merge_axes(0..last)?.unsqueeze(1)?.pool(PoolKind::Sum, &[window], &[channels])?;
-    let sums = sums.reshape(squares.shape())?.move_axis(last, 1)?;
-    x.mul(sums.mul(alpha / size as f64)?.add(call.attribute_or("bias", 1.0)?)?.pow(-beta)?)
+    let (alpha, beta) = (call.attribute_or("alpha", 1e-4)?, call.attribute_or("beta", 0.75)?);
+    call.input(0)?.local_response_norm(window, alpha, beta, call.attribute_or("bias", 1.0)?)
 }

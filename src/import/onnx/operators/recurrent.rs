@@ -56,8 +56,8 @@ fn activate(x: &Value, name: &str, alpha: Option<f64>, beta: Option<f64>) -> Res
         "thresholdedrelu" => elementwise::thresholded_relu(x, alpha),
         "scaledtanh" => x.mul(beta.unwrap_or(1.0))?.tanh()?.mul(alpha.unwrap_or(1.0)),
         "hardsigmoid" => elementwise::hard_sigmoid(x, alpha, beta),
-        "elu" => elementwise::elu(x, alpha.unwrap_or(1.0)),
-        "softsign" => elementwise::softsign(x),
+        "elu" => x.elu(alpha.unwrap_or(1.0)),
+        "softsign" => x.softsign(),
         "softplus" => x.softplus(),
         _ => bail!(Unsupported, "attribute 'activations' holds '{name}'"),
     }

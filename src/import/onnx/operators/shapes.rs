@@ -10,13 +10,13 @@ use crate::import::onnx::tensors::sizes;
 pub const OPERATORS: Table = &[
     ("CenterCropPad", One(center_crop_pad)),
     ("Concat", One(concat)),
-    ("DepthToSpace", One(depth_to_space)),
+    ("DepthToSpace", One(|call| in_blocks(call, Value::depth_to_space))),
     ("Expand", One(expand)),
     ("Flatten", One(flatten)),
     ("Pad", One(pad)),
     ("Reshape", One(reshape)),
     ("Slice", One(slice)),
-    ("SpaceToDepth", One(space_to_depth)),
+    ("SpaceToDepth", One(|call| in_blocks(call, Value::space_to_depth))),
     ("Split", Many(split)),
     ("Squeeze", One(squeeze)),
     ("Tile", One(tile)),
@@ -195,30 +195,8 @@ fn center_crop_pad(call: &Call) -> Result<Value> {
     x.pad(&widths, PadMode::ZEROS)
 }
 
-/// The side of a block, and whether the positions in a block vary fastest among the channels.
-fn blocks(call: &Call) -> Result<(usize, bool)> {
-    let side = call.required("blocksize")?;
-    ensure!((1..1 << 15).contains(&side), InvalidModel, "attribute 'blocksize' is {side}");
-    Ok((side, call.choice("mode", &[("DCR", false), ("CRD", true)])?))
-}
-
-fn depth_to_space(call: &Call) -> Result<Value> {
-    let (x, (side, channels_first)) = (call.input(0)?, blocks(call)?);
-    let [batch, depth, height, width] = x.dims()?;
-    let channels = depth / (side * side);
-    let spread = if channels_first {
-        x.reshape_axes(1..2, &[channels, side, side])?.permute(&[0, 1, 4, 2, 5, 3])?
-    } else {
-        x.reshape_axes(1..2, &[side, side, channels])?.permute(&[0, 3, 4, 1, 5, 2])?
-    };
-    spread.reshape(&[batch, channels, height * side, width * side])
-}
-
-fn space_to_depth(call: &Call) -> Result<Value> {
-    let (x, (side, channels_first)) = (call.input(0)?, blocks(call)?);
-    let [_, _, height, width] = x.dims()?;
-    let order = if channels_first { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
-    x.reshape_axes(2..4, &[height / side, side, width / side, side])?.permute(&order)?.merge_axes(1..4)
+fn in_blocks(call: &Call, rearrange: fn(&Value, usize, bool) -> Result<Value>) -> Result<Value> {
+    rearrange(call.input(0)?, call.required("blocksize")?, call.choice("mode", &[("DCR", false), ("CRD", true)])?)
 }
 
 /// Column minus row, over the last two axes of `x`.

@@ -5,7 +5,7 @@ use super::Table;
 use super::indexing::checked;
 use super::reduce::{lp_norm, power_sum_root};
 use crate::Result;
-use crate::graph::{DType, Layout, PadMode, PoolKind, ReduceOp, ScatterOp, Value, Window, element_count};
+use crate::graph::{DType, Deformation, Layout, PadMode, PoolKind, ReduceOp, ScatterOp, Value, Window};
 use crate::import::onnx::call::Call;
 
 pub const OPERATORS: Table = &[
@@ -13,6 +13,7 @@ pub const OPERATORS: Table = &[
     ("Col2Im", One(columns_to_image)),
     ("Conv", One(conv)),
     ("ConvTranspose", One(conv_transpose)),
+    ("DeformConv", One(deformable_conv)),
     ("GlobalAveragePool", One(|call| call.input(0)?.mean(&spatial_axes(call)?, true))),
     ("GlobalLpPool", One(|call| lp_norm(call.input(0)?, &spatial_axes(call)?, call.attribute_or("p", 2)?))),
     ("GlobalMaxPool", One(|call| call.input(0)?.reduce(ReduceOp::Max, &spatial_axes(call)?, true))),
@@ -68,7 +69,7 @@ fn per_axis(call: &Call, name: &str, len: usize, default: usize) -> Result<Vec<u
 }
 
 /// The windows of a kernel, padded as `pads` says.
-pub fn stated_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
+fn stated_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
     let (rank, stated) = (kernel.len(), call.attribute_or("kernel_shape", kernel.to_vec())?);
     ensure!(stated == kernel, InvalidModel, "attribute 'kernel_shape' is {stated:?}, but the weights have {kernel:?}");
     let (strides, dilations) = (per_axis(call, "strides", rank, 1)?, per_axis(call, "dilations", rank, 1)?);
@@ -95,7 +96,7 @@ fn sliding_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
     Ok(windows)
 }
 
-pub fn with_bias(result: Value, bias: Option<&Value>) -> Result<Value> {
+fn with_bias(result: Value, bias: Option<&Value>) -> Result<Value> {
     let Some(bias) = bias else { return Ok(result) };
     ensure!(bias.len() == result.size(1)?, InvalidModel, "the bias {bias:?} does not fit the result {result:?}");
     result.add(bias.along(1, result.rank())?)
@@ -138,19 +139,20 @@ fn conv_transpose(call: &Call) -> Result<Value> {
     with_bias(x.conv_transpose(weights, &windows, call.attribute_or("group", 1)?, &sizes)?, call.optional_input(2)?)
 }
 
-/// The transposed convolution whose filters each put one tap in its place.
+fn deformable_conv(call: &Call) -> Result<Value> {
+    let (x, weights) = (call.input(0)?, call.input(1)?);
+    ensure!(x.rank() == 4, Unsupported, "it is not 2-d");
+    let (groups, windows) = (call.attribute_or("offset_group", 1)?, stated_windows(call, spatial_sizes(weights)?)?);
+    let deformation = Deformation { groups, offsets: call.input(2)?, mask: call.optional_input(4)?, fades: true };
+    with_bias(
+        x.deformable_conv(weights, &windows, call.attribute_or("group", 1)?, &deformation)?,
+        call.optional_input(3)?,
+    )
+}
+
 fn columns_to_image(call: &Call) -> Result<Value> {
-    let (x, image, block) =
-        (call.input(0)?, call.required_sizes(1, "image_shape")?, call.required_sizes(2, "block_shape")?);
-    ensure!(image.len() == block.len(), InvalidModel, "blocks of {block:?} do not fit an image of {image:?}");
-    element_count(&image)?;
-    let (windows, taps) = (stated_windows(call, &block)?, element_count(&block)?);
-    let counts = windows.iter().zip(&image).map(|(window, &size)| window.count(size)).collect::<Result<Vec<_>>>()?;
-    let [batch, depth, _] = x.dims()?;
-    let columns = x.reshape_axes(2..3, &counts)?.reshape_axes(1..2, &[depth / taps, taps])?.merge_axes(0..2)?;
-    let identity =
-        call.builder.tabulate(x.dtype(), &[&[taps, 1], &block[..]].concat(), |i| i64::from(i / taps == i % taps))?;
-    columns.conv_transpose(&identity, &windows, 1, &image)?.reshape_axes(0..2, &[batch, depth / taps])
+    let windows = stated_windows(call, &call.required_sizes(2, "block_shape")?)?;
+    call.input(0)?.fold(&windows, &call.required_sizes(1, "image_shape")?)
 }
 
 /// A pooling layer's windows, and how many there are along each axis.
