@@ -154,7 +154,7 @@ static double in_flight(const Subject *s, int count, int mapped) {
   const int warm_up = 4 * count;
   double start = 0;
   int run = 0;
-  for (; run <= 2 * warm_up || now_us() - start < 700000; run++) {
+  for (; run <= 2 * warm_up || now_us() - start < 300000; run++) {
     PredictorHandle clone = clones[run % count];
     void *buffer;
     if (mapped) CHECK(MXPredMapInput(clone, s->key, &buffer) | MXPredCommitInput(clone, s->key));
@@ -173,7 +173,7 @@ static double without_copies(PredictorHandle p) {
   int ready, runs = 0;
   CHECK(MXPredForward(p) | MXPredForward(p) | MXPredWait(p, -1, &ready));
   const double start = now_us();
-  for (; runs < 4 || now_us() - start < 500000; runs++) CHECK(MXPredForward(p));
+  for (; runs < 4 || now_us() - start < 300000; runs++) CHECK(MXPredForward(p));
   CHECK(MXPredWait(p, -1, &ready));
   return (now_us() - start) / runs;
 }
@@ -191,7 +191,7 @@ static void model(MXPredOptions options, int argc, char **argv) {
 
   static double whole[SAMPLES], compute[SAMPLES];
   int count = 0;
-  for (const double begun = now_us(); count < SAMPLES && (count < 20 || now_us() - begun < 1e6); count++) {
+  for (const double begun = now_us(); count < SAMPLES && (count < 20 || now_us() - begun < 5e5); count++) {
     double queued;
     CHECK(MXPredSetInput(s.predictor, s.key, s.input, s.input_size));
     const double start = now_us();

@@ -52,7 +52,16 @@ impl Locked<'_> {
         self.queue.bells.iter().zip(roles).filter(|&(_, due)| due).for_each(|(bell, _)| bell.sleepers.notify_all());
     }
 
+    #[inline]
     fn release(&mut self) {
+        if self.rung == [false; 3] && !self.has_wakers() {
+            self.guard = None;
+        } else {
+            self.release_and_wake();
+        }
+    }
+
+    fn release_and_wake(&mut self) {
         loop {
             let (roles, waker) = (self.ring_bells(), self.take_due_waker());
             self.guard = None;

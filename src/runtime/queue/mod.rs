@@ -63,16 +63,16 @@ impl Queue {
         if state.closed { Err(freed()) } else { Ok(state) }
     }
 
-    /// Locks for a call that only reads, which the callbacks of a freed handle may still do, and finds the current run.
-    fn lock_current(&self) -> Result<(Locked<'_>, Option<Arc<Record>>)> {
-        let in_own_callback = Context::current() == Context::Callback(self.id);
-        let state = if in_own_callback { self.lock() } else { self.lock_open()? };
-        let record = if in_own_callback { state.calling_back.clone() } else { state.newest.clone() };
-        Ok((state, record))
+    /// The current run, which the callbacks of a freed handle may still read.
+    fn current_in<'a>(&self, state: &'a State) -> Result<Option<&'a Arc<Record>>> {
+        if state.calling_back.is_some() && Context::current() == Context::Callback(self.id) {
+            return Ok(state.calling_back.as_ref());
+        }
+        if state.closed { Err(freed()) } else { Ok(state.newest.as_ref()) }
     }
 
     pub fn current(&self) -> Result<Option<Arc<Record>>> {
-        Ok(self.lock_current()?.1)
+        Ok(self.current_in(&self.lock())?.cloned())
     }
 
     pub fn setup(&self) -> Arc<Setup> {
@@ -116,7 +116,8 @@ impl Queue {
 
     /// Hands the current run to `reader`, which is woken when it finishes.
     pub fn share_current(&self, reader: &Arc<Self>) -> Result<Option<Arc<Record>>> {
-        let (mut state, record) = self.lock_current()?;
+        let mut state = self.lock();
+        let record = self.current_in(&state)?.cloned();
         if let Some(record) = record.as_ref().filter(|_| reader.id != self.id) {
             state.taken_through = state.taken_through.max(record.number);
             state.wake_when_finished(record, &Waker::from(reader.clone()));
@@ -171,12 +172,13 @@ impl Queue {
 
     /// Whether the current run has reached the goal. Asking for the end also clears the descriptor.
     pub fn poll_current(&self, goal: Goal) -> Result<bool> {
-        let (mut state, record) = self.lock_current()?;
+        let mut state = self.lock();
+        let reached = self.current_in(&state)?.is_none_or(|record| record.has_reached(goal));
         if goal == Goal::End {
             state.news.clear();
         }
         state.hurry();
-        Ok(record.is_none_or(|record| record.has_reached(goal)))
+        Ok(reached)
     }
 
     /// Whether the run has finished; if not, `waker` is woken when it has.

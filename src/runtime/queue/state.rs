@@ -303,6 +303,10 @@ impl State {
         self.hurry();
     }
 
+    pub fn has_wakers(&self) -> bool {
+        !self.wakers.is_empty()
+    }
+
     fn due_waker(&self) -> Option<usize> {
         let oldest = self.unfinished.front().map_or(u64::MAX, |job| job.record.number);
         self.wakers.iter().position(|&(number, _)| number < oldest)
