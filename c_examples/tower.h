@@ -90,7 +90,7 @@ static inline PredictorHandle tower_create(Tower tower, const MXPredOptions *opt
 /* A GPU needs far more work than a CPU before a run can be watched. */
 static inline Tower tower_for(const MXPredOptions *options, int layers) {
   const int gpu = options->dev_type == MXPRED_DEVICE_CUDA;
-  const Tower tower = {gpu ? 2048u : 128u, gpu ? 2048u : 256u, layers, 0};
+  const Tower tower = {gpu ? 2048u : 32u, gpu ? 2048u : 256u, layers, 0};
   return tower;
 }
 

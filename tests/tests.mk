@@ -41,7 +41,7 @@ test-install: dist
 
 # Needs a JDK. It has a target folder of its own, so that the usual library never exports the Java functions.
 test-jni:
-	$(CARGO) rustc --lib --crate-type cdylib --no-default-features --features jni --target-dir $(TARGET_DIR)/jni
+	CARGO_PROFILE_DEV_OPT_LEVEL=0 $(CARGO) rustc --lib --crate-type cdylib --no-default-features --features jni --target-dir $(TARGET_DIR)/jni
 	javac -d build/jni $(shell find tests/jni -name '*.java')
 	cp $(TARGET_DIR)/jni/debug/libmxpred.so build/jni/libmxnet_predict.so
 	java -ea -Xcheck:jni -cp build/jni -Djava.library.path=build/jni PredictorTest

@@ -106,7 +106,11 @@ fn dropping_a_source_spares_only_the_runs_up_to_the_one_taken() {
     // Inside a callback dropping does not wait, so it is sure to happen while the first run is held.
     let (dropped, has_dropped) = channel();
     let other = instant(1);
-    other.forward_then(move |_, _| dropped.send(drop(source)).unwrap()).unwrap();
+    let drop_source = move |_: &Predictor, _| {
+        drop(source);
+        dropped.send(()).unwrap();
+    };
+    other.forward_then(drop_source).unwrap();
     has_dropped.recv().unwrap();
     gate.pass(2);
     assert_eq!(read(&run, 1), Ok(6));
@@ -166,7 +170,7 @@ fn a_run_is_a_future_that_wakes_once() {
     gate.pass(1);
     rings.recv_timeout(PATIENCE).unwrap();
     assert_eq!(future.poll(&mut context), Poll::Ready(Ok(10)));
-    drop((gate, rings.recv_timeout(Duration::from_millis(20)).expect_err("woken twice")));
+    rings.recv_timeout(Duration::from_millis(20)).expect_err("woken twice");
 }
 
 #[test]

@@ -6,10 +6,10 @@
 mod board;
 
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
-use std::thread::{self, Thread};
+use std::sync::{Mutex, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use board::Board;
@@ -40,6 +40,8 @@ struct Pool {
     /// Live [`Team`]s. Each brings a thread of its own, which displaces a helper.
     teams: AtomicUsize,
     helpers: Vec<Helper>,
+    /// The process is ending. Any later run does without helpers.
+    retired: AtomicBool,
 }
 
 #[derive(Default)]
@@ -47,17 +49,19 @@ struct Helper {
     started: AtomicBool,
     asleep: AtomicBool,
     thread: OnceLock<Thread>,
+    handle: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Pool {
     fn get() -> &'static Self {
         if POOL.load(Acquire).is_null() {
-            forget_pool_on_fork();
+            watch_fork_and_exit();
             let fresh = Box::into_raw(Box::new(Self {
                 boards: Default::default(),
                 posted: AtomicU32::new(0),
                 teams: AtomicUsize::new(0),
                 helpers: (1..MAX_THREADS).map(|_| Helper::default()).collect(),
+                retired: AtomicBool::new(false),
             }));
             if POOL.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: another thread's pool won, so nothing else has seen this one.
@@ -71,8 +75,9 @@ impl Pool {
     fn start_helpers(&'static self, count: usize) -> Result<()> {
         for (index, helper) in self.helpers[..count].iter().enumerate() {
             if !helper.started.load(Relaxed) && !helper.started.swap(true, Relaxed) {
-                spawn(&format!("mxpred-cpu-{index}"), 512 << 10, move || self.serve(index))
+                let handle = spawn(&format!("mxpred-cpu-{index}"), 512 << 10, move || self.serve(index))
                     .inspect_err(|_| helper.started.store(false, Relaxed))?;
+                *helper.handle.lock().expect("nothing panics under it") = Some(handle);
             }
         }
         Ok(())
@@ -86,7 +91,7 @@ impl Pool {
     fn serve(&self, index: usize) {
         let helper = &self.helpers[index];
         helper.thread.get_or_init(thread::current);
-        loop {
+        while !self.retired.load(Relaxed) {
             let mut backoff = Backoff::default();
             while !self.help(index) {
                 if !backoff.pause() {
@@ -98,6 +103,19 @@ impl Pool {
                     helper.asleep.store(false, Relaxed);
                     break;
                 }
+            }
+        }
+    }
+
+    /// Ends the helpers, so that a leak checker finds no thread of ours at exit.
+    #[cfg(unix)]
+    fn retire(&self) {
+        self.retired.store(true, Relaxed);
+        for handle in self.helpers.iter().filter_map(|helper| helper.handle.try_lock().ok()?.take()) {
+            handle.thread().unpark();
+            // A crash handler may call `exit` on a helper.
+            if !is_current(&handle) {
+                drop(handle.join());
             }
         }
     }
@@ -114,19 +132,34 @@ impl Pool {
 }
 
 #[cfg(unix)]
-fn forget_pool_on_fork() {
+fn watch_fork_and_exit() {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     extern "C" fn forget() {
         POOL.store(ptr::null_mut(), Release);
     }
+    extern "C" fn retire() {
+        // SAFETY: a published pool is never freed.
+        unsafe { POOL.load(Acquire).as_ref() }.into_iter().for_each(Pool::retire);
+    }
     if !REGISTERED.swap(true, Relaxed) {
-        // SAFETY: the handler only stores to an atomic, which is allowed in a forked child.
-        unsafe { libc::pthread_atfork(None, None, Some(forget)) };
+        // SAFETY: the handlers stay loaded, and the first only stores to an atomic, which is allowed in a forked child.
+        unsafe {
+            libc::pthread_atfork(None, None, Some(forget));
+            libc::atexit(retire);
+        }
     }
 }
 
+/// Without `thread::current`, which would allocate for a thread of the host's.
+#[cfg(unix)]
+fn is_current(thread: &JoinHandle<()>) -> bool {
+    use std::os::unix::thread::JoinHandleExt;
+    // SAFETY: the call has no precondition.
+    thread.as_pthread_t() as libc::pthread_t == unsafe { libc::pthread_self() }
+}
+
 #[cfg(not(unix))]
-fn forget_pool_on_fork() {}
+fn watch_fork_and_exit() {}
 
 /// Waits by spinning, and then by offering the core to other threads.
 #[derive(Default)]

@@ -19,7 +19,7 @@ mod sequence;
 mod shape;
 mod slicing;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -65,7 +65,7 @@ pub fn families() -> [Family; 21] {
 }
 
 pub(super) fn find(name: &str) -> Option<&'static Operator> {
-    static BY_NAME: OnceLock<HashMap<&str, &Operator>> = OnceLock::new();
+    static BY_NAME: OnceLock<BTreeMap<&str, &Operator>> = OnceLock::new();
     let by_name = BY_NAME.get_or_init(|| {
         let operators = families().into_iter().flat_map(|(_, operators)| operators);
         operators.flat_map(|operator| operator.names().map(move |name| (name, operator))).collect()

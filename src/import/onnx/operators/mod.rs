@@ -16,7 +16,7 @@ mod shapes;
 mod signal;
 mod windows;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use super::call::{Call, Item};
@@ -73,7 +73,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn find(name: &str) -> Option<Lowering> {
-    static BY_NAME: LazyLock<HashMap<&str, Lowering>> =
+    static BY_NAME: LazyLock<BTreeMap<&str, Lowering>> =
         LazyLock::new(|| FAMILIES.into_iter().flatten().copied().collect());
     BY_NAME.get(name).copied()
 }
