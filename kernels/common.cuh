@@ -192,8 +192,6 @@ template <class T, class Wide, int N> INLINE void store_run(T* to, const Wide (&
     UNROLL for (int i = 0; i < N; i++) if (i < count) narrow(to[i * stride], values[i]);
 }
 
-INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Whether this block is the last of `parts` to get here, and so may read what the others wrote before.

@@ -1,10 +1,14 @@
 // Convolution as a matrix product on any card: pixels by filters, summed over (tap row, tap column, channel).
 //
-// Weights are packed [group][step][filter][128 bytes]. Pixels are copied in 16-byte chunks, or if GATHER picked element
-// by element from an image of any strides and type. WARP_ROWS x WARP_COLUMNS warps each take 16 * SLABS pixels by
-// COLUMNS filters. Grid: x is the tile; y splits the sum, and the last block to finish adds the parts; z is the group.
+// Weights are packed [group][step][filter][128 bytes]. Pixels are copied in 16-byte chunks; or if GATHER picked element
+// by element from an image of any strides and type; or if DEPTHWISE computed on the spot by a depthwise convolution,
+// which the windows then describe. WARP_ROWS x WARP_COLUMNS warps each take 16 * SLABS pixels by COLUMNS filters.
+// Grid: x is the tile; y splits the sum, and the last block to finish adds the parts; z is the group.
 #include "epilogue.cuh"
 #include "tiles.cuh"
+#if DEPTHWISE
+#include "depthwise.cuh"
+#endif
 
 constexpr int THREADS = 32 * WARP_ROWS * WARP_COLUMNS;
 constexpr int TILE_ROWS = 16 * SLABS * WARP_ROWS, TILE_COLUMNS = COLUMNS * WARP_COLUMNS;
@@ -23,6 +27,11 @@ struct Params {
     Divisor channels, tap_columns, column_tiles;  // channels of a group
     u32 pixels, filters, padded_filters;
     u32 depth, steps, steps_per_part;
+#if DEPTHWISE
+    const float *depthwise_weights, *depthwise_bias;
+    float low, high;
+    u32 width;  // of the result, whose rows `pixels` counts in whole runs
+#endif
 };
 
 // The corner of an output pixel's window. Past the last pixel it lies far above the image.
@@ -56,7 +65,29 @@ struct alignas(16) Term {
     }
 };
 
-#if GATHER
+#if DEPTHWISE
+struct Pixels {
+    const u32 first;
+
+    INLINE Pixels(const Params&, u32 first) : first(first) {}
+
+    INLINE void copy(const Params& p, u8* tile, u32 step) const {
+        // The product reads chunks in pairs.
+        const u32 lanes = min((p.depth - step * DEPTH + 2 * CHUNK - 1) / (2 * CHUNK) * (2 * CHUNK), DEPTH) / LANE;
+        ROLLED for (u32 item = threadIdx.x; item < TILE_ROWS / PIXELS * lanes; item += THREADS) {
+            const u32 row = item / lanes * PIXELS, term = item % lanes * LANE, channel = step * DEPTH + term;
+            const bool exists = channel < p.depth && first + row < p.pixels;
+            const u32 own = exists ? channel : 0;
+            DepthwiseRun run(p.depthwise_weights + own, p.depthwise_bias + own, p.depth);
+            run.add(p.images + own, p.y, p.x, exists ? (first + row) / PIXELS : 0);
+            UNROLL for (int pixel = 0; pixel < PIXELS; pixel++) {
+                UNROLL for (float& sum : run.sums[pixel]) sum = exists ? clamp(sum, p.low, p.high) : 0;
+                store((OPERAND*)(tile + chunk_at(row + pixel, term / CHUNK)) + term % CHUNK, run.sums[pixel]);
+            }
+        }
+    }
+};
+#elif GATHER
 // Neighbouring lanes take neighbouring pixels, so a warp works on the same terms, which it lists once.
 struct Pixels {
     static constexpr int CHUNKS = 8 * TILE_ROWS / THREADS;
@@ -109,6 +140,18 @@ struct Pixels {
 };
 #endif
 
+// The pixel of the result that a row of the product is, or -1.
+INLINE i32 pixel_of(const Params& p, u32 row) {
+    if (row >= p.pixels) return -1;
+#if DEPTHWISE
+    u32 line = row / PIXELS;
+    const u32 x = p.x.outputs.split(line) * PIXELS + row % PIXELS;
+    return x < p.width ? i32(line * p.width + x) : -1;
+#else
+    return row;
+#endif
+}
+
 INLINE void copy_weights(const Params& p, u8* tile, u32 column, u32 step) {
     const u8* from = p.weights + ((u64(blockIdx.z) * p.steps + step) * p.padded_filters + column) * 128;
     UNROLL for (int at = 0; at < TILE_COLUMNS * 128; at += THREADS * 16)
@@ -149,7 +192,6 @@ KERNEL(THREADS) {
 
     for (u32 step = 0; step < min(steps, STAGES - 1); step++)
         copy_weights(p, stage(step) + TILE_ROWS * 128, tile_column, first + step);
-    prefetch(p.epilogue.bias + filter);
     turn.begin();
     ROLLED for (u32 step = 0; step < STAGES - 1; step++) {
         if (step < steps) source.copy(p, stage(step), first + step);
@@ -159,10 +201,8 @@ KERNEL(THREADS) {
     Fragment<COLUMNS> slabs[SLABS];
     i32 pixels[SLABS][2];
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
-        UNROLL for (int i = 0; i < 2; i++) {
-            const u32 pixel = tile_row * TILE_ROWS + row + slab * 16 + i * 8 + threadIdx.x % 32 / 4;
-            pixels[slab][i] = pixel < p.pixels ? i32(pixel) : -1;
-        }
+        UNROLL for (int i = 0; i < 2; i++)
+            pixels[slab][i] = pixel_of(p, tile_row * TILE_ROWS + row + slab * 16 + i * 8 + threadIdx.x % 32 / 4);
         slabs[slab].start(p.epilogue, filter, blockIdx.y == 0);
         if (p.epilogue.residual && blockIdx.y == 0) slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
     }

@@ -1,5 +1,6 @@
 //! Inputs and results: device memory with a pinned twin on the host.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
@@ -10,6 +11,9 @@ use crate::backend::Buffer;
 
 /// Buffers up to this size are copied by a kernel of the run, larger ones by the copy engines.
 pub const SMALL_BYTES: usize = 256 << 10;
+/// From this size on a buffer arrives in [`SLICES`] equal slices, each of which a run can wait for.
+pub const SLICED_BYTES: usize = 4 << 20;
+pub const SLICES: usize = 4;
 
 /// What the buffers of a back end share.
 pub struct Link {
@@ -49,7 +53,7 @@ struct State {
     /// Which sides hold the content. Only a small buffer is ever on the host alone.
     on_host: bool,
     on_device: bool,
-    /// Whether the device side is complete only after the event `arrival`.
+    /// Whether the device side is complete only after the events of `arrivals`.
     arriving: bool,
     /// When the last upload began, until a run has seen it.
     upload_start: Option<Instant>,
@@ -63,7 +67,8 @@ pub struct GpuBuffer {
     owned: Option<DeviceMemory>,
     /// Made when first needed, since a chained result never is on the host.
     host: OnceLock<PinnedMemory>,
-    pub arrival: Event,
+    /// For each slice, or for the whole.
+    arrivals: Vec<Event>,
     state: Mutex<State>,
 }
 
@@ -76,7 +81,9 @@ impl GpuBuffer {
             address,
             owned,
             host: OnceLock::new(),
-            arrival: Event::new(link.gpu)?,
+            arrivals: (0..if len < SLICED_BYTES { 1 } else { SLICES })
+                .map(|_| Event::new(link.gpu))
+                .collect::<Result<_>>()?,
             state,
         })
     }
@@ -90,7 +97,7 @@ impl GpuBuffer {
         } else {
             // SAFETY: the buffer waits for its arrival before it frees or hands out the memory.
             unsafe { link.uploads.fill(buffer.address, 0, len) }?;
-            link.uploads.record(&buffer.arrival)?;
+            buffer.arrivals.iter().try_for_each(|arrival| link.uploads.record(arrival))?;
             buffer.state().arriving = true;
         }
         Ok(buffer)
@@ -134,58 +141,74 @@ impl GpuBuffer {
         Ok(self.host.get_or_init(|| host))
     }
 
-    /// Readies it for a run in `stream` to read. Returns the host side if the run must copy that, and when an upload
-    /// began that no run has seen.
-    pub fn open_input(&self, stream: &Stream) -> Result<(Option<&PinnedMemory>, Option<Instant>)> {
+    /// The end of the last upload.
+    pub fn arrival(&self) -> &Event {
+        &self.arrivals[self.arrivals.len() - 1]
+    }
+
+    /// Has later work in `stream` wait until the slices up to this one are on the device.
+    pub fn await_slice(&self, stream: &Stream, slice: usize) -> Result<()> {
+        if self.state().arriving { stream.wait_for(self.arrivals.get(slice).unwrap_or(self.arrival())) } else { Ok(()) }
+    }
+
+    /// The host side if a run that reads it must copy that, and when an upload began that no run has seen.
+    pub fn open_input(&self) -> (Option<&PinnedMemory>, Option<Instant>) {
         let mut state = self.state();
-        if state.arriving {
-            stream.wait_for(&self.arrival)?;
-        }
-        Ok((self.host.get().filter(|_| !state.on_device), state.upload_start.take()))
+        (self.host.get().filter(|_| !state.on_device), state.upload_start.take())
     }
 
     /// Readies it for a run in `stream` to fill. Returns the host side if the run is to fill that too.
     pub fn open_result(&self, stream: &Stream, downloads: bool) -> Result<Option<&PinnedMemory>> {
         let host = if downloads && self.owned.is_some() { Some(self.host()?) } else { None };
-        let mut state = self.state();
-        if state.arriving {
-            stream.wait_for(&self.arrival)?;
-        }
-        *state = State { on_host: host.is_some(), on_device: true, arriving: false, upload_start: None };
+        self.await_slice(stream, SLICES)?;
+        *self.state() = State { on_host: host.is_some(), on_device: true, arriving: false, upload_start: None };
         Ok(host)
     }
 
     /// The host side, once the last upload has let go of it.
     fn idle_host(&mut self) -> Result<*mut u8> {
         if self.state().arriving {
-            self.arrival.wait()?;
+            self.arrival().wait()?;
         }
         Ok(self.host()?.start())
     }
 
+    /// Uploads a stretch of the host side, and marks the slices that it completes.
+    fn send(&self, stretch: Range<usize>) -> Result<()> {
+        let (host, mut start) = (self.host()?.start(), stretch.start);
+        for (slice, arrival) in self.arrivals.iter().enumerate() {
+            let slice_end = (self.len * (slice + 1)).div_ceil(self.arrivals.len());
+            let end = slice_end.min(stretch.end);
+            if start < end {
+                // SAFETY: both sides hold the range, and the last arrival guards them until the copy is done.
+                unsafe { self.link.uploads.upload(self.address + start as u64, host.add(start), end - start) }?;
+                start = end;
+                if end == slice_end {
+                    self.link.uploads.record(arrival)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Makes the host side the content, after filling it from `source` if there is one.
     fn publish(&mut self, source: Option<&[u8]>) -> Result<()> {
-        let (host, start, large) = (self.idle_host()?, Instant::now(), !self.is_small());
-        let (link, address, pinned) = (&*self.link, self.address, self.host()?);
-        // SAFETY: both sides are as long as the range, and `arrival` guards them until the copy is done.
-        let send = |at: usize, len| unsafe { link.uploads.upload(address + at as u64, pinned.start().add(at), len) };
         // SAFETY: the memory is that long and initialised, and `&mut self` keeps everything else away.
-        let target = unsafe { std::slice::from_raw_parts_mut(host, self.len) };
-        let sent = match source {
-            Some(source) if large => staging::copy(target, source, link.threads, &send),
+        let target = unsafe { std::slice::from_raw_parts_mut(self.idle_host()?, self.len) };
+        let large = !self.is_small();
+        *self.state() =
+            State { on_host: true, on_device: large, arriving: large, upload_start: large.then(Instant::now) };
+        match source {
+            Some(source) if large => {
+                staging::to_pinned(target, source, self.link.threads, &|stretch| self.send(stretch))
+            }
             Some(source) => {
                 target.copy_from_slice(source);
                 Ok(())
             }
-            None if large => send(0, self.len),
+            None if large => self.send(0..self.len),
             None => Ok(()),
-        };
-        *self.state() =
-            State { on_host: true, on_device: large, arriving: large, upload_start: large.then_some(start) };
-        if large {
-            link.uploads.record(&self.arrival)?;
         }
-        sent
     }
 }
 
@@ -201,10 +224,10 @@ impl Buffer for GpuBuffer {
         if let Some(host) = self.host.get().filter(|_| state.on_host) {
             // SAFETY: the memory is that long, and nothing writes to a buffer that is being read.
             let source = unsafe { std::slice::from_raw_parts(host.start(), self.len) };
-            return staging::copy(bytes, source, self.link.threads, &|_, _| Ok(()));
+            return staging::from_pinned(bytes, source, self.link.threads);
         }
         if state.arriving {
-            self.arrival.wait()?;
+            self.arrival().wait()?;
         }
         // SAFETY: as above.
         if bytes.is_empty() { Ok(()) } else { unsafe { self.link.fetch(bytes, self.address) } }
@@ -224,7 +247,7 @@ impl Drop for GpuBuffer {
     fn drop(&mut self) {
         if self.state().arriving {
             // A broken context has no copy in flight either.
-            let _ = self.arrival.wait();
+            let _ = self.arrival().wait();
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::buffer::{GpuBuffer, SMALL_BYTES};
+use super::buffer::{GpuBuffer, SLICES, SMALL_BYTES};
 use super::driver::{DeviceMemory, Event, Stream};
 use super::plan::GpuPlan;
 use super::replays::{Binding, Replays};
@@ -72,7 +72,8 @@ impl GpuExecutor {
             let host = if port >= inputs {
                 buffer.open_result(&self.stream, crosses)?
             } else if crosses {
-                let (host, upload_start) = buffer.open_input(&self.stream)?;
+                buffer.await_slice(&self.stream, if self.plan.sliced_input == Some(port) { 0 } else { SLICES })?;
+                let (host, upload_start) = buffer.open_input();
                 self.upload_starts[port] = upload_start;
                 host
             } else {
@@ -100,13 +101,17 @@ impl GpuExecutor {
             self.times = Some(self.plan.link.upload(&vec![0; bytes.max(16)])?);
         }
         let times = self.times.as_ref().filter(|_| run.spans.is_some()).map_or(0, DeviceMemory::address);
+        let sliced = self.plan.sliced_input.map(|port| self.buffer(&run.inputs[port], port)).transpose()?;
         let replays = self.replays.select(&self.bindings, times)?;
         if let Some(callers) = run.observer.stream() {
             // SAFETY: the observer vouches for the stream until `launched`.
             unsafe { self.stream.follow(callers, &self.cue) }?;
         }
         self.stream.record(&self.start)?;
-        for (replay, end) in replays.iter_mut().zip(&self.ends) {
+        for (number, (replay, end)) in replays.iter_mut().zip(&self.ends).enumerate() {
+            if let Some(buffer) = sliced.filter(|_| (1..SLICES).contains(&number)) {
+                buffer.await_slice(&self.stream, number)?;
+            }
             if let Some(replay) = replay {
                 // SAFETY: the buffers have the plan's sizes, and `run` holds them until the stream is done.
                 unsafe { replay.launch(&self.stream) }?;
@@ -177,7 +182,7 @@ impl GpuExecutor {
             self.upload_starts.iter().enumerate().filter_map(|(input, start)| Some((input, (*start)?)))
         {
             let start_us = -entered.saturating_duration_since(start).as_secs_f64() * 1e6;
-            add(Activity::Upload(input), start_us, time_of(&self.buffer(&run.inputs[input], input)?.arrival)?);
+            add(Activity::Upload(input), start_us, time_of(self.buffer(&run.inputs[input], input)?.arrival())?);
         }
         let mut times = vec![[0u64; 2]; self.launch_count()];
         if let Some(memory) = self.times.as_ref().filter(|_| !times.is_empty()) {

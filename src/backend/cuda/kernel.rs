@@ -20,6 +20,7 @@ pub const SOURCES: &[(&str, &str)] = &embed![
     "conv_wgmma.cu",
     "cumsum.cu",
     "depthwise.cu",
+    "depthwise.cuh",
     "epilogue.cuh",
     "expression.cuh",
     "hopper.cuh",

@@ -45,6 +45,8 @@ pub struct GpuPlan {
     /// The inputs, then the results.
     pub ports: Vec<Port>,
     pub input_count: usize,
+    /// The input of which the first segments each need only one more slice.
+    pub sliced_input: Option<usize>,
     pub constants: Vec<Arc<DeviceMemory>>,
     pub activation_bytes: usize,
     pub scratch_bytes: usize,
@@ -81,7 +83,7 @@ fn ports_of(graph: &Graph, lazy_outputs: &[usize]) -> Vec<Port> {
 
 impl GpuPlan {
     pub fn new(cuda: &Cuda, graph: &Graph) -> Result<Self> {
-        let Program { segments, constants, arena_bytes } = lower::lower(graph, &cuda.target)?;
+        let Program { segments, constants, arena_bytes, sliced_input } = lower::lower(graph, &cuda.target)?;
         let card = &cuda.target.card;
         ensure!(
             arena_bytes <= card.memory_bytes,
@@ -109,6 +111,7 @@ impl GpuPlan {
             segments: Vec::new(),
             ports: ports_of(graph, &cuda.lazy_outputs),
             input_count: graph.inputs.len(),
+            sliced_input,
             constants,
             activation_bytes: arena_bytes,
             scratch_bytes: 0,

@@ -62,6 +62,15 @@ pub fn many_tiles(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![pointwise(net, &y, 8)?])
 }
 
+/// A batch that is large enough to start before all of it has arrived, and is not a whole number of slices.
+pub fn sliced_batch(net: &Net) -> Result<Vec<Value>> {
+    let x = net.input(&[7, 3, 230, 225]).mul(net.weights(&[3]).along(1, 4)?)?;
+    let halving = [Window { size: 2, stride: 2, ..Window::POINT }; 2];
+    let stem = conv(net, &x, 8, halving, 1)?.relu()?;
+    let joined = Value::concat(&[pointwise(net, &stem, 8)?.add(&stem)?, pointwise(net, &stem, 8)?], 1)?;
+    Ok(vec![conv(net, &joined, 8, halving, 1)?.add(conv(net, &stem, 8, halving, 1)?)?])
+}
+
 pub fn stems(net: &Net) -> Result<Vec<Value>> {
     let window = Window { stride: net.between(1, 2), ..same(net.pick(&[3, 7])) };
     let x = net.input(&[net.between(1, 2), net.pick(&[1, 3, 3]), net.between(20, 40), net.between(20, 70)]);
@@ -76,7 +85,7 @@ pub fn stems(net: &Net) -> Result<Vec<Value>> {
 }
 
 pub fn inverted_residuals(net: &Net) -> Result<Vec<Value>> {
-    let (channels, stride) = (net.pick(&[16, 24]), net.between(1, 2));
+    let (channels, stride) = (net.pick(&[5, 16, 24, 40]), net.between(1, 2));
     let x = pointwise(net, &net.input(&[net.between(1, 2), 3, net.between(5, 20), net.between(5, 20)]), channels)?;
     let y = pointwise(net, &x, 6 * channels)?.clamp(0.0, 6.0)?;
     let y = conv(net, &y, 6 * channels, [Window { stride, ..same(3) }; 2], 6 * channels)?.clamp(0.0, 6.0)?;

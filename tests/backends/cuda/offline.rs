@@ -42,6 +42,10 @@ fn every_type(net: &Net) -> Result<Vec<Value>> {
     Ok(outputs)
 }
 
+fn depthwise(net: &Net) -> Result<Vec<Value>> {
+    Ok(vec![conv(net, &net.input(&[1, 8, 9, 9]), 8, [same(7); 2], 8)?])
+}
+
 /// Compiles the networks' kernels, and returns the names of those.
 fn compile(generation: u32, precision: Precision, variants: usize, builds: &[Build]) -> BTreeSet<&'static str> {
     let launches: Vec<Sketch> =
@@ -59,8 +63,12 @@ fn compile(generation: u32, precision: Precision, variants: usize, builds: &[Bui
 fn nvrtc_compiles_every_kernel() {
     use networks::*;
     let irregular: [Build; 3] = [long_axes, detection, every_type];
-    let mut names =
-        compile(90, Precision::F16, 1, &[&irregular[..], &[stems, inverted_residuals, branches, transformer]].concat());
+    let mut names = compile(
+        90,
+        Precision::F16,
+        1,
+        &[&irregular[..], &[stems, inverted_residuals, depthwise, branches, transformer]].concat(),
+    );
     names.extend(compile(90, Precision::Tf32, usize::MAX, &[wide_layers]));
     names.extend(compile(90, Precision::Bf16, 1, &[narrow_layers]));
     names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer]));
@@ -75,6 +83,25 @@ fn branches_run_side_by_side_and_join_in_place() {
     assert_eq!(beside, [false, false, true, true, false]);
     assert!(launches[0].label.contains("gather"), "the first layer reads the input as it is");
     assert!(launches.iter().all(|launch| launch.label != "copy"));
+}
+
+#[test]
+fn a_large_batch_repeats_its_first_layers_and_copies_nothing() {
+    let labels: Vec<_> =
+        sketch(90, Precision::F16, 1, networks::sliced_batch).into_iter().map(|launch| launch.label).collect();
+    assert_eq!(labels.iter().filter(|label| label.starts_with("conv")).count(), 4 * 3 + 2, "{labels:?}");
+    assert_eq!(labels.iter().filter(|label| *label == "copy").count(), 0, "{labels:?}");
+}
+
+#[test]
+fn a_depthwise_layer_joins_a_narrow_pointwise_one() {
+    let fused = |filters| {
+        let launches = sketch(90, Precision::F16, 1, |net| {
+            Ok(vec![pointwise(net, &conv(net, &net.input(&[1, 32, 9, 9]), 32, [same(3); 2], 32)?.relu()?, filters)?])
+        });
+        launches.iter().all(|launch| launch.label != "conv depthwise")
+    };
+    assert!(fused(16) && !fused(256));
 }
 
 #[test]

@@ -1,50 +1,87 @@
-//! Launches of `depthwise.cu`.
+//! Convolutions with one filter a channel: on their own, and as the first part of a pointwise convolution.
 
-use super::{Finish, Operands};
+use super::{Finish, Layer, Operands};
 use crate::Result;
+use crate::backend::cuda::constant::Constants;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params};
 use crate::backend::cuda::lower::pooling::lane_width;
 use crate::backend::cuda::lower::{Operand, four};
-use crate::graph::{Layout, Window};
+use crate::graph::{Activation, Layout, Window};
 
 const THREADS: usize = 128;
+/// A pointwise convolution with more filters would compute the depthwise one again for each tile of them.
+const FUSED_FILTERS: usize = 64;
+/// Layers with more channels have small images, and too few tiles to fill the card.
+const FUSED_CHANNELS: usize = 192;
 
-/// A row of weights must fit in registers.
-pub fn suits([_, x]: [Window; 2]) -> bool {
-    x.size <= 16
+impl Layer {
+    /// Whether `depthwise.cuh` can compute it: a row of weights must fit in registers.
+    pub(super) fn is_depthwise(&self) -> bool {
+        let [filters, _, columns, channels] = four(&self.layout.shape);
+        self.conv.groups > 1 && self.conv.groups == filters && channels == 1 && columns <= 16
+    }
+
+    /// Whether `next`, its only reader, should compute it on the spot instead of reading its result.
+    pub fn fuses_into(&self, next: &Layer) -> bool {
+        let (epilogue, [channels, rows, columns, _]) = (&self.conv.epilogue, four(&self.layout.shape));
+        let clamps = epilogue.slopes.is_none() && matches!(epilogue.activation, None | Some(Activation::Clamp { .. }));
+        let is_pointwise = next.conv.window == [Window::POINT; 2] && next.conv.groups == 1;
+        let is_light = rows * columns <= 9 && channels <= FUSED_CHANNELS && next.layout.shape[0] <= FUSED_FILTERS;
+        self.is_depthwise() && clamps && is_pointwise && is_light
+    }
 }
 
-pub fn launch([y, x]: [Window; 2], operands: &Operands, finish: &Finish) -> Result<Launch> {
-    let Operands { images, residual, out } = operands;
-    let ([count, height, width, channels], [_, out_height, out_width, _]) =
-        (four(&images.layout.shape), four(&out.layout.shape));
-    let residual = residual.as_ref().map(|residual| Operand {
-        layout: Layout { offset: residual.layout.offset, ..Layout::dense(&out.layout.shape) },
-        ..*residual
-    });
-    let lane = lane_width(4, &[images, out, residual.as_ref().unwrap_or(out)]);
-    // Neighbouring outputs share inputs only where the taps are next to each other.
-    let (pixels, step) = match (x.dilation, x.stride) {
-        (1, 1) => (4, 1),
-        (1, 2) => (2, 1),
-        _ => (1, x.dilation),
-    };
-    let runs = out_width.div_ceil(pixels);
-    let threads = count * out_height * runs * (channels / lane);
+#[derive(Clone)]
+pub struct Depthwise {
+    pub window: [Window; 2],
+    pub(super) finish: Finish,
+}
 
-    let mut params = Params::default();
-    let kernel = finish
-        .describe(Kernel::new("depthwise"), &mut params, operands, true)
-        .define("IN", images.element.name())
-        .define("LANE", lane)
-        .define("PIXELS", pixels)
-        .define("TAPS_Y", y.size)
-        .define("TAPS_X", x.size)
-        .define("STRIDE_X", x.stride)
-        .define("DILATION_X", x.dilation)
-        .define("STEP_X", step);
-    params.pointer(images.address()).pointer(finish.addresses[0]).window(y, height, out_height).window(x, width, runs);
-    params.divisors([channels / lane]).ints([out_width, channels, threads]);
-    Ok(Launch::new(kernel, params, [threads.div_ceil(THREADS), 1, 1], [THREADS, 1])?.labelled("conv depthwise"))
+impl Depthwise {
+    pub fn new(layer: &Layer, constants: &mut Constants) -> Self {
+        Self { window: layer.conv.window, finish: Finish::new(layer.filters(None), constants) }
+    }
+
+    /// The neighbouring outputs that a thread takes. They share inputs only where the taps are next to each other.
+    pub fn run_length(&self) -> usize {
+        match (self.window[1].dilation, self.window[1].stride) {
+            (1, 1) => 4,
+            (1, 2) => 2,
+            _ => 1,
+        }
+    }
+
+    /// Adds the macros of `depthwise.cuh`.
+    pub fn describe(&self, kernel: Kernel, lane: usize) -> Kernel {
+        let [y, x] = self.window;
+        kernel
+            .define("LANE", lane)
+            .define("PIXELS", self.run_length())
+            .define("TAPS_Y", y.size)
+            .define("TAPS_X", x.size)
+            .define("STRIDE_X", x.stride)
+            .define("DILATION_X", x.dilation)
+    }
+
+    pub fn launch(&self, operands: &Operands) -> Result<Launch> {
+        let Operands { images, residual, out } = operands;
+        let [count, height, width, channels] = four(&images.layout.shape);
+        let [_, out_height, out_width, _] = four(&out.layout.shape);
+        let residual = residual.as_ref().map(|residual| Operand {
+            layout: Layout { offset: residual.layout.offset, ..Layout::dense(&out.layout.shape) },
+            ..*residual
+        });
+        let lane = lane_width(4, &[images, out, residual.as_ref().unwrap_or(out)]);
+        let runs = out_width.div_ceil(self.run_length());
+        let threads = count * out_height * runs * (channels / lane);
+
+        let mut params = Params::default();
+        let kernel = self.finish.describe(Kernel::new("depthwise"), &mut params, operands, true);
+        let kernel = self.describe(kernel.define("IN", images.element.name()), lane);
+        params.pointer(images.address()).pointer(self.finish.addresses[0]);
+        params.window(self.window[0], height, out_height).window(self.window[1], width, runs);
+        params.divisors([channels / lane]).ints([out_width, threads]);
+        Ok(Launch::new(kernel, params, [threads.div_ceil(THREADS), 1, 1], [THREADS, 1])?.labelled("conv depthwise"))
+    }
 }

@@ -6,24 +6,46 @@ mod tiles;
 pub mod tuning;
 mod wgmma;
 
+use depthwise::Depthwise;
 pub use filters::Filters;
 use filters::Packing;
 
 use super::constant::{Constant, Constants};
 use super::driver::Card;
-use super::element::Element;
 use super::kernel::Kernel;
 use super::launch::{Address, Launch, Params};
 use super::lower::expression::activation_call;
 use super::lower::{Operand, Work, four};
 use super::target::{Path, Target};
 use crate::Result;
-use crate::graph::{Activation, Conv, Layout, Tensor, Window};
+use crate::graph::{Activation, Conv, Graph, Layout, NodeId, Op, Tensor, Window};
 
-/// Images of up to this many channels are best read from wherever they are.
-pub const FEW_CHANNELS: usize = 7;
 /// Small groups are merged until they have this many channels or filters: a tile is no narrower.
 const GROUP_WIDTH: usize = 32;
+
+/// A convolution node's constant part.
+pub struct Layer {
+    conv: Conv,
+    weights: Tensor,
+    layout: Layout,
+}
+
+impl Layer {
+    pub fn of(graph: &Graph, id: NodeId) -> Option<Self> {
+        let Op::Conv(conv) = &graph[id].op else { return None };
+        let view = &graph[id].inputs[1];
+        Some(Self { conv: conv.clone(), weights: graph[view.node].constant()?.clone(), layout: view.layout.clone() })
+    }
+
+    fn filters(&self, packing: Option<Packing>) -> Filters {
+        Filters {
+            weights: self.weights.clone(),
+            layout: self.layout.clone(),
+            epilogue: self.conv.epilogue.clone(),
+            packing,
+        }
+    }
+}
 
 #[derive(Clone)]
 pub struct Operands {
@@ -83,6 +105,8 @@ enum Method {
     Copy,
     /// `conv_tiles.cu`, picking single elements.
     Gather,
+    /// `conv_tiles.cu`, computing a depthwise convolution.
+    Compute,
 }
 
 /// One way to run a convolution.
@@ -103,16 +127,14 @@ pub struct Variant {
 pub struct Convolution {
     method: Method,
     packing: Packing,
+    /// Those of `depthwise`, if there is one.
     window: [Window; 2],
+    depthwise: Option<Depthwise>,
     operands: Operands,
     finish: Finish,
 }
 
 impl Convolution {
-    fn pixels(&self) -> usize {
-        self.operands.out.layout.shape[..3].iter().product()
-    }
-
     /// Whether the epilogue can move whole vectors.
     fn is_aligned(&self) -> bool {
         let Operands { residual, out, .. } = &self.operands;
@@ -125,7 +147,7 @@ impl Convolution {
     pub fn variants(&self, card: &Card) -> Vec<(Variant, f64)> {
         let mut variants = match self.method {
             Method::Wgmma => wgmma::variants(self, card),
-            Method::Copy | Method::Gather => tiles::variants(self, card),
+            _ => tiles::variants(self, card),
         };
         variants.sort_by(|a, b| a.1.total_cmp(&b.1));
         variants
@@ -134,7 +156,7 @@ impl Convolution {
     pub fn launch(&self, variant: Variant, card: &Card) -> Result<Launch> {
         match self.method {
             Method::Wgmma => wgmma::launch(self, variant, card),
-            Method::Copy | Method::Gather => tiles::launch(self, variant),
+            _ => tiles::launch(self, variant),
         }
     }
 }
@@ -144,23 +166,18 @@ fn splits(steps: usize, choices: &'static [u8]) -> impl Iterator<Item = u8> {
     choices.iter().copied().filter(move |&parts| steps.div_ceil(steps.div_ceil(parts.into())) == usize::from(parts))
 }
 
+/// `before` is a depthwise layer that is fused into this one.
 pub fn lower(
     target: &Target,
-    conv: &Conv,
-    (weights, layout): (&Tensor, &Layout),
+    layer: &Layer,
+    before: Option<&Layer>,
     operands: Operands,
     constants: &mut Constants,
 ) -> Result<Work> {
-    let [count, rows, columns, own_channels] = four(&layout.shape);
-    let filters = |packing| Filters {
-        weights: weights.clone(),
-        layout: layout.clone(),
-        epilogue: conv.epilogue.clone(),
-        packing,
-    };
-    if conv.groups > 1 && conv.groups == count && own_channels == 1 && depthwise::suits(conv.window) {
-        return depthwise::launch(conv.window, &operands, &Finish::new(filters(None), constants)).map(Work::Ready);
+    if layer.is_depthwise() {
+        return Depthwise::new(layer, constants).launch(&operands).map(Work::Ready);
     }
+    let (conv, [count, rows, columns, own_channels]) = (&layer.conv, four(&layer.layout.shape));
     let (images, own_filters) = (&operands.images, count / conv.groups);
     let most_merged = GROUP_WIDTH / own_channels.min(own_filters);
     let merged = (1..=most_merged).rfind(|&merged| conv.groups.is_multiple_of(merged)).unwrap_or(1);
@@ -169,13 +186,14 @@ pub fn lower(
         && images.address().is_aligned(16)
         && channels.is_multiple_of(images.element.per_vector());
     let method = match has_vectors {
+        _ if before.is_some() => Method::Compute,
         false => Method::Gather,
         true if target.path == Path::Wgmma && wgmma::suits(conv.window, channels * images.element.size()) => {
             Method::Wgmma
         }
         true => Method::Copy,
     };
-    let element: Element = if method == Method::Gather { target.narrow } else { images.element };
+    let element = if matches!(method, Method::Gather | Method::Compute) { target.narrow } else { images.element };
     let packing = Packing {
         element,
         rounded: target.has_tensor_cores(),
@@ -188,6 +206,8 @@ pub fn lower(
         filters: own_filters * merged,
         taps: [rows, columns],
     };
-    let finish = Finish::new(filters(Some(packing)), constants);
-    Ok(Work::Convolution(Box::new(Convolution { method, packing, window: conv.window, operands, finish })))
+    let finish = Finish::new(layer.filters(Some(packing)), constants);
+    let (window, depthwise) =
+        (before.unwrap_or(layer).conv.window, before.map(|layer| Depthwise::new(layer, constants)));
+    Ok(Work::Convolution(Box::new(Convolution { method, packing, window, depthwise, operands, finish })))
 }

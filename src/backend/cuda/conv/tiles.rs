@@ -1,11 +1,12 @@
 //! Launches of `conv_tiles.cu`.
 
-use super::{Convolution, Method, Variant, splits};
+use super::{Convolution, Depthwise, Method, Variant, splits};
 use crate::Result;
 use crate::backend::cuda::driver::Card;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Params, Space};
 use crate::backend::cuda::lower::four;
+use crate::backend::cuda::lower::pooling::lane_width;
 use crate::graph::Layout;
 
 /// Each warp takes `16 * slabs` pixels by `columns` filters.
@@ -30,6 +31,9 @@ struct Cut {
     tile: &'static Tile,
     /// Pixels and filters of a tile.
     size: [usize; 2],
+    /// The runs that a row of the result is computed in, and the positions of all runs.
+    runs: usize,
+    positions: usize,
     column_tiles: usize,
     tiles: usize,
     steps: usize,
@@ -46,11 +50,16 @@ impl Cut {
         // A third stage helps only copies that are asynchronous.
         let stages = if conv.packing.rounded && conv.method == Method::Copy { 3 } else { 2 };
         let shared_bytes = steps.min(stages) * (size[0] + size[1]) * 128;
+        let (out, run) = (&conv.operands.out.layout.shape, conv.depthwise.as_ref().map_or(1, Depthwise::run_length));
+        let runs = out[2].div_ceil(run);
+        let positions = out[0] * out[1] * runs * run;
         Self {
             tile,
             size,
+            runs,
+            positions,
             column_tiles,
-            tiles: column_tiles * conv.pixels().div_ceil(size[0]),
+            tiles: column_tiles * positions.div_ceil(size[0]),
             steps,
             stages,
             shared_bytes,
@@ -62,7 +71,7 @@ impl Cut {
         let [rows, columns] = self.size.map(|size| size as f64);
         let turns = (self.tiles * parts * conv.packing.groups).div_ceil(card.multiprocessors) as f64;
         let multiply = rows * columns * if conv.packing.rounded { 1.0 / 16.0 } else { 0.35 };
-        let copy = (rows * if conv.method == Method::Gather { 8.0 } else { 3.0 }) + columns * 3.0;
+        let copy = (rows * if conv.method == Method::Copy { 3.0 } else { 8.0 }) + columns * 3.0;
         let latency = self.steps as f64 * 900.0 / (self.stages - 1) as f64;
         let joining = if parts > 1 { 2500.0 + parts as f64 * rows * columns / 12.0 } else { 0.0 };
         3000.0 + joining + latency.max(turns * (self.steps as f64 * (multiply + copy) + rows * columns / 8.0))
@@ -99,13 +108,14 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
     ensure!(i32::try_from(high - low).is_ok(), LimitExceeded, "a window spans too much memory for the GPU's kernels");
 
     let mut params = Params::default();
-    let kernel = conv
+    let mut kernel = conv
         .finish
         .describe(Kernel::new("conv_tiles"), &mut params, &conv.operands, conv.is_aligned())
         .define("IN", images.element.name())
         .define("OPERAND", packing.element.name())
         .define("TENSOR_CORES", packing.rounded)
         .define("GATHER", conv.method == Method::Gather)
+        .define("DEPTHWISE", conv.method == Method::Compute)
         .define("WARP_ROWS", cut.tile.warps[0])
         .define("WARP_COLUMNS", cut.tile.warps[1])
         .define("SLABS", cut.tile.slabs)
@@ -114,23 +124,32 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
     params.pointer(images.address()).pointer(conv.finish.addresses[0]);
     params.pointer(Address::from(Space::Scratch)).pointer(Address::from(Space::Counters));
     params.longs([strides[0]]).ints(strides[1..].iter().copied());
-    params.window(conv.window[0], height, out[1]).window(conv.window[1], width, out[2]);
+    params.window(conv.window[0], height, out[1]).window(conv.window[1], width, cut.runs);
     params.divisors([packing.channels, packing.taps[1], cut.column_tiles]);
     params.ints([
-        conv.pixels(),
+        cut.positions,
         packing.filters,
         packing.padded_filters(),
         packing.depth(),
         packing.steps(),
         cut.steps,
     ]);
+    if let Some(depthwise) = &conv.depthwise {
+        let ([weights, bias, _], [low, high]) = (depthwise.finish.addresses, depthwise.finish.arguments);
+        params.pointer(weights).pointer(bias).value(low).value(high).ints([out[2]]);
+        kernel = depthwise.describe(kernel, lane_width(4, &[images]));
+    }
 
     let threads = 32 * cut.tile.warps[0] * cut.tile.warps[1];
     let mut launch = Launch::new(kernel, params, [cut.tiles, parts, packing.groups], [threads, 1])?;
     launch.shared_bytes = cut.shared_bytes;
     let scratch = if parts > 1 { cut.tiles * packing.groups * parts * cut.size[0] * cut.size[1] * 4 } else { 0 };
     let path = if packing.rounded { "mma" } else { "plain" };
-    let gather = if conv.method == Method::Gather { " gather" } else { "" };
+    let source = match conv.method {
+        Method::Gather => " gather",
+        Method::Compute => " after depthwise",
+        _ => "",
+    };
     let split = if parts > 1 { format!(" split {parts}") } else { String::new() };
-    Ok(launch.with_scratch(scratch).labelled(format!("conv {path} {}x{}{gather}{split}", cut.size[0], cut.size[1])))
+    Ok(launch.with_scratch(scratch).labelled(format!("conv {path} {}x{}{source}{split}", cut.size[0], cut.size[1])))
 }

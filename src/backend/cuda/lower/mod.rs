@@ -1,15 +1,17 @@
 //! Graph to launches. Nothing here needs a GPU.
 
 pub mod expression;
+mod fusion;
 mod map;
 mod matrices;
 mod ordering;
 mod placement;
 pub mod pooling;
 mod schedule;
+mod slices;
 mod storage;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use map::float_copy;
@@ -18,7 +20,7 @@ pub use placement::Operand;
 use placement::Placement;
 
 use super::constant::Constants;
-use super::conv::{self, Convolution};
+use super::conv::{self, Convolution, Layer};
 use super::driver::Order;
 use super::kernel::Kernel;
 use super::launch::Launch;
@@ -50,6 +52,8 @@ pub struct Program {
     pub segments: Vec<Segment>,
     pub constants: Constants,
     pub arena_bytes: usize,
+    /// The input of which the first segments each need only one more slice.
+    pub sliced_input: Option<usize>,
 }
 
 /// The sizes or strides of a tensor that has four axes.
@@ -57,31 +61,12 @@ pub fn four<T: Copy>(axes: &[T]) -> [T; 4] {
     [axes[0], axes[1], axes[2], axes[3]]
 }
 
-/// Lets each convolution of few channels read its images from where a copy took them. It picks them element by
-/// element in any case.
-fn read_through_copies(graph: &mut Graph) {
-    let readers = graph.reader_counts();
-    for id in 0..graph.nodes.len() {
-        let (Op::Conv(conv), [images, ..]) = (&graph[id].op, &graph[id].inputs[..]) else { continue };
-        let copy = images.node;
-        let is_alone = readers[copy] == 1 && graph[id].inputs[1..].iter().all(|other| other.node != copy);
-        if conv.groups > 1 || images.shape()[3] > conv::FEW_CHANNELS || !is_alone || !graph.is_whole(images) {
-            continue;
-        }
-        let source = graph[copy].copied_view().filter(|source| graph[source.node].dtype.widened() == graph[id].dtype);
-        if let Some((node, layout)) = source.and_then(|s| Some((s.node, s.layout.reshaped(images.shape())?))) {
-            graph[id].inputs[0] = View { node, layout };
-            let absorbed = graph[copy].clone();
-            graph[id].inherit_layers(&absorbed);
-            graph[copy].retire();
-        }
-    }
-}
-
 struct Lowering<'a> {
     graph: &'a Graph,
     target: &'a Target,
     placement: Placement<'a>,
+    /// The depthwise layers that were fused, by the nodes that compute them.
+    fused: HashMap<NodeId, Layer>,
     constants: Constants,
 }
 
@@ -104,20 +89,13 @@ impl Lowering<'_> {
     fn work(&mut self, id: NodeId, out: &Operand) -> Result<Vec<Work>> {
         let (node, target) = (&self.graph[id], self.target);
         let launches = match &node.op {
-            Op::Conv(conv) => {
-                let (images, residual) =
-                    (self.operands(&node.inputs[..1])?.remove(0), self.operands(&node.inputs[2..])?.pop());
-                let Some(tensor) = self.graph[node.inputs[1].node].constant() else {
-                    bail!(Internal, "a convolution's weights are not constant")
-                };
-                let operands = conv::Operands { images, residual, out: out.clone() };
-                return Ok(vec![conv::lower(
-                    target,
-                    conv,
-                    (tensor, &node.inputs[1].layout),
-                    operands,
-                    &mut self.constants,
-                )?]);
+            Op::Conv(_) => {
+                let layer =
+                    Layer::of(self.graph, id).ok_or_else(|| error!(Internal, "the weights are not constant"))?;
+                let images = self.operands(&node.inputs[..1])?.remove(0);
+                let operands =
+                    conv::Operands { images, residual: self.operands(&node.inputs[2..])?.pop(), out: out.clone() };
+                return Ok(vec![conv::lower(target, &layer, self.fused.get(&id), operands, &mut self.constants)?]);
             }
             Op::Map(map) => vec![self.map(id, map, out)?],
             Op::Concat { .. } => {
@@ -150,14 +128,15 @@ impl Lowering<'_> {
 
 pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
     let mut graph = graph.clone();
-    read_through_copies(&mut graph);
-    let placement = Placement::new(&graph, target.narrow)?;
+    let slicing = slices::slice_batch(&mut graph);
+    let fused = fusion::fuse(&mut graph);
+    let placement = Placement::new(&graph, target.narrow, slicing.as_ref().map_or(&[], |slicing| &slicing.ends))?;
     let (steps, ends) = (placement.schedule.steps.clone(), placement.schedule.segment_ends.clone());
     let segment_of = |id: NodeId| ends.partition_point(|&end| end < steps[id]);
     let mut segments: Vec<Segment> = ends.iter().map(|_| Segment::default()).collect();
     graph.results().enumerate().for_each(|(index, id)| segments[segment_of(id)].results.push(index));
 
-    let mut lowering = Lowering { graph: &graph, target, placement, constants: Constants::default() };
+    let mut lowering = Lowering { graph: &graph, target, placement, fused, constants: Constants::default() };
     let mut sequence: Vec<NodeId> = (0..graph.nodes.len()).collect();
     sequence.sort_by_key(|&id| steps[id]);
     // Unrolled networks launch the same few kernels thousands of times.
@@ -177,5 +156,6 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
             segments[segment_of(id)].tasks.push(Task { work, order, layers: node.layers.clone() });
         }
     }
-    Ok(Program { segments, arena_bytes: lowering.placement.arena_bytes, constants: lowering.constants })
+    let sliced_input = slicing.map(|slicing| slicing.input);
+    Ok(Program { segments, sliced_input, arena_bytes: lowering.placement.arena_bytes, constants: lowering.constants })
 }

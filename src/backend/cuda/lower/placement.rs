@@ -62,14 +62,15 @@ pub struct Placement<'a> {
 }
 
 impl<'a> Placement<'a> {
-    pub fn new(graph: &'a Graph, narrow: Element) -> Result<Self> {
+    /// A segment ends after each node of `breaks`.
+    pub fn new(graph: &'a Graph, narrow: Element, breaks: &[NodeId]) -> Result<Self> {
         let elements = storage::choose(graph, narrow);
         let homes =
             concat_homes(graph, |id, home| elements[id] == elements[home.concat] && can_write(&graph[id], home));
         let readers = graph.reader_counts();
         let is_needed = |id: NodeId| graph[id].is_computed() && readers[id] > 0;
         let is_joined = |id| matches!(graph[id].op, Op::Concat { .. }) && copied_parts(graph, &homes, id).is_empty();
-        let schedule = schedule(graph, |id| is_needed(id) && !graph[id].is_empty() && !is_joined(id));
+        let schedule = schedule(graph, breaks, |id| is_needed(id) && !graph[id].is_empty() && !is_joined(id));
 
         let mut bases = vec![None; graph.nodes.len()];
         for (port, id) in graph.inputs.iter().map(|input| input.node).chain(graph.results()).enumerate() {

@@ -18,7 +18,7 @@ pub struct Schedule {
     pub segment_ends: Vec<usize>,
 }
 
-pub fn schedule(graph: &Graph, launches: impl Fn(NodeId) -> bool) -> Schedule {
+pub fn schedule(graph: &Graph, breaks: &[NodeId], launches: impl Fn(NodeId) -> bool) -> Schedule {
     let bytes = |id: NodeId| graph[id].len() * graph[id].dtype.size();
     let work = |id: NodeId| if launches(id) { bytes(id).min(LONG_BYTES) + KERNEL_BYTES } else { 0 };
     let mut work_left: u64 = (0..graph.nodes.len()).map(|id| work(id) as u64).sum();
@@ -32,7 +32,7 @@ pub fn schedule(graph: &Graph, launches: impl Fn(NodeId) -> bool) -> Schedule {
         latest = latest.max(steps[id]);
         work_left -= work(id) as u64;
         let pays = work_left >= LONG_BYTES as u64 || bytes(id) > SMALL_BYTES && work_left > 0;
-        if is_output[id] && pays && latest > floor {
+        if is_output[id] && pays && latest > floor || breaks.contains(&id) {
             segment_ends.push(latest);
         }
     }
