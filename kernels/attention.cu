@@ -90,7 +90,7 @@ KERNEL(THREADS) {
             UNROLL for (int i = 0; i < TILE / 8; i++) {
                 float pair[2];
                 UNROLL for (int j = 0; j < 2; j++) {
-                    pair[j] = rounded_operand(__expf(scores[0].sums[i * 4 + row * 2 + j] - base));
+                    pair[j] = as_operand(__expf(scores[0].sums[i * 4 + row * 2 + j] - base));
                     totals[row] += pair[j];
                     results[0].sums[i * 4 + row * 2 + j] *= fade;
                 }

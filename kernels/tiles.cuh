@@ -1,4 +1,5 @@
-// Products of tiles in shared memory, by mma.sync if TENSOR_CORES and else by plain float arithmetic.
+// Products of tiles in shared memory, each by PASSES of mma.sync, or by plain float arithmetic if that is 0. Three
+// passes, over the high and low parts of both floats, are about as exact as plain arithmetic.
 // A tile's rows are 128 bytes of the summed axis, in eight 16-byte chunks that are swizzled against bank conflicts.
 #pragma once
 #include "common.cuh"
@@ -7,7 +8,7 @@ INLINE u32 chunk_at(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) *
 
 // Copies 16 bytes, or writes zeros. From Ampere on they arrive by `await_copies`.
 INLINE void copy_chunk(u8* to, const void* from, bool present) {
-#if __CUDA_ARCH__ >= 800 && TENSOR_CORES
+#if PASSES
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(present ? 16 : 0) : "memory");
 #else
@@ -16,18 +17,18 @@ INLINE void copy_chunk(u8* to, const void* from, bool present) {
 }
 
 INLINE void commit_copies() {
-#if __CUDA_ARCH__ >= 800 && TENSOR_CORES
+#if PASSES
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
 template <int PENDING> INLINE void await_copies() {
-#if __CUDA_ARCH__ >= 800 && TENSOR_CORES
+#if PASSES
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
 }
 
-#if TENSOR_CORES
+#if PASSES
 INLINE void load_matrices(u32 (&registers)[4], const u8* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
@@ -46,14 +47,23 @@ MMA(Brain, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 #endif
 
 // Tensor cores cut a float's mantissa short, which would shrink every layer's result a little: round it first.
-INLINE float rounded_operand(float x) {
-#if TENSOR_CORES
+INLINE float rounded(float x) {
     u32 bits;
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
     return __uint_as_float(bits);
-#else
-    return x;
-#endif
+}
+
+INLINE float as_operand(float x) {
+    if constexpr (PASSES == 1) return rounded(x);
+    else return x;
+}
+
+// Rounds four floats, and gives what that took away.
+INLINE void round_off(u32 (&high)[4], u32 (&low)[4]) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float whole = __uint_as_float(high[i]), part = rounded(whole);
+        high[i] = __float_as_uint(part), low[i] = __float_as_uint(whole - part);
+    }
 }
 
 // A warp adds 16 * COUNT rows of `a` times WIDTH rows of `b` to `sums[slab].sums`, which are laid out as mma's.
@@ -61,21 +71,27 @@ INLINE float rounded_operand(float x) {
 template <class T, int WIDTH, bool ROUND_A, class Slab, int COUNT>
 INLINE void multiply_tiles(Slab (&slabs)[COUNT], const u8* a, const u8* b, int chunks = 8) {
     const u32 lane = threadIdx.x % 32;
-#if TENSOR_CORES
+#if PASSES
     UNROLL for (int chunk = 0; chunk < 8; chunk += 2) {
         if (chunk >= chunks) break;
-        u32 left[COUNT][4], right[4];
+        u32 left[COUNT][4], right[4], left_low[COUNT][4], right_low[4];
         UNROLL for (int slab = 0; slab < COUNT; slab++) {
             load_matrices(left[slab], a + chunk_at(slab * 16 + lane % 16, chunk + lane / 16));
-            if (ROUND_A && sizeof(T) == 4)
-                UNROLL for (int i = 0; i < 4; i++)
-                    left[slab][i] = __float_as_uint(rounded_operand(__uint_as_float(left[slab][i])));
+            if (PASSES == 3 || (ROUND_A && sizeof(T) == 4)) round_off(left[slab], left_low[slab]);
         }
         UNROLL for (int column = 0; column < WIDTH; column += 16) {
             load_matrices(right, b + chunk_at(column + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
-            UNROLL for (int slab = 0; slab < COUNT; slab++) {
-                mma(T{}, slabs[slab].sums + column / 2, left[slab], right);
-                mma(T{}, slabs[slab].sums + column / 2 + 4, left[slab], right + 2);
+            if (PASSES == 3) round_off(right, right_low);
+            UNROLL for (int i = 0; i < 2 * COUNT; i++) {
+                float* sums = slabs[i / 2].sums + column / 2 + i % 2 * 4;
+                if (PASSES == 3) {
+                    // Tensor cores also cut their sums short, so each few terms are added up outside them.
+                    float terms[4] = {};
+                    mma(T{}, terms, left_low[i / 2], right + i % 2 * 2);
+                    mma(T{}, terms, left[i / 2], right_low + i % 2 * 2);
+                    mma(T{}, terms, left[i / 2], right + i % 2 * 2);
+                    UNROLL for (int j = 0; j < 4; j++) sums[j] += terms[j];
+                } else mma(T{}, sums, left[i / 2], right + i % 2 * 2);
             }
         }
     }
@@ -126,7 +142,7 @@ template <int HEIGHT, int BLOCK> struct Staged {
     INLINE void put(u8* tile, const Matrix& matrix) {
         UNROLL for (int i = 0; i < CHUNKS; i++) {
             const uint2 at = place(matrix, i);
-            UNROLL for (int j = 0; j < 4; j++) values[i][j] = rounded_operand(values[i][j]);
+            UNROLL for (int j = 0; j < 4; j++) values[i][j] = as_operand(values[i][j]);
             store((float*)(tile + chunk_at(at.x, at.y)), values[i]);
         }
     }

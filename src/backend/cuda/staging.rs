@@ -2,29 +2,29 @@
 //! copy is shared among the CPU's helper threads, and each finished stretch is passed on while the rest is copied.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use crate::Result;
 use crate::backend::cpu::threads::Team;
 
 /// What a thread copies at a time.
-const PIECE_BYTES: usize = 128 << 10;
-/// Waking a helper pays for no less than this.
-const BYTES_A_THREAD: usize = 1 << 20;
+const PIECE_BYTES: usize = 32 << 10;
+/// A helper pays for no less than this.
+const BYTES_A_THREAD: usize = 128 << 10;
 /// More threads than this only contend for the memory bus.
-const MOST_THREADS: usize = 12;
+const MOST_THREADS: usize = 16;
 /// The least that is passed on at once, but for the end: each upload costs the host some microseconds.
 const STRETCH_BYTES: usize = 256 << 10;
-
-/// From this size on the copy goes past the caches: the GPU reads memory faster than it snoops many cores.
-const STREAMED_BYTES: usize = 2 << 20;
+/// One core's cache holds a copy up to this size.
+const CACHED_BYTES: usize = 1 << 20;
 
 type PassOn<'a> = &'a (dyn Fn(Range<usize>) -> Result<()> + Sync);
 
 /// Has `pass_on` called with stretches that cover the copy in order.
 pub fn to_pinned(target: &mut [u8], source: &[u8], threads: usize, pass_on: PassOn) -> Result<()> {
-    let method = if source.len() >= STREAMED_BYTES { stream } else { <[u8]>::copy_from_slice };
+    // The GPU reads memory about twice as fast as it collects lines from the caches of several cores.
+    let method = if threads > 1 || source.len() > CACHED_BYTES { stream } else { <[u8]>::copy_from_slice };
     copy(method, target, source, threads, pass_on)
 }
 
@@ -35,16 +35,32 @@ pub fn from_pinned(target: &mut [u8], source: &[u8], threads: usize) -> Result<(
 /// Copies with stores that neither fetch nor keep the target's cache lines.
 #[cfg(target_arch = "x86_64")]
 fn stream(target: &mut [u8], source: &[u8]) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-    let (before, vectors, after) = bytemuck::pod_align_to_mut::<u8, __m128i>(target);
-    before.copy_from_slice(&source[..before.len()]);
-    after.copy_from_slice(&source[source.len() - after.len()..]);
-    for (vector, bytes) in vectors.iter_mut().zip(source[before.len()..].as_chunks::<16>().0) {
-        // SAFETY: every x86-64 has SSE2, the target is aligned, and the fence comes before any other access.
-        unsafe { _mm_stream_si128(vector, bytemuck::cast(*bytes)) };
+    use std::arch::x86_64::*;
+
+    #[target_feature(enable = "avx512f")]
+    fn by_lines(target: &mut [[u8; 64]], source: &[[u8; 64]]) {
+        for (to, from) in target.iter_mut().zip(source) {
+            // SAFETY: both are a whole line, the target an aligned one, and the caller fences.
+            unsafe { _mm512_stream_si512(to.as_mut_ptr().cast(), _mm512_loadu_si512(from.as_ptr().cast())) };
+        }
     }
-    // SAFETY: as above.
-    unsafe { _mm_sfence() };
+
+    let (start, len) = (target.as_ptr().align_offset(64).min(target.len()), target.len());
+    let end = len - (len - start) % 64;
+    target[..start].copy_from_slice(&source[..start]);
+    target[end..].copy_from_slice(&source[end..]);
+    let (target, source) = (&mut target[start..end], &source[start..end]);
+    // SAFETY: every x86-64 has SSE2, the target is aligned, and the fence comes before any other access to it.
+    unsafe {
+        if is_x86_feature_detected!("avx512f") {
+            by_lines(target.as_chunks_mut().0, source.as_chunks().0);
+        } else {
+            for (to, from) in target.as_chunks_mut::<16>().0.iter_mut().zip(source.as_chunks::<16>().0) {
+                _mm_stream_si128(to.as_mut_ptr().cast(), _mm_loadu_si128(from.as_ptr().cast()));
+            }
+        }
+        _mm_sfence();
+    }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -59,7 +75,8 @@ fn copy(method: fn(&mut [u8], &[u8]), target: &mut [u8], source: &[u8], threads:
         return pass_on(0..len);
     }
     let done: Vec<AtomicBool> = (0..len.div_ceil(PIECE_BYTES)).map(|_| AtomicBool::new(false)).collect();
-    let pieces = Mutex::new(target.chunks_mut(PIECE_BYTES).zip(source.chunks(PIECE_BYTES)).zip(&done));
+    // Pieces are drawn in order, so that the finished ones form a stretch. No two threads meet at a lock.
+    let (targets, next): (Vec<_>, _) = (target.chunks_mut(PIECE_BYTES).map(Mutex::new).collect(), AtomicUsize::new(0));
     // The pieces that were passed on, and how that went.
     let progress = Mutex::new((0, Ok(())));
     let advance = || {
@@ -73,10 +90,13 @@ fn copy(method: fn(&mut [u8], &[u8]), target: &mut [u8], source: &[u8], threads:
     };
     let threads = threads.min(len / BYTES_A_THREAD).clamp(1, MOST_THREADS);
     Team::new(threads)?.share(threads, &|seat, tasks| {
-        let next = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
-        for ((target, source), done) in std::iter::from_fn(next) {
-            method(target, source);
-            done.store(true, Ordering::Release);
+        for piece in
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&piece| piece < done.len())
+        {
+            let mut target = targets[piece].lock().unwrap_or_else(PoisonError::into_inner);
+            let source = &source[piece * PIECE_BYTES..][..target.len()];
+            method(&mut target, source);
+            done[piece].store(true, Ordering::Release);
             if seat == 0 {
                 advance();
             }
@@ -94,7 +114,7 @@ mod tests {
     #[test]
     fn stretches_cover_the_copy_in_order() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for (len, threads) in [(1, 1), (STRETCH_BYTES + 1, 1), (3 * PIECE_BYTES, 4), (5 * BYTES_A_THREAD + 7, 4)] {
+        for (len, threads) in [(1, 1), (STRETCH_BYTES + 1, 1), (9 * PIECE_BYTES, 4), (CACHED_BYTES + 7, 4)] {
             let (mut source, mut target, end) = (vec![0; len], vec![0; len], Mutex::new(0));
             rng.fill(&mut source);
             let pass_on = |stretch: Range<usize>| {

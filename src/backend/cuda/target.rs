@@ -4,6 +4,7 @@ use super::driver::Card;
 use super::element::Element;
 use crate::Result;
 use crate::backend::Precision;
+use crate::graph::{Graph, Op};
 
 /// The families of matrix kernels, oldest first. A layer that does not suit one takes the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,6 +37,8 @@ pub struct Target {
     pub path: Path,
     /// What feature maps may be stored as.
     pub narrow: Element,
+    /// How often the tensor cores go over a product: 0 on the plain path, and 3 to be as exact as float32.
+    pub passes: usize,
 }
 
 impl Target {
@@ -51,10 +54,29 @@ impl Target {
             Precision::Bf16 if path != Path::Plain => Element::Brain,
             _ => Element::FLOAT,
         };
-        Self { card, path, narrow }
+        Self { card, path, narrow, passes: usize::from(path != Path::Plain) }
     }
 
-    pub fn has_tensor_cores(&self) -> bool {
-        self.path != Path::Plain
+    /// Rounding would reorder the nearly equal scores of a detector, and so change which boxes it finds. Unless a
+    /// 16-bit precision was asked for, such a network keeps float32's accuracy.
+    #[must_use]
+    pub fn suited_to(&self, graph: &Graph) -> Self {
+        if self.passes == 1 && self.narrow == Element::FLOAT && ranks_products(graph) {
+            return Self { path: Path::Mma, passes: 3, ..self.clone() };
+        }
+        self.clone()
     }
+}
+
+/// The longest ranking whose scores are usually far apart, such as a classifier's best labels.
+const SHORT_RANKING: usize = 10;
+
+fn ranks_products(graph: &Graph) -> bool {
+    let mut follows_product = Vec::with_capacity(graph.nodes.len());
+    graph.nodes.iter().any(|node| {
+        let follows = node.inputs.iter().any(|input| follows_product[input.node]);
+        follows_product.push(follows || matches!(node.op, Op::Conv(_) | Op::MatMul | Op::Attention { .. }));
+        follows
+            && (matches!(node.op, Op::Nms(_)) || matches!(node.op, Op::Sort { .. }) && node.shape[1] > SHORT_RANKING)
+    })
 }

@@ -71,6 +71,19 @@ pub fn sliced_batch(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![conv(net, &joined, 8, halving, 1)?.add(conv(net, &stem, 8, halving, 1)?)?])
 }
 
+/// Ranks what a convolution and a product computed.
+pub fn ranking(net: &Net) -> Result<Vec<Value>> {
+    let features = conv(net, &pointwise(net, &net.input(&[1, 3, 9, 8]), 40)?, 24, [same(3); 2], 1)?;
+    let scores = features.merge_axes(2..4)?.matmul(&net.input(&[1, 72, 5]))?.flatten()?;
+    Ok(vec![scores.argsort(0, true, 60)?, scores])
+}
+
+/// Weights far outside the range of half floats, whose effects cancel.
+pub fn extreme_weights(net: &Net) -> Result<Vec<Value>> {
+    let huge = pointwise(net, &pointwise(net, &net.input(&[1, 3, 5, 5]), 32)?.relu()?, 32)?.mul(1e9)?.relu()?;
+    Ok(vec![pointwise(net, &pointwise(net, &huge, 32)?.mul(1e-9)?.relu()?, 8)?])
+}
+
 pub fn stems(net: &Net) -> Result<Vec<Value>> {
     let window = Window { stride: net.between(1, 2), ..same(net.pick(&[3, 7])) };
     let x = net.input(&[net.between(1, 2), net.pick(&[1, 3, 3]), net.between(20, 40), net.between(20, 70)]);
@@ -85,7 +98,7 @@ pub fn stems(net: &Net) -> Result<Vec<Value>> {
 }
 
 pub fn inverted_residuals(net: &Net) -> Result<Vec<Value>> {
-    let (channels, stride) = (net.pick(&[5, 16, 24, 40]), net.between(1, 2));
+    let (channels, stride) = (net.pick(&[3, 4, 5, 24]), net.between(1, 2));
     let x = pointwise(net, &net.input(&[net.between(1, 2), 3, net.between(5, 20), net.between(5, 20)]), channels)?;
     let y = pointwise(net, &x, 6 * channels)?.clamp(0.0, 6.0)?;
     let y = conv(net, &y, 6 * channels, [Window { stride, ..same(3) }; 2], 6 * channels)?.clamp(0.0, 6.0)?;

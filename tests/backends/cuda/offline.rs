@@ -42,6 +42,10 @@ fn every_type(net: &Net) -> Result<Vec<Value>> {
     Ok(outputs)
 }
 
+fn separable(net: &Net) -> Result<Vec<Value>> {
+    Ok(vec![pointwise(net, &conv(net, &net.input(&[1, 32, 9, 9]), 32, [same(3); 2], 32)?.relu()?, 16)?])
+}
+
 fn depthwise(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![conv(net, &net.input(&[1, 8, 9, 9]), 8, [same(7); 2], 8)?])
 }
@@ -67,9 +71,10 @@ fn nvrtc_compiles_every_kernel() {
         90,
         Precision::F16,
         1,
-        &[&irregular[..], &[stems, inverted_residuals, depthwise, branches, transformer]].concat(),
+        &[&irregular[..], &[stems, separable, depthwise, branches, transformer]].concat(),
     );
     names.extend(compile(90, Precision::Tf32, usize::MAX, &[wide_layers]));
+    names.extend(compile(90, Precision::Tf32, 1, &[ranking]));
     names.extend(compile(90, Precision::Bf16, 1, &[narrow_layers]));
     names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer]));
     names.extend(compile(75, Precision::F16, 1, &[branches, transformer]));
@@ -95,13 +100,15 @@ fn a_large_batch_repeats_its_first_layers_and_copies_nothing() {
 
 #[test]
 fn a_depthwise_layer_joins_a_narrow_pointwise_one() {
-    let fused = |filters| {
-        let launches = sketch(90, Precision::F16, 1, |net| {
-            Ok(vec![pointwise(net, &conv(net, &net.input(&[1, 32, 9, 9]), 32, [same(3); 2], 32)?.relu()?, filters)?])
-        });
-        launches.iter().all(|launch| launch.label != "conv depthwise")
-    };
-    assert!(fused(16) && !fused(256));
+    let launches = sketch(90, Precision::F16, 1, separable);
+    assert_eq!(launches.iter().filter(|launch| launch.label.starts_with("conv")).count(), 1);
+}
+
+#[test]
+fn long_rankings_keep_float_accuracy_by_default() {
+    let is_exact = |precision, build: Build| sketch(90, precision, 1, build)[0].label.contains("three-pass");
+    assert!(is_exact(Precision::Tf32, networks::ranking));
+    assert!(!is_exact(Precision::F16, networks::ranking) && !is_exact(Precision::Tf32, networks::wide_layers));
 }
 
 #[test]

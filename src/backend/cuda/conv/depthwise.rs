@@ -12,8 +12,8 @@ use crate::graph::{Activation, Layout, Window};
 const THREADS: usize = 128;
 /// A pointwise convolution with more filters would compute the depthwise one again for each tile of them.
 const FUSED_FILTERS: usize = 64;
-/// Layers with more channels have small images, and too few tiles to fill the card.
-const FUSED_CHANNELS: usize = 192;
+/// With more channels a block's share is so long that two kernels are faster, at every batch size.
+const FUSED_CHANNELS: usize = 32;
 
 impl Layer {
     /// Whether `depthwise.cuh` can compute it: a row of weights must fit in registers.
@@ -65,7 +65,7 @@ impl Depthwise {
     }
 
     pub fn launch(&self, operands: &Operands) -> Result<Launch> {
-        let Operands { images, residual, out } = operands;
+        let Operands { images, residual, out, .. } = operands;
         let [count, height, width, channels] = four(&images.layout.shape);
         let [_, out_height, out_width, _] = four(&out.layout.shape);
         let residual = residual.as_ref().map(|residual| Operand {

@@ -19,8 +19,8 @@ const FILTER_BLOCK: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
     pub element: Element,
-    /// Whether floats are rounded for the tensor cores.
-    pub rounded: bool,
+    /// As in `Target`. Floats are rounded for a single pass.
+    pub passes: usize,
     pub row_bytes: usize,
     /// Whether a step is one chunk of one tap's channels, ordered by tap row, chunk and tap column. Otherwise the
     /// steps cut up the whole of tap row, tap column and channel.
@@ -84,7 +84,7 @@ impl Packing {
             Element::Brain => bytes.elements_mut::<bf16>().convert_from_f32_slice(values),
             _ => {
                 for (bits, value) in bytes.elements_mut::<u32>().iter_mut().zip(values) {
-                    let rounds = self.rounded && value.is_finite();
+                    let rounds = self.passes == 1 && value.is_finite();
                     *bits = if rounds { (value.to_bits() + 0x1000) & !0x1fff } else { value.to_bits() };
                 }
             }

@@ -12,6 +12,7 @@ use filters::Packing;
 
 use super::constant::{Constant, Constants};
 use super::driver::Card;
+use super::element::Element;
 use super::kernel::Kernel;
 use super::launch::{Address, Launch, Params};
 use super::lower::expression::activation_call;
@@ -53,6 +54,8 @@ pub struct Operands {
     pub images: Operand,
     pub residual: Option<Operand>,
     pub out: Operand,
+    /// What images that are not copied as they are get converted to.
+    pub multiplied: Element,
 }
 
 /// What surrounds the sum, as `epilogue.cuh` takes it.
@@ -193,10 +196,10 @@ pub fn lower(
         }
         true => Method::Copy,
     };
-    let element = if matches!(method, Method::Gather | Method::Compute) { target.narrow } else { images.element };
+    let element = if matches!(method, Method::Gather | Method::Compute) { operands.multiplied } else { images.element };
     let packing = Packing {
         element,
-        rounded: target.has_tensor_cores(),
+        passes: target.passes,
         row_bytes: if method == Method::Wgmma { wgmma::row_bytes(channels * element.size()) } else { 128 },
         by_taps: method == Method::Wgmma,
         run: operands.out.element.per_vector(),

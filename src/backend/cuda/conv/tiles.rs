@@ -48,7 +48,7 @@ impl Cut {
         let (column_tiles, steps) =
             (conv.packing.filters.div_ceil(size[1]), conv.packing.steps().div_ceil(variant.parts.into()));
         // A third stage helps only copies that are asynchronous.
-        let stages = if conv.packing.rounded && conv.method == Method::Copy { 3 } else { 2 };
+        let stages = if conv.packing.passes > 0 && conv.method == Method::Copy { 3 } else { 2 };
         let shared_bytes = steps.min(stages) * (size[0] + size[1]) * 128;
         let (out, run) = (&conv.operands.out.layout.shape, conv.depthwise.as_ref().map_or(1, Depthwise::run_length));
         let runs = out[2].div_ceil(run);
@@ -70,7 +70,7 @@ impl Cut {
     fn estimate(&self, conv: &Convolution, parts: usize, card: &Card) -> f64 {
         let [rows, columns] = self.size.map(|size| size as f64);
         let turns = (self.tiles * parts * conv.packing.groups).div_ceil(card.multiprocessors) as f64;
-        let multiply = rows * columns * if conv.packing.rounded { 1.0 / 16.0 } else { 0.35 };
+        let multiply = rows * columns * if conv.packing.passes > 0 { conv.packing.passes as f64 / 16.0 } else { 0.35 };
         let copy = (rows * if conv.method == Method::Copy { 3.0 } else { 8.0 }) + columns * 3.0;
         let latency = self.steps as f64 * 900.0 / (self.stages - 1) as f64;
         let joining = if parts > 1 { 2500.0 + parts as f64 * rows * columns / 12.0 } else { 0.0 };
@@ -113,7 +113,7 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
         .describe(Kernel::new("conv_tiles"), &mut params, &conv.operands, conv.is_aligned())
         .define("IN", images.element.name())
         .define("OPERAND", packing.element.name())
-        .define("TENSOR_CORES", packing.rounded)
+        .define("PASSES", packing.passes)
         .define("GATHER", conv.method == Method::Gather)
         .define("DEPTHWISE", conv.method == Method::Compute)
         .define("WARP_ROWS", cut.tile.warps[0])
@@ -144,7 +144,11 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
     let mut launch = Launch::new(kernel, params, [cut.tiles, parts, packing.groups], [threads, 1])?;
     launch.shared_bytes = cut.shared_bytes;
     let scratch = if parts > 1 { cut.tiles * packing.groups * parts * cut.size[0] * cut.size[1] * 4 } else { 0 };
-    let path = if packing.rounded { "mma" } else { "plain" };
+    let path = match packing.passes {
+        0 => "plain",
+        1 => "mma",
+        _ => "mma three-pass",
+    };
     let source = match conv.method {
         Method::Gather => " gather",
         Method::Compute => " after depthwise",

@@ -12,7 +12,7 @@ use crate::backend::cuda::library::Library;
 use crate::backend::cuda::lower::Operand;
 
 /// The variants that are timed for a layer.
-const CANDIDATES: usize = 24;
+const CANDIDATES: usize = 16;
 /// Products below which a layer takes no longer than its launch, however it is tiled.
 const TRIVIAL_PRODUCTS: usize = 1 << 18;
 /// After a reshape a loaded kernel is kept, so that nothing is compiled or timed, unless the layer is estimated to
@@ -38,7 +38,7 @@ impl Variant {
 impl Convolution {
     /// All that the best variant depends on, but for the size of the images.
     fn layer_key(&self) -> String {
-        let Operands { images, residual, out } = &self.operands;
+        let Operands { images, residual, out, .. } = &self.operands;
         let elements = (images.element, residual.as_ref().map(|residual| residual.element), out.element);
         format!("{:?}", (self.method, self.packing, self.window, elements, &self.finish.activate, self.is_aligned()))
     }
@@ -51,7 +51,7 @@ impl Convolution {
     /// The same work on memory of its own, at the start of the arena, and the bytes of that memory.
     fn isolated(&self) -> (Self, usize) {
         let (mut copy, mut end) = (self.clone(), 0);
-        let Operands { images, residual, out } = &mut copy.operands;
+        let Operands { images, residual, out, .. } = &mut copy.operands;
         for operand in [images, out].into_iter().chain(residual) {
             let (size, (low, high)) = (operand.element.size() as isize, operand.layout.bounds());
             let start = end + (operand.base.offset + low * size) % 256 - low * size;

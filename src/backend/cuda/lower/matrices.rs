@@ -26,7 +26,7 @@ pub fn matmul(target: &Target, inputs: &[Operand], out: &Operand) -> Result<Laun
     params.pointer(out.address()).pointer(inputs[0].address()).pointer(inputs[1].address());
     params.nest(&batch, batch_rank).extents(tiles).indices([rows, columns, depth]);
     params.indices([a.strides[rank], a.strides[rank + 1], b.strides[rank + 1], b.strides[rank]]);
-    let kernel = Kernel::new("matmul").define("WIDE", wide).define("TENSOR_CORES", target.has_tensor_cores());
+    let kernel = Kernel::new("matmul").define("WIDE", wide).define("PASSES", target.passes);
     Launch::new(kernel.define("RANK", batch_rank), params, [tiles[0] * tiles[1] * batch[0].len(), 1, 1], [128, 1])
 }
 
@@ -41,7 +41,7 @@ pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand)
         params.indices(input.map_or([0; 4], |input| super::four(&input.layout.strides)));
     }
     params.extents(tiles).indices([queries, keys, depth, columns]).value(scale);
-    let kernel = Kernel::new("attention").define("WIDE", wide).define("TENSOR_CORES", target.has_tensor_cores());
+    let kernel = Kernel::new("attention").define("WIDE", wide).define("PASSES", target.passes);
     let blocks = tiles.iter().product::<usize>() * batch;
     let mut launch = Launch::new(kernel.define("OUT", out.element.name()), params, [blocks, 1, 1], [128, 1])?;
     launch.shared_bytes = 6 * TILE * 128;

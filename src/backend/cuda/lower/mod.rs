@@ -93,8 +93,12 @@ impl Lowering<'_> {
                 let layer =
                     Layer::of(self.graph, id).ok_or_else(|| error!(Internal, "the weights are not constant"))?;
                 let images = self.operands(&node.inputs[..1])?.remove(0);
-                let operands =
-                    conv::Operands { images, residual: self.operands(&node.inputs[2..])?.pop(), out: out.clone() };
+                let operands = conv::Operands {
+                    images,
+                    residual: self.operands(&node.inputs[2..])?.pop(),
+                    out: out.clone(),
+                    multiplied: self.placement.multiplied[id],
+                };
                 return Ok(vec![conv::lower(target, &layer, self.fused.get(&id), operands, &mut self.constants)?]);
             }
             Op::Map(map) => vec![self.map(id, map, out)?],
@@ -127,7 +131,7 @@ impl Lowering<'_> {
 }
 
 pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
-    let mut graph = graph.clone();
+    let (target, mut graph) = (&target.suited_to(graph), graph.clone());
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
     let placement = Placement::new(&graph, target.narrow, slicing.as_ref().map_or(&[], |slicing| &slicing.ends))?;

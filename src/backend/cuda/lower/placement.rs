@@ -54,6 +54,7 @@ fn can_write(node: &Node, home: Home) -> bool {
 pub struct Placement<'a> {
     graph: &'a Graph,
     elements: Vec<Element>,
+    pub multiplied: Vec<Element>,
     homes: Vec<Option<Home>>,
     /// `None` for constants, which get theirs when a kernel reads them as they are.
     bases: Vec<Option<Address>>,
@@ -64,7 +65,8 @@ pub struct Placement<'a> {
 impl<'a> Placement<'a> {
     /// A segment ends after each node of `breaks`.
     pub fn new(graph: &'a Graph, narrow: Element, breaks: &[NodeId]) -> Result<Self> {
-        let elements = storage::choose(graph, narrow);
+        let multiplied = storage::multiplied(graph, narrow);
+        let elements = storage::choose(graph, narrow, &multiplied);
         let homes =
             concat_homes(graph, |id, home| elements[id] == elements[home.concat] && can_write(&graph[id], home));
         let readers = graph.reader_counts();
@@ -98,7 +100,7 @@ impl<'a> Placement<'a> {
         for (id, home) in homes.iter().enumerate().filter_map(|(id, home)| Some((id, (*home)?))) {
             bases[id] = bases[home.concat].map(|base| base.plus((home.offset * elements[id].size()) as isize));
         }
-        Ok(Self { graph, elements, homes, bases, schedule, arena_bytes })
+        Ok(Self { graph, elements, multiplied, homes, bases, schedule, arena_bytes })
     }
 
     /// What a node writes; `None` if a run need not compute it.

@@ -3,8 +3,10 @@
 //! Only feature maps are: what a convolution reads, and what flows into that through pooling, joining and plain
 //! element-wise steps. Whatever else a network computes, such as indices, box coordinates and statistics, stays wide.
 
+use std::collections::HashMap;
+
 use crate::backend::cuda::element::Element;
-use crate::graph::{DType, Graph, Instr, Map, Node, Op};
+use crate::graph::{DType, Graph, Instr, Map, Node, Op, Tensor};
 
 /// What a reader says to its input being narrow. The greatest of all readers' votes decides.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,8 +42,29 @@ fn vote(reader: &Node, is_narrow: bool, input: usize, source: &Node) -> Vote {
     }
 }
 
-/// The element of each node.
-pub fn choose(graph: &Graph, narrow: Element) -> Vec<Element> {
+fn greatest_magnitude(tensor: &Tensor) -> f32 {
+    f32::from_bits(tensor.elements::<f32>().iter().map(|x| x.abs().to_bits()).max().unwrap_or(0))
+}
+
+/// For each node, the narrowest element that it may multiply in: half floats cannot hold every layer's weights.
+pub fn multiplied(graph: &Graph, narrow: Element) -> Vec<Element> {
+    let mut magnitudes = HashMap::new();
+    let element = |node: &Node| {
+        let (Op::Conv(conv), Element::HALF) = (&node.op, narrow) else { return narrow };
+        let weights = node.inputs[1].node;
+        let measure = || graph[weights].constant().filter(|t| t.dtype() == DType::F32).map_or(1.0, greatest_magnitude);
+        let scale = conv.epilogue.scale.as_ref().map_or(1.0, greatest_magnitude);
+        if (1e-4..6e4).contains(&(*magnitudes.entry(weights).or_insert_with(measure) * scale)) {
+            narrow
+        } else {
+            Element::FLOAT
+        }
+    };
+    graph.nodes.iter().map(element).collect()
+}
+
+/// The element of each node, given what [`multiplied`] found.
+pub fn choose(graph: &Graph, narrow: Element, multiplied: &[Element]) -> Vec<Element> {
     let mut elements: Vec<_> = graph.nodes.iter().map(|node| Element::Plain(node.dtype)).collect();
     let mut votes = vec![Vote::Indifferent; graph.nodes.len()];
     graph.results().for_each(|id| votes[id] = Vote::Impossible);
@@ -51,12 +74,15 @@ pub fn choose(graph: &Graph, narrow: Element) -> Vec<Element> {
             Op::Map(map) => map.reduction.is_none() || votes[id] == Vote::Needed,
             _ => false,
         };
-        let is_narrow = can_store && node.dtype == DType::F32 && matches!(votes[id], Vote::For | Vote::Needed);
+        let in_range = multiplied[id] == narrow;
+        let is_narrow =
+            can_store && in_range && node.dtype == DType::F32 && matches!(votes[id], Vote::For | Vote::Needed);
         if is_narrow {
             elements[id] = narrow;
         }
         for (input, view) in node.inputs.iter().enumerate() {
-            votes[view.node] = votes[view.node].max(vote(node, is_narrow, input, &graph[view.node]));
+            let vote = if in_range { vote(node, is_narrow, input, &graph[view.node]) } else { Vote::Impossible };
+            votes[view.node] = votes[view.node].max(vote);
         }
     }
     elements
