@@ -1,6 +1,6 @@
 # The tests' targets, included by the Makefile.
 
-C_TESTS := $(addprefix $(BUILD)/tests/c/,interface wrapper wrapper20 stress lifetime)
+C_TESTS := $(addprefix $(BUILD)/tests/c/,interface limits wrapper wrapper20 stress lifetime)
 ifeq ($(DEVICE),gpu)
 C_TESTS += $(BUILD)/tests/c/device_memory
 endif
@@ -31,7 +31,7 @@ test-abi: library
 	CC="$(CC)" tests/abi/check.sh $(LIB_DIR)/libmxpred.so
 
 test-docs: library
-	CC="$(CC)" CXX="$(CXX)" tests/snippets.sh $(LIB_DIR) $(SCRATCH)/snippets README.md $(wildcard docs/*.md)
+	CC="$(CC)" CXX="$(CXX)" tests/snippets.sh $(LIB_DIR) $(SCRATCH)/snippets README.md CONTRIBUTING.md $(wildcard docs/*.md)
 
 # The targets below take minutes or need further tools, so `make test` leaves them out.
 

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use memmap2::MmapMut;
 
-use super::limits;
+use super::ensure_fits;
 use crate::Result;
 
 const CACHE_LINE: usize = 64;
@@ -25,9 +25,7 @@ enum Block {
 impl Bytes {
     pub fn zeroed(len: usize) -> Result<Self> {
         let refusal = || error!(OutOfMemory, "out of memory: cannot allocate {len} bytes");
-        if len as u64 > limits::ALLOCATION_BYTES.min(isize::MAX as u64 / 2) {
-            return Err(refusal());
-        }
+        ensure_fits(len)?;
         let (block, alignment) = if len < HUGE_PAGE {
             (Block::Heap(bytemuck::try_zeroed_vec(len + CACHE_LINE).map_err(|()| refusal())?), CACHE_LINE)
         } else {

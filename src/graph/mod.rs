@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod capacity;
 mod dtype;
 pub mod eval;
 mod expr;
@@ -17,6 +18,7 @@ mod op;
 mod tensor;
 
 pub use builder::{Builder, Cell, Deformation, Operand, PadMode, Recurrent, Taps, Transform, Value, broadcast_shapes};
+pub use capacity::ensure_fits;
 pub use dtype::{DType, Element, Scalar};
 pub use expr::{Activation, BinaryOp, Expr, Instr, Reg, UnaryOp};
 pub use layout::{Layout, coalesce, element_count};

@@ -9,7 +9,7 @@ use super::threads::Team;
 use crate::Result;
 use crate::backend::memory_plan::{Home, Lifetime, assign_offsets};
 use crate::backend::{Activity, Executor, HostBuffer, Plan, Run, Span, Step};
-use crate::graph::{Bytes, Graph, NodeId, Tensor};
+use crate::graph::{Bytes, Graph, NodeId, Tensor, ensure_fits};
 
 const CACHE_LINE: usize = 64;
 
@@ -120,6 +120,8 @@ impl Plan for CpuPlan {
     }
 
     fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>> {
+        let buffers = self.input_bytes.iter().chain(&self.result_bytes);
+        ensure_fits(buffers.fold(self.arena_bytes(), |total, &bytes| total.saturating_add(bytes)))?;
         let most_inputs = self.instructions.iter().map(|instruction| instruction.inputs.len()).max().unwrap_or(0);
         Ok(Box::new(CpuExecutor {
             memory: Bytes::zeroed(self.arena_bytes())?,
