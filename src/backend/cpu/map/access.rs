@@ -85,7 +85,7 @@ impl Operand<'_> {
         if self.access.contiguous && target.class.dtype() == self.source.dtype {
             return Register { data: first.cast_mut(), ..target };
         }
-        let (starts, stride, columns) = (&self.access.rows[..tile.rows], self.access.column_stride, tile.columns);
+        let ((starts, columns), stride) = (self.access.runs(tile), self.access.column_stride);
         // SAFETY: passed on to the caller.
         unsafe {
             if self.source.dtype == DType::F32 && matches!(stride, 0 | 1) && columns >= SHORT_ROW {
@@ -109,11 +109,20 @@ impl Operand<'_> {
         }
     }
 
-    /// A gather by one offset for each row, so that whole rows are copied.
+    /// A gather by one offset for each row, so that whole rows are copied. Gives a register, as [`Self::load`] does.
     ///
     /// # Safety
     /// See the type; `offsets` is an int64 input.
-    pub unsafe fn gather_rows(&self, simd: Simd, tile: &Tile, offsets: &Self, target: Register) {
+    pub unsafe fn gather_rows(&self, simd: Simd, tile: &Tile, offsets: &Self, target: Register) -> Register {
+        if offsets.access.uniform && self.access.contiguous {
+            // SAFETY: passed on to the caller.
+            let start =
+                unsafe { *offsets.buffer.cast::<i64>().offset(offsets.start) }.saturating_add(self.start as i64);
+            if (0..=self.source.len as i64 - tile.len() as i64).contains(&start) {
+                // SAFETY: the shifted tile lies within the buffer.
+                return unsafe { Self { start: start as isize, ..*self }.load(simd, tile, target) };
+            }
+        }
         let is_plain = self.source.dtype == DType::F32 && self.access.column_stride == 1;
         let last_start = self.source.len as i64 - tile.columns as i64;
         // SAFETY: a row is copied only if it lies within the buffer; the rest is passed on to the caller.
@@ -129,6 +138,7 @@ impl Operand<'_> {
                 }
             }
         });
+        target
     }
 
     /// `offsets` has one for each column, or one for all.
@@ -202,8 +212,7 @@ unsafe fn load_elements<S: Stored>(
 /// # Safety
 /// `value` holds the tile in the class of `dtype`, and `first` is the tile's first element in a buffer of that type.
 pub unsafe fn store(simd: Simd, value: Register, access: &Access, tile: &Tile, dtype: DType, first: *mut u8) {
-    let (starts, columns) =
-        if access.contiguous { (&[0][..], tile.len()) } else { (&access.rows[..tile.rows], tile.columns) };
+    let (starts, columns) = access.runs(tile);
     // SAFETY: passed on to the caller.
     unsafe {
         if dtype == DType::F32 && access.column_stride == 1 && columns >= SHORT_ROW {

@@ -140,7 +140,7 @@ impl Machine<'_> {
                         operand(input).gather(tile, registers[offsets].elements(len), target);
                     }
                     Operation::GatherRows { input, offsets } => {
-                        operand(input).gather_rows(simd, tile, &operand(offsets), target);
+                        target = operand(input).gather_rows(simd, tile, &operand(offsets), target);
                     }
                     Operation::Power { base, exponent } => {
                         floats::power(simd, registers[base].elements(len), exponent, target.elements_mut(len));

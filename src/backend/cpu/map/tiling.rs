@@ -13,8 +13,17 @@ pub struct Access {
     pub column_stride: isize,
     /// Whether it lies just as in a register.
     pub contiguous: bool,
+    /// Whether all of it is one element.
+    pub uniform: bool,
     /// Whether every tile starts at the same element and has the same columns.
     pub stationary: bool,
+}
+
+impl Access {
+    /// The starts of a tile's rows and their length, with the whole tile as one row where it can be.
+    pub fn runs(&self, tile: &Tile) -> (&[isize], usize) {
+        if self.contiguous || self.uniform { (&[0], tile.len()) } else { (&self.rows[..tile.rows], tile.columns) }
+    }
 }
 
 /// An axis along which one tile follows another.
@@ -116,7 +125,8 @@ impl Tiling {
             let packed = rows.iter().enumerate().all(|(row, &start)| start == (row * columns) as isize);
             let contiguous = column_stride == 1 && packed && (rows.len() == 1 || !columns_vary);
             let stationary = !columns_vary && loops.iter().all(|along| along.strides[operand] == 0);
-            Access { rows, column_stride, contiguous, stationary }
+            let uniform = column_stride == 0 && rows.iter().all(|&start| start == 0);
+            Access { rows, column_stride, contiguous, uniform, stationary }
         };
         let mut inputs: Vec<Access> = layouts.iter().enumerate().map(access).collect();
         let output = inputs.remove(node.inputs.len());
