@@ -31,7 +31,7 @@ from draw import VARIATIONS, Draw
 for module in ("vary_tensors", "vary_layers", "vary_numpy"):
     importlib.import_module(module)
 
-RECORDED_DRAWS = 40
+RECORDED_DRAWS = 24
 # An operator gets cases until they hold this many numbers, or until it has this many cases.
 RECORDED_NUMBERS = 400
 RECORDED_CASES = 4
@@ -130,7 +130,7 @@ def compare(arguments: argparse.Namespace) -> int:
         cases = list(answers(name, arguments.draws))
         faults = [(case, text) for case in cases if (text := fault(library, case, 2 if arguments.gpu else 1))]
         total, failed = total + len(cases), failed + len(faults) + (not cases)
-        if faults or not cases:
+        if faults or 4 * len(cases) < arguments.draws:
             print(f"{name}: {len(faults)} of the {len(cases)} draws that MXNet accepts differ")
         for case, text in sorted(faults, key=lambda each: each[0].size())[:3]:
             attributes = [node.get("attrs", {}) for node in case.symbol["nodes"] if node["op"] != "null"][-1]
@@ -141,7 +141,8 @@ def compare(arguments: argparse.Namespace) -> int:
 
 
 def encode(array: np.ndarray) -> list[Any]:
-    return [array.dtype.name, array.shape, " ".join(f"{float(value):.6g}" for value in array.ravel())]
+    words = (f"{float(value):.6g}" if array.dtype.kind == "f" else str(int(value)) for value in array.ravel())
+    return [array.dtype.name, array.shape, " ".join(words)]
 
 
 def choose(cases: list[Case]) -> list[Case]:

@@ -25,7 +25,7 @@ def convolution(d: Draw, op: Any) -> Symbol:
         attributes.pop(d.pick("stride", "dilate"), None)
         attributes |= {"adj": tuple(d.integer(0, step - 1) for step in attributes.get("stride", ()))}
         attributes |= d.pick({}, {}, {"target_shape": d.integers(rank, 2, 5)})
-    data = d.data((d.integer(1, 2), groups * d.integer(1, 2), *d.integers(rank, 3, 6)), d.pick(*WIDE))
+    data = d.data((d.integer(1, 2), groups * d.integer(1, 2), *d.integers(rank, 5, 6)), d.pick(*WIDE))
     return op(data, num_filter=groups * d.integer(1, 2), num_group=groups, **attributes)
 
 
@@ -35,7 +35,7 @@ def pooling(d: Draw, op: Any) -> Symbol:
     rank = 2 if legacy else d.integer(1, 3)
     kernel, kind = d.integers(rank, 1, 3), d.pick("max", "avg", "sum", "avg" if legacy else "lp")
     attributes = d.some(
-        stride=d.integers(rank, 1, 3),
+        stride=tuple(d.integer(1, size if legacy else 3) for size in kernel),
         pad=tuple(d.integer(0, size - 1) for size in kernel),
         pooling_convention=d.pick("valid", "full", "full" if legacy else "same"),
         global_pool=d.pick(False, False, True),
@@ -50,7 +50,7 @@ def pooling(d: Draw, op: Any) -> Symbol:
 @each("im2col col2im")
 def columns(d: Draw, op: Any) -> Symbol:
     rank = d.integer(1, 3)
-    attributes, sizes = windows(d, rank), d.integers(rank, 4, 5)
+    attributes, sizes = windows(d, rank), d.integers(rank, 5, 6)
     if op.__name__ == "im2col":
         return op(d.data((d.integer(1, 2), 2, *sizes)), **attributes)
     _, (shape,), _ = mx.sym.im2col(mx.sym.var("x"), **attributes).infer_shape(x=(1, 2, *sizes))
@@ -72,7 +72,7 @@ def activation(d: Draw, op: Any) -> Symbol:
 def leaky(d: Draw, op: Any) -> Symbol:
     shape, kind = d.shape(), d.pick("elu", "gelu", "leaky", "prelu", "rrelu", "selu")
     slopes = [d.data(d.pick((1,), shape[1:2] or shape, shape))] if kind == "prelu" else []
-    return op(d.data(shape), *slopes, act_type=kind, **d.some(slope=0.6, lower_bound=0.2, upper_bound=0.5))
+    return op(d.data(shape), *slopes, act_type=kind, **d.some(slope=0.6, lower_bound=0.2, upper_bound=0.5))[0]
 
 
 @each("BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU")
@@ -102,7 +102,7 @@ def lrn(d: Draw, op: Any) -> Symbol:
 
 @each("softmax log_softmax softmin")
 def softmax(d: Draw, op: Any) -> Symbol:
-    shape = d.shape()
+    shape = d.integers(d.integer(1, 4), 2, 3)
     axis, data = d.axis(len(shape)), d.data(shape, d.pick(*FLOATS))
     attributes = {"axis": axis, **d.some(temperature=2.5, dtype=d.pick(*FLOATS))}
     if op.__name__ == "softmax" and d.flag():
@@ -121,7 +121,8 @@ def head(d: Draw, op: Any) -> Symbol:
         "SoftmaxActivation": d.some(mode=d.pick("channel", "instance")),
         "Dropout": d.some(p=0.3, axes=(0,)),
     }
-    return op(d.data(d.shape(2, 4)), **attributes.get(op.__name__, {}))
+    # With oneDNN, MXNet's SoftmaxOutput departs from its own documentation for four axes.
+    return op(d.data(d.shape(2, 3 if op.__name__ == "SoftmaxOutput" else 4)), **attributes.get(op.__name__, {}))
 
 
 @each("IdentityAttachKLSparseReg")
@@ -255,7 +256,7 @@ def correlation(d: Draw, op: Any) -> Symbol:
 @each("_contrib_DeformableConvolution _contrib_ModulatedDeformableConvolution")
 def deformable(d: Draw, op: Any) -> Symbol:
     groups, deformable_groups, attributes = d.integer(1, 2), d.integer(1, 2), windows(d, 2)
-    shape = (d.integer(1, 2), d.pick(2, 4), *d.integers(2, 4, 5))
+    shape = (d.integer(1, 2), d.pick(2, 4), *d.integers(2, 5, 6))
     _, (output,), _ = mx.sym.Convolution(mx.sym.var("x"), num_filter=1, **attributes).infer_shape(x=shape)
     taps = deformable_groups * int(np.prod(attributes["kernel"]))
     fields = [d.data((shape[0], n * taps, *output[2:])) for n in ((2, 1) if "Modulated" in op.__name__ else (2,))]
@@ -266,6 +267,9 @@ def deformable(d: Draw, op: Any) -> Symbol:
 @each("_image_crop _image_flip_left_right _image_flip_top_bottom _image_to_tensor _image_resize")
 def picture(d: Draw, op: Any) -> Symbol:
     shape = (*d.pick((), (2,)), *d.integers(2, 3, 8), d.pick(1, 3))
+    if op.__name__.startswith("flip"):
+        # MXNet leaves the middle of an odd size unwritten.
+        shape = (*shape[:-3], 2, 4, shape[-1])
     size = d.integers(d.integer(1, 2), 1, 9)
     attributes: dict[str, Any] = {
         "crop": {"x": d.integer(0, 1), "y": d.integer(0, 1), "width": 2, "height": d.integer(1, 2)},

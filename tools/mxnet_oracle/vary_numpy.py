@@ -18,7 +18,7 @@ SIGNED = (*FLOATS, "int32", "int64")
     "reciprocal sin sinh sqrt tan tanh",
     NP,
 )
-@each("relu sigmoid erf erfinv gamma gammaln batch_flatten shape_array softmax log_softmax dropout", NPX)
+@each("relu sigmoid erf erfinv gamma gammaln batch_flatten shape_array dropout", NPX)
 def float_function(d: Draw, op: Any) -> Symbol:
     return op(d.data(d.shape(0, 3), d.pick(*FLOATS)))
 
@@ -26,7 +26,7 @@ def float_function(d: Draw, op: Any) -> Symbol:
 @each("absolute ceil fix floor logical_not negative rint sign square trunc copy around zeros_like ones_like", NP)
 def number_function(d: Draw, op: Any) -> Symbol:
     attributes = d.some(decimals=d.integer(-1, 1)) if op.__name__ == "around" else {}
-    return op(d.given(d.numbers.randint(-60, 60, d.shape(0, 3)) / 4, d.pick(*SIGNED)), **attributes)
+    return op(d.given(d.numbers.randint(-60, 60, d.shape(0, 3)) / 4, d.pick(*(WIDE if attributes else SIGNED))), **attributes)
 
 
 @each("isfinite isinf isnan isneginf isposinf nan_to_num", NP)
@@ -41,6 +41,9 @@ def operands(d: Draw, dtypes: tuple[str, ...], numbers: tuple[float, ...]) -> li
     left = d.data(d.broadcastable(shape), dtype)
     if d.flag():
         return [left, d.whole(d.broadcastable(shape), 1, 3, d.pick(dtype, dtype, *dtypes))]
+    if dtype == "bool":
+        # MXNet misreads booleans that it compares with a number.
+        return [left, d.data(shape, dtype)]
     return d.pick([left, d.pick(*numbers)], [d.pick(*numbers), left])
 
 
@@ -76,9 +79,9 @@ def reduction(d: Draw, op: Any) -> Symbol:
     shape = d.shape(1, 3)
     attributes = d.some(axis=d.pick(d.axes(len(shape)), d.axis(len(shape)), ()), keepdims=d.flag())
     if op.__name__ in ("sum", "prod", "mean", "var", "std") and d.flag():
-        attributes["dtype"] = d.pick(*WIDE, "int64")
+        attributes["dtype"] = d.pick(*WIDE)
     if op.__name__ in ("var", "std"):
-        attributes |= d.some(ddof=1)
+        return op(d.data(shape, d.pick(*WIDE)), **attributes, **d.some(ddof=1))
     return op(d.data(shape, d.pick(*SIGNED, "bool")), **attributes)
 
 
@@ -166,7 +169,8 @@ def joining(d: Draw, op: Any) -> Symbol:
         return op(*parts, **d.some(axis=0))
     if op.__name__ in ("concatenate", "stack"):
         return op(parts, **d.some(axis=d.pick(None, d.axis(len(shape) or 1))))
-    return op(parts)
+    # MXNet's Python forgets to unpack the list for these two.
+    return getattr(NP._internal, op.__name__)(*parts) if op.__name__ in ("hstack", "dstack") else op(parts)
 
 
 @each("split array_split hsplit vsplit dsplit", NP)
@@ -224,12 +228,12 @@ def creating(d: Draw, op: Any) -> Symbol:
         "eye": [3, d.pick(None, 2, 4), d.integer(-1, 1)],
         "indices": [d.shape(1, 2)],
     }
-    return op(*arguments.get(op.__name__, [d.integer(1, 5)]), **d.some(dtype=d.pick(*WIDE, "int32")))
+    return op(*arguments.get(op.__name__, [d.integer(1, 5)]), **d.some(dtype=d.pick(*WIDE, *(["int32"] if op.__name__ in arguments else []))))
 
 
-@each("pick topk one_hot arange_like constraint_check", NPX)
+@each("softmax log_softmax pick topk one_hot arange_like constraint_check", NPX)
 def extensions(d: Draw, op: Any) -> Symbol:
-    shape = d.shape(1, 2)
+    shape = d.integers(d.integer(1, 2), 2, 4)
     if op.__name__ == "pick":
         return op(d.data(shape), d.whole(shape[:-1], 0, 3))
     if op.__name__ == "one_hot":

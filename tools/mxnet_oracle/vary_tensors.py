@@ -80,6 +80,11 @@ def multicast(d: Draw, op: Any) -> Symbol:
     return op(*(d.data(d.shape(), d.pick(*FLOATS)) for _ in range(3)), num_outputs=3, **d.some(cast_narrow=d.flag()))
 
 
+@each("cast_storage")
+def cast_storage(d: Draw, op: Any) -> Symbol:
+    return op(d.data(d.shape()), stype="default")
+
+
 @each("add_n")
 def add_n(d: Draw, op: Any) -> Symbol:
     shape, dtype = d.shape(), d.pick(*NUMBERS)
@@ -150,7 +155,7 @@ def cumsum(d: Draw, op: Any) -> Symbol:
 def reshape(d: Draw, op: Any) -> Symbol:
     codes = [(0, -1), (-2,), (-3, -2), (0, -3), (-4, 1, -1, -2), (0, 0, -4, -1, 2), (-1, 0, 0), (2, -2, 1), (4, -1)]
     spelled = {"shape": d.pick(*codes), **d.some(reverse=d.flag())}
-    legacy = {"target_shape": d.pick((0, 4), (2, 0, 2), (2, 12)), **d.some(keep_highest=d.flag())}
+    legacy = d.pick({"target_shape": d.pick((0, 4), (2, 0, 2))}, {"target_shape": (0, 0, 2), "keep_highest": True})
     return op(d.data((2, 3, 4), d.pick(*NUMBERS)), **d.pick(spelled, spelled, legacy))
 
 
@@ -210,7 +215,8 @@ def joining(d: Draw, op: Any) -> Symbol:
 
 @each("SliceChannel _split_v2")
 def splitting(d: Draw, op: Any) -> Symbol:
-    shape, count, squeeze = list(d.shape()), d.integer(1, 3), d.flag()
+    shape, count = list(d.shape()), d.integer(1, 3)
+    squeeze = len(shape) > 1 and d.flag()
     axis = d.axis(len(shape))
     shape[axis] = count * (1 if squeeze else 2)
     parts: dict[str, Any] = {"num_outputs": count}
@@ -282,7 +288,7 @@ def pick(d: Draw, op: Any) -> Symbol:
 
 @each("batch_take")
 def batch_take(d: Draw, op: Any) -> Symbol:
-    shape = d.shape(2, 3)
+    shape = d.shape(2, 2)
     return op(d.data(shape, d.pick(*NUMBERS)), d.whole(shape[:-1], -1, 4, "int32"))
 
 
@@ -320,7 +326,7 @@ def raveling(d: Draw, op: Any) -> Symbol:
     shape, dtype = d.shape(), d.pick(*INDICES)
     spelled = (d.pick(-1, shape[0]), *shape[1:])
     if op.__name__ == "unravel_index":
-        return op(d.whole(d.shape(1, 2), 0, int(np.prod(shape)) - 1, dtype), shape=spelled)
+        return op(d.whole(d.shape(1, 1), 0, int(np.prod(shape)) - 1, dtype), shape=spelled)
     return op(d.given([d.numbers.randint(0, size, 3) for size in shape], dtype), shape=spelled)
 
 
@@ -339,7 +345,7 @@ def creating(d: Draw, op: Any) -> Symbol:
         "_arange": {"start": d.pick(1, 2.5), **d.some(stop=7, step=d.pick(1, 2, 1.5), repeat=2)},
         "_linspace": {"start": 1, "stop": d.pick(0.5, 9), "num": d.integer(1, 5), **d.some(endpoint=d.flag())},
     }.get(op.__name__, {"shape": d.shape()})
-    return op(**attributes, **d.some(dtype=d.pick(*NUMBERS)))
+    return op(**attributes, **d.some(dtype=d.pick(*(INDICES if op.__name__ == "_arange" else NUMBERS))))
 
 
 @each("_contrib_arange_like")

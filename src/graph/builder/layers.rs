@@ -30,15 +30,6 @@ impl Value {
         self.mul(self.softplus()?.tanh()?)
     }
 
-    /// `x / (bias + alpha * mean of squares)^beta`, where the mean is over a window along axis 1.
-    pub fn local_response_norm(&self, window: Window, alpha: f64, beta: f64, bias: f64) -> Result<Value> {
-        let channels_last = self.move_axis(1, self.axis(-1)?)?;
-        let rows = channels_last.square()?.merge_axes(0..self.rank() - 1)?.unsqueeze(0)?;
-        let sums = rows.unfold(&[window], PadMode::ZEROS)?.sum(&[2], false)?.reshape(channels_last.shape())?;
-        let base = sums.mul(alpha / window.size as f64)?.add(bias)?;
-        channels_last.mul(base.pow(-beta)?)?.move_axis(self.rank() - 1, 1)
-    }
-
     /// Spreads the channels of images over square blocks of pixels. The places in a block vary slowest among the
     /// channels or, if `channels_first`, fastest.
     pub fn depth_to_space(&self, side: usize, channels_first: bool) -> Result<Value> {

@@ -76,6 +76,21 @@ impl Value {
         grouped.normalize(&grouped.all_axes()[2..], epsilon, true, None, None)?.reshape(self.shape())
     }
 
+    /// Divides `[batch, channels, ..]` by `(bias + alpha * mean of squares) ^ beta`, over `size` channels around each.
+    pub fn local_response_norm(&self, size: usize, alpha: f64, beta: f64, bias: f64) -> Result<Value> {
+        ensure!(size > 0, InvalidModel, "a window of channels cannot be empty");
+        let (x, channels) = (self.to_float()?, self.size(1)?);
+        let [before, after] = [(size - 1) / 2, size / 2].map(|reach| reach.min(channels));
+        let zeros = |count: usize| x.slice(1, 0..count)?.full_like(0);
+        // Joining and slicing keep the channels contiguous, where padding would gather them one by one.
+        let squares = Value::concat(&[zeros(before)?, x.square()?, zeros(after)?], 1)?;
+        let shifted = |shift: usize| squares.slice(1, shift..shift + channels);
+        let sums = (1..=before + after).try_fold(shifted(0)?, |sum, shift| sum.add(shifted(shift)?))?;
+        let base = sums.mul(alpha / size as f64)?.add(bias)?;
+        let divisor = if beta == 0.75 { base.mul(base.sqrt()?)?.sqrt()? } else { base.pow(beta)? };
+        x.div(divisor)?.convert(self.dtype)
+    }
+
     /// Batch normalisation by stored statistics: `[scale, bias, mean, variance]`, each as long as `axis`.
     pub fn batch_norm(&self, axis: usize, parameters: [&Value; 4], epsilon: f64) -> Result<Value> {
         let (x, channels) = (self.to_float()?, self.size(axis)?);

@@ -7,7 +7,6 @@ use crate::Result;
 use crate::graph::UnaryOp::{self, *};
 use crate::graph::{Activation, BinaryOp, DType, Scalar, Value};
 use crate::import::mxnet::inference::{self, Shapes};
-use crate::import::mxnet::layer::common_type;
 
 const SELU_ALPHA: f64 = 1.673_263_242_354_377_3;
 const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
@@ -36,7 +35,7 @@ pub const OPERATORS: &[Operator] = &[
     zip("_identity_with_attr_like_rhs", identity),
     map("Dropout _npx_dropout", dropout).with("p mode axes"),
     map("Cast cast _npi_cast _npx_cast", |n| n.data()?.cast(n.required("dtype")?)).with("dtype"),
-    map("amp_cast", |n| n.data()?.cast(n.required("dtype")?)).with("dtype"),
+    map("amp_cast", |n| cast_floats(n.data()?, n.required("dtype")?)).with("dtype"),
     multi("amp_multicast", multicast).with("num_outputs cast_narrow"),
 
     map("abs _npi_absolute _npi_abs", |n| unary(n, Abs)),
@@ -80,7 +79,11 @@ pub const OPERATORS: &[Operator] = &[
     map("logical_not", |n| n.data()?.not()?.convert(n.data()?.dtype())),
 
     map("Activation _npx_activation", activation).with("act_type"),
-    map("LeakyReLU _npx_leaky_relu", leaky_relu).with("act_type slope lower_bound upper_bound").weights(1..2),
+    multi("LeakyReLU _npx_leaky_relu", leaky_relu)
+        .with("act_type slope lower_bound upper_bound")
+        .outputs("output mask")
+        .weights(1..2)
+        .infer(inference::like_first),
     map("relu _npx_relu", |n| n.data()?.relu()),
     map("sigmoid _npx_sigmoid", |n| n.data()?.sigmoid()),
     map("softsign", |n| in_floats(n, Value::softsign)),
@@ -241,11 +244,15 @@ fn dropout(n: &Layer) -> Result<Value> {
     identity(n)
 }
 
+fn cast_floats(x: &Value, dtype: DType) -> Result<Value> {
+    if x.dtype().is_float() { x.cast(dtype) } else { Ok(x.clone()) }
+}
+
 fn multicast(n: &Layer) -> Result<Vec<Value>> {
-    let dtypes = n.inputs.iter().map(Value::dtype);
-    let narrowest = dtypes.clone().min_by_key(|dtype| dtype.size());
-    let dtype = if n.flag("cast_narrow")? { narrowest } else { dtypes.reduce(common_type) };
-    n.inputs.iter().map(|input| input.cast(dtype.unwrap_or(input.dtype()))).collect()
+    let floats = n.inputs.iter().map(Value::dtype).filter(|dtype| dtype.is_float());
+    let size = |dtype: &DType| dtype.size();
+    let dtype = if n.flag("cast_narrow")? { floats.min_by_key(size) } else { floats.max_by_key(size) };
+    n.inputs.iter().map(|input| cast_floats(input, dtype.unwrap_or(DType::F32))).collect()
 }
 
 fn activation(n: &Layer) -> Result<Value> {
@@ -261,21 +268,25 @@ fn activation(n: &Layer) -> Result<Value> {
     }
 }
 
-fn leaky_relu(n: &Layer) -> Result<Value> {
+/// The randomised kind has its slopes as a second output.
+fn leaky_relu(n: &Layer) -> Result<Vec<Value>> {
     let (x, slope) = (n.data()?, n.get("slope", 0.25)?);
     let leak = |slope: f64| x.activate(Activation::LeakyRelu { slope: slope as f32 });
-    match n.choice("act_type", &["leaky", "prelu", "rrelu", "elu", "selu", "gelu"])? {
-        "leaky" => leak(slope),
-        "rrelu" => leak((n.get("lower_bound", 0.125)? + n.get("upper_bound", 0.334)?) / 2.0),
-        "elu" => x.elu(slope),
-        "selu" => x.elu(SELU_ALPHA)?.mul(SELU_SCALE),
-        "gelu" => x.activate(Activation::Gelu),
+    Ok(match n.choice("act_type", &["leaky", "prelu", "rrelu", "elu", "selu", "gelu"])? {
+        "leaky" => vec![leak(slope)?],
+        "rrelu" => {
+            let mean_slope = (n.get("lower_bound", 0.125)? + n.get("upper_bound", 0.334)?) / 2.0;
+            vec![leak(mean_slope)?, x.full_like(mean_slope)?]
+        }
+        "elu" => vec![x.elu(slope)?],
+        "selu" => vec![x.elu(SELU_ALPHA)?.mul(SELU_SCALE)?],
+        "gelu" => vec![x.activate(Activation::Gelu)?],
         _ => {
             let slopes = n.operand(1)?;
             let slopes = if slopes.rank() == 1 && x.rank() > 1 { slopes.along(1, x.rank())? } else { slopes };
-            x.binary(BinaryOp::PRelu, slopes.broadcast_to(x.shape())?)
+            vec![x.binary(BinaryOp::PRelu, slopes.broadcast_to(x.shape())?)?]
         }
-    }
+    })
 }
 
 fn hard_sigmoid(n: &Layer) -> Result<Value> {

@@ -1,7 +1,7 @@
 //! The losses that training leaves at the end of a network. Most pass their input on, and never read their label.
 
 use super::elementwise::{identity, map};
-use super::normalization::softmax_of_samples;
+use super::shape::flatten;
 use super::{Attributes, Layer, Operator, op};
 use crate::Result;
 use crate::graph::{DType, PadMode, ReduceOp, Value};
@@ -55,7 +55,7 @@ fn softmax_output(n: &Layer) -> Result<Value> {
     match (n.flag("multi_output")?, n.flag("preserve_shape")?) {
         (true, _) => x.softmax(1, false),
         (false, true) => x.softmax(x.axis(-1)?, false),
-        (false, false) => softmax_of_samples(x),
+        (false, false) => flatten(x)?.softmax(1, false)?.reshape(x.shape()),
     }
 }
 

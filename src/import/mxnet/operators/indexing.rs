@@ -60,7 +60,7 @@ fn pick(n: &Layer) -> Result<Value> {
     let mut shape = x.shape().to_vec();
     let size = std::mem::replace(&mut shape[axis], 1);
     let picked = x.gather(&[(axis, &indices_by_mode(n, size, &["clip", "wrap"])?.reshape(&shape)?)])?;
-    if n.flag("keepdims")? { Ok(picked) } else { picked.squeeze(axis) }
+    if n.flag("keepdims")? || x.rank() == 1 { Ok(picked) } else { picked.squeeze(axis) }
 }
 
 fn one_hot(n: &Layer) -> Result<Value> {

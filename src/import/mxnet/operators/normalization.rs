@@ -2,10 +2,9 @@
 
 use super::elementwise::map;
 use super::reduce::mean_and_variance;
-use super::shape::flatten;
 use super::{Layer, Operator, multi};
 use crate::Result;
-use crate::graph::{DType, Value, Window};
+use crate::graph::{DType, Value};
 use crate::import::mxnet::inference;
 use crate::import::mxnet::layer::common_type;
 
@@ -103,9 +102,8 @@ fn l2_normalization(n: &Layer) -> Result<Value> {
 }
 
 fn local_response(n: &Layer) -> Result<Value> {
-    let size = n.positive("nsize", None)?;
-    let window = Window { size, pad_before: size / 2, pad_after: (size - 1) / 2, ..Window::POINT };
-    n.data()?.local_response_norm(window, n.get("alpha", 1e-4)?, n.get("beta", 0.75)?, n.get("knorm", 2.0)?)
+    let (size, alpha, beta) = (n.positive("nsize", None)?, n.get("alpha", 1e-4)?, n.get("beta", 0.75)?);
+    n.data()?.local_response_norm(size, alpha, beta, n.get("knorm", 2.0)?)
 }
 
 /// With `use_length`, positions past each row's length are left out, and give zeros.
@@ -124,14 +122,9 @@ fn softmax(n: &Layer, sign: f64, log: bool) -> Result<Value> {
     x.keep_where(&inside, f64::from(f32::MIN))?.softmax(axis, log)?.keep_where(&inside, 0.0)?.convert(dtype)
 }
 
-/// Softmax over all the elements of each sample.
-pub fn softmax_of_samples(x: &Value) -> Result<Value> {
-    flatten(x)?.softmax(1, false)?.reshape(x.shape())
-}
-
 fn softmax_activation(n: &Layer) -> Result<Value> {
     match n.choice("mode", &["instance", "channel"])? {
-        "instance" => softmax_of_samples(n.data()?),
+        "instance" => n.data()?.softmax(n.data()?.axis(-1)?, false),
         _ => n.data()?.softmax(1, false),
     }
 }

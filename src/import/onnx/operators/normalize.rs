@@ -4,7 +4,7 @@ use super::Lowering::{Many, One};
 use super::Table;
 use super::reduce::lp_norm;
 use crate::Result;
-use crate::graph::{DType, ReduceOp, Value, Window};
+use crate::graph::{DType, ReduceOp, Value};
 use crate::import::onnx::call::{Call, distinct_axes};
 
 pub const OPERATORS: Table = &[
@@ -107,8 +107,6 @@ fn mean_variance_norm(call: &Call) -> Result<Value> {
 }
 
 fn local_response_norm(call: &Call) -> Result<Value> {
-    let size: usize = call.required("size")?;
-    let window = Window { size, pad_before: size.saturating_sub(1) / 2, pad_after: size / 2, ..Window::POINT };
     let (alpha, beta) = (call.attribute_or("alpha", 1e-4)?, call.attribute_or("beta", 0.75)?);
-    call.input(0)?.local_response_norm(window, alpha, beta, call.attribute_or("bias", 1.0)?)
+    call.input(0)?.local_response_norm(call.required("size")?, alpha, beta, call.attribute_or("bias", 1.0)?)
 }

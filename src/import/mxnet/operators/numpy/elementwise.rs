@@ -24,13 +24,13 @@ pub const OPERATORS: &[Operator] = &[
     scalar("_npi_ldexp_scalar", |n| with_scalar(n, LDEXP)),
     scalar("_npi_rldexp_scalar", |n| with_scalar(n, |x, s| LDEXP(s, x))),
     op("_npi_lcm", |n| broadcast(n, least_common_multiple)),
-    scalar("_npi_lcm_scalar", |n| with_scalar(n, least_common_multiple)),
+    scalar("_npi_lcm_scalar", |n| integer_scalar(n, least_common_multiple)),
     op("_npi_bitwise_and", |n| broadcast(n, |a, b| bitwise(a, b, Value::and))),
     op("_npi_bitwise_or", |n| broadcast(n, |a, b| bitwise(a, b, Value::or))),
     op("_npi_bitwise_xor", |n| broadcast(n, |a, b| bitwise(a, b, XOR))),
-    scalar("_npi_bitwise_and_scalar", |n| with_scalar(n, |a, b| bitwise(a, b, Value::and))),
-    scalar("_npi_bitwise_or_scalar", |n| with_scalar(n, |a, b| bitwise(a, b, Value::or))),
-    scalar("_npi_bitwise_xor_scalar", |n| with_scalar(n, |a, b| bitwise(a, b, XOR))),
+    scalar("_npi_bitwise_and_scalar", |n| integer_scalar(n, |a, b| bitwise(a, b, Value::and))),
+    scalar("_npi_bitwise_or_scalar", |n| integer_scalar(n, |a, b| bitwise(a, b, Value::or))),
+    scalar("_npi_bitwise_xor_scalar", |n| integer_scalar(n, |a, b| bitwise(a, b, XOR))),
     map("_npi_bitwise_not", bitwise_not),
 
     op("_npi_equal", |n| compare(n.pair()?, EQUAL)),
@@ -81,6 +81,13 @@ fn in_floats(left: &Value, right: &Value, function: Binary) -> Result<Value> {
 
 fn float_scalar(n: &Layer, function: Binary) -> Result<Value> {
     in_floats(n.data()?, &n.builder.full(float_type(n.data()?.dtype()), &[], n.get("scalar", 1.0)?)?, function)
+}
+
+/// The number is an integer however it is marked.
+fn integer_scalar(n: &Layer, function: Binary) -> Result<Value> {
+    let x = n.data()?;
+    let x = if x.dtype() == DType::Bool { x.convert(DType::I64)? } else { x.clone() };
+    function(&x, &n.builder.full(x.dtype(), &[], n.get("scalar", 1i64)?)?)
 }
 
 fn expect_integers(value: &Value) -> Result<()> {
