@@ -57,15 +57,22 @@ def tensor(folder: Folder, description: dict[str, Any], numbers: np.random.Gener
 def measure(folder: Folder, libraries: list[ctypes.CDLL], clock: Callable[[], float], seconds: float) -> list[float]:
     """The median time of each library. They take turns, so that a drifting machine affects them alike."""
     case, numbers = json.loads((folder / "case.json").read_text()), np.random.default_rng(0)
-    inputs, drawn = ({key: tensor(folder, each, numbers) for key, each in case.get(group, {}).items()} for group in ("inputs", "random_weights"))
+    inputs, drawn = (
+        {key: tensor(folder, each, numbers) for key, each in case.get(group, {}).items()}
+        for group in ("inputs", "random_weights")
+    )
     weights = (folder / case["weights"]).read_bytes() if "weights" in case else client.params_file(drawn)
-    predictors = [client.Predictor(library, (folder / case["symbol"]).read_bytes(), weights, inputs) for library in libraries]
+    # MXNet reads the V3 layout only in NumPy mode.
+    libraries[1].MXSetIsNumpyShape(int(weights[24:28] == b"\xca\xfa\x93\xf9"), ctypes.byref(ctypes.c_int()))
+    predictors = [
+        client.Predictor(library, (folder / case["symbol"]).read_bytes(), weights, inputs) for library in libraries
+    ]
     outputs = [predictors[0].empty_output(index) for index in range(len(case["outputs"]))]
     times: list[list[float]] = [[] for _ in predictors]
     for predictor in predictors:
         predictor.run(outputs)
     for _ in range(ROUNDS):
-        for predictor, samples in zip(predictors, times):
+        for predictor, samples in zip(predictors, times, strict=True):
             # Lets the other library's workers stop spinning.
             time.sleep(0.02)
             deadline = clock() + seconds / ROUNDS
@@ -84,13 +91,19 @@ def main() -> int:
     parser.add_argument("-k", default="", help="only the cases whose name holds this text")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1, help="to time each library on each case")
-    parser.add_argument("--cpu-time", action="store_true", help="count processor time: for one thread on a busy machine")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="count processor time: for one thread on a busy machine"
+    )
     arguments = parser.parse_args()
-    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MXPRED_NUM_THREADS"), str(arguments.threads)))
+    os.environ.update(
+        dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MXPRED_NUM_THREADS"), str(arguments.threads))
+    )
     package = importlib.util.find_spec("mxnet")
     if package is None or package.origin is None:
         sys.exit("this Python has no MXNet: pip install mxnet==1.9.1 numpy==1.23.5")
-    libraries = [ctypes.CDLL(str(path)) for path in (arguments.library.resolve(), Path(package.origin).with_name("libmxnet.so"))]
+    libraries = [
+        ctypes.CDLL(str(path)) for path in (arguments.library.resolve(), Path(package.origin).with_name("libmxnet.so"))
+    ]
     clock, ratios = time.process_time if arguments.cpu_time else time.perf_counter, []
     print(f"{'network':40}{'ours, ms':>12}{'MXNet, ms':>12}{'ratio':>8}")
     for path in arguments.cases:

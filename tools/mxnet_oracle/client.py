@@ -84,7 +84,9 @@ class Predictor:
         self.call("MXPredFree", self.handle)
 
 
-def predict(library: c.CDLL, symbol: bytes, weights: bytes, inputs: Arrays, count: int, device: int = 1) -> list[np.ndarray]:
+def predict(
+    library: c.CDLL, symbol: bytes, weights: bytes, inputs: Arrays, count: int, device: int = 1
+) -> list[np.ndarray]:
     """The first `count` outputs of one run."""
     predictor = Predictor(library, symbol, weights, inputs, device)
     try:

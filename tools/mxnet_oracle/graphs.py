@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Runs the random graphs of tests/mxnet through a library and through MXNet 1.9.1, which this Python must have.
 
-    cargo test --test mxnet -- --ignored write_the_graphs
-    graphs.py LIB.so target/tmp/random-graphs
+cargo test --test mxnet -- --ignored write_the_graphs
+graphs.py LIB.so target/tmp/random-graphs
 """
 
 from __future__ import annotations
@@ -35,7 +35,11 @@ def main() -> int:
         inputs = {name: array.asnumpy() for name, array in mx.nd.load(str(folder / "inputs.params")).items()}
         model = symbol, weights, inputs, len(json.loads(symbol)["heads"])
         try:
-            pairs = zip(client.predict(library, *model, 2 if arguments.gpu else 1), client.predict(mx.base._LIB, *model))
+            pairs = zip(
+                client.predict(library, *model, 2 if arguments.gpu else 1),
+                client.predict(mx.base._LIB, *model),
+                strict=False,
+            )
             error = max(client.distance(found, expected) for found, expected in pairs)
             fault = f"differs by {error:.2g}" if error > TOLERANCE else None
         except client.Refused as refusal:

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Runs seeded variations of every operator through MXNet 1.9.1, which this Python must have.
 
-    operators.py compare LIB.so [-k TEXT] [--draws N]    checks a library against MXNet's answers
-    operators.py record FOLDER                           writes a few small cases of each, for tests/mxnet
+operators.py compare LIB.so [-k TEXT] [--draws N]    checks a library against MXNet's answers
+operators.py record FOLDER                           writes a few small cases of each, for tests/mxnet
 """
 
 from __future__ import annotations
@@ -68,12 +68,28 @@ def compact(symbol: Any) -> dict[str, Any]:
     return {"nodes": document["nodes"], "heads": [entry[:2] for entry in document["heads"]], "attrs": document["attrs"]}
 
 
+def is_numpy(name: str) -> bool:
+    return name.startswith(("np.", "npx."))
+
+
+def as_mxnet(array: np.ndarray) -> Any:
+    return mx.nd.array(array, dtype=array.dtype)
+
+
 def answer(name: str, seed: str) -> Case:
-    draw = Draw(seed, numpy_mode=name.startswith(("np.", "npx.")))
+    draw = Draw(seed, is_numpy(name))
     with mx.np_shape(draw.numpy_mode), mx.name.NameManager():
         built = VARIATIONS[name](draw)
-        parts = [part.as_nd_ndarray() if draw.numpy_mode else part for part in (built if isinstance(built, (list, tuple)) else [built])]
+        parts = [
+            part.as_nd_ndarray() if draw.numpy_mode else part
+            for part in (built if isinstance(built, (list, tuple)) else [built])
+        ]
         symbol, inputs = mx.sym.Group(parts), dict(draw.arrays)
+        if name in ("np.hstack", "np.dstack"):
+            # An executor cannot infer their shapes, so they run as Gluon runs them.
+            return Case(
+                seed, compact(symbol), inputs, {}, [mx.nd.CachedOp(symbol)(*map(as_mxnet, inputs.values())).asnumpy()]
+            )
         shapes = {key: array.shape for key, array in inputs.items()}
         executor = symbol.simple_bind(mx.cpu(), "null", {key: array.dtype for key, array in inputs.items()}, **shapes)
         weights = {}
@@ -98,7 +114,9 @@ def answers(name: str, draws: int) -> Iterator[Case]:
     done = 0
     while done < draws:
         reader, writer = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(target=send_answers, args=(name, range(done, draws), writer))
+        child = multiprocessing.get_context("fork").Process(
+            target=send_answers, args=(name, range(done, draws), writer)
+        )
         child.start()
         writer.close()
         try:
@@ -118,9 +136,11 @@ def fault(library: ctypes.CDLL, case: Case, device: int) -> str | None:
     except client.Refused as error:
         return str(error)
     halves = any(array.dtype == np.float16 for array in [*case.inputs.values(), *case.outputs])
-    for found, expected in zip(outputs, case.outputs):
+    for found, expected in zip(outputs, case.outputs, strict=True):
         if client.distance(found, expected) > (1e-2 if halves else 1e-4):
-            return " against ".join(f"{each.dtype}{each.shape} {each.ravel()[:12].tolist()}" for each in (found, expected))
+            return " against ".join(
+                f"{each.dtype}{each.shape} {each.ravel()[:12].tolist()}" for each in (found, expected)
+            )
     return None
 
 
@@ -159,15 +179,24 @@ def choose(cases: list[Case]) -> list[Case]:
     return chosen
 
 
+def recording(case: Case) -> str:
+    arrays = {
+        group: {key: encode(array) for key, array in getattr(case, group).items()} for group in ("inputs", "weights")
+    }
+    line = {"seed": case.seed, "symbol": case.symbol, **arrays, "outputs": list(map(encode, case.outputs))}
+    return json.dumps(line, separators=(",", ":")) + "\n"
+
+
 def record(arguments: argparse.Namespace) -> int:
-    files: dict[str, list[str]] = {"classic": [], "numpy": []}
-    for name in VARIATIONS:
-        for case in choose(list(answers(name, RECORDED_DRAWS))):
-            arrays = {group: {key: encode(array) for key, array in getattr(case, group).items()} for group in ("inputs", "weights")}
-            line = {"seed": case.seed, "symbol": case.symbol, **arrays, "outputs": list(map(encode, case.outputs))}
-            files["numpy" if name.startswith(("np.", "npx.")) else "classic"].append(json.dumps(line, separators=(",", ":")))
-    for kind, lines in files.items():
-        (arguments.path / f"{kind}.jsonl").write_text("\n".join(lines) + "\n")
+    """Variations that -k leaves out keep the cases that they have."""
+    for file, numpy_mode in ((arguments.path / "classic.jsonl", False), (arguments.path / "numpy.jsonl", True)):
+        old, new = file.read_text().splitlines(keepends=True) if file.exists() else [], []
+        for name in (name for name in VARIATIONS if is_numpy(name) == numpy_mode):
+            if arguments.k in name:
+                new += [recording(case) for case in choose(list(answers(name, RECORDED_DRAWS)))]
+            else:
+                new += [line for line in old if line.startswith(f'{{"seed":"{name}/')]
+        file.write_text("".join(new))
     return 0
 
 

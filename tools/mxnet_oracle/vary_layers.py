@@ -370,7 +370,10 @@ def proposals(d: Draw, op: Any) -> Symbol:
     batch = 1 if op.__name__ == "Proposal" else 2
     ratios, scales = d.pick((1,), (0.5, 2)), d.pick((2,), (1, 3))
     anchors = len(ratios) * len(scales)
-    scores, deltas = d.data((batch, 2 * anchors, 2, 3), low=0, high=1), d.data((batch, 4 * anchors, 2, 3), "float32", -1, 1)
+    scores, deltas = (
+        d.data((batch, 2 * anchors, 2, 3), low=0, high=1),
+        d.data((batch, 4 * anchors, 2, 3), "float32", -1, 1),
+    )
     attributes = d.some(rpn_pre_nms_top_n=4, threshold=0.3, output_score=d.flag(), iou_loss=d.flag())
     sizes = {"feature_stride": 8, "rpn_min_size": 0, "rpn_post_nms_top_n": d.integer(1, 8)}
     return op(scores, deltas, d.given([[16, 24, 1]] * batch), ratios=ratios, scales=scales, **sizes, **attributes)

@@ -26,7 +26,9 @@ def float_function(d: Draw, op: Any) -> Symbol:
 @each("absolute ceil fix floor logical_not negative rint sign square trunc copy around zeros_like ones_like", NP)
 def number_function(d: Draw, op: Any) -> Symbol:
     attributes = d.some(decimals=d.integer(-1, 1)) if op.__name__ == "around" else {}
-    return op(d.given(d.numbers.randint(-60, 60, d.shape(0, 3)) / 4, d.pick(*(WIDE if attributes else SIGNED))), **attributes)
+    return op(
+        d.given(d.numbers.randint(-60, 60, d.shape(0, 3)) / 4, d.pick(*(WIDE if attributes else SIGNED))), **attributes
+    )
 
 
 @each("isfinite isinf isnan isneginf isposinf nan_to_num", NP)
@@ -169,8 +171,7 @@ def joining(d: Draw, op: Any) -> Symbol:
         return op(*parts, **d.some(axis=0))
     if op.__name__ in ("concatenate", "stack"):
         return op(parts, **d.some(axis=d.pick(None, d.axis(len(shape) or 1))))
-    # MXNet's Python forgets to unpack the list for these two.
-    return getattr(NP._internal, op.__name__)(*parts) if op.__name__ in ("hstack", "dstack") else op(parts)
+    return op(parts)
 
 
 @each("split array_split hsplit vsplit dsplit", NP)
@@ -209,7 +210,7 @@ def tensordot(d: Draw, op: Any) -> Symbol:
 @each("einsum", NP)
 def einsum(d: Draw, op: Any) -> Symbol:
     equation = d.pick("ij,jk", "ii", "ii->i", "ij->", "bij,bkj->bik", "...i,...i->...", "i,j,jk->ki", "ij...->j...i")
-    sizes = dict(zip("bijk.", d.integers(5, 1, 3)))
+    sizes = dict(zip("bijk.", d.integers(5, 1, 3), strict=False))
     terms = equation.split("->")[0].replace("...", ".").split(",")
     return op(equation, *(d.data([sizes[letter] for letter in term]) for term in terms), optimize=d.flag())
 
@@ -228,7 +229,10 @@ def creating(d: Draw, op: Any) -> Symbol:
         "eye": [3, d.pick(None, 2, 4), d.integer(-1, 1)],
         "indices": [d.shape(1, 2)],
     }
-    return op(*arguments.get(op.__name__, [d.integer(1, 5)]), **d.some(dtype=d.pick(*WIDE, *(["int32"] if op.__name__ in arguments else []))))
+    return op(
+        *arguments.get(op.__name__, [d.integer(1, 5)]),
+        **d.some(dtype=d.pick(*WIDE, *(["int32"] if op.__name__ in arguments else []))),
+    )
 
 
 @each("softmax log_softmax pick topk one_hot arange_like constraint_check", NPX)

@@ -72,7 +72,7 @@ def parametric(d: Draw, op: Any) -> Symbol:
 
 @each("Cast amp_cast")
 def cast(d: Draw, op: Any) -> Symbol:
-    return op(d.data(d.shape(), d.pick(*NUMBERS), 0, 9), dtype=d.pick(*NUMBERS))
+    return op(d.data(d.shape(), d.pick(*NUMBERS), 0, 9), dtype=d.pick(*(NUMBERS if op.__name__ == "Cast" else FLOATS)))
 
 
 @each("amp_multicast")
@@ -156,7 +156,9 @@ def reshape(d: Draw, op: Any) -> Symbol:
     codes = [(0, -1), (-2,), (-3, -2), (0, -3), (-4, 1, -1, -2), (0, 0, -4, -1, 2), (-1, 0, 0), (2, -2, 1), (4, -1)]
     spelled = {"shape": d.pick(*codes), **d.some(reverse=d.flag())}
     legacy = d.pick({"target_shape": d.pick((0, 4), (2, 0, 2))}, {"target_shape": (0, 0, 2), "keep_highest": True})
-    return op(d.data((2, 3, 4), d.pick(*NUMBERS)), **d.pick(spelled, spelled, legacy))
+    data = d.data((2, 3, 4), d.pick(*NUMBERS))
+    attributes: Any = d.pick(spelled, spelled, legacy)
+    return op(data, **attributes)
 
 
 @each("reshape_like")
@@ -178,7 +180,8 @@ def rearranging(d: Draw, op: Any) -> Symbol:
         "reverse": {"axis": tuple(axis % rank for axis in d.axes(rank))},
         "repeat": {"repeats": d.integer(1, 3), **d.some(axis=d.axis(rank))},
         "tile": {"reps": d.integers(d.integer(1, 4), 1, 2)},
-        "diag": d.some(k=d.integer(-1, 1)) | dict(zip(("axis1", "axis2"), d.axes(rank, 2) if rank > 1 else ())),
+        "diag": d.some(k=d.integer(-1, 1))
+        | dict(zip(("axis1", "axis2"), d.axes(rank, 2) if rank > 1 else (), strict=False)),
     }
     return op(d.data(shape, d.pick(*NUMBERS)), **attributes[op.__name__])
 
@@ -231,7 +234,7 @@ def ranges(d: Draw, shape: Shape) -> tuple[dict[str, Any], Shape]:
         ends = [[d.pick(None, d.integer(-size, size)) for _ in range(2)] for size in shape[: d.integer(1, len(shape))]]
         slices = [slice(begin, end, d.pick(None, 1, 2, -1, -2)) for begin, end in ends]
         if (picked := np.empty(shape)[tuple(slices)]).size:
-            begin, end, step = zip(*((each.start, each.stop, each.step) for each in slices))
+            begin, end, step = zip(*((each.start, each.stop, each.step) for each in slices), strict=False)
             return {"begin": begin, "end": end, "step": step}, picked.shape
 
 

@@ -83,7 +83,7 @@ impl Pooling {
             f32::NEG_INFINITY
         });
         // Rows are found once, as long as they are few enough to remember.
-        let row_of = |tap| images.input_row(geometry, at.image, vertical.source(at.y, tap) as usize);
+        let row_of = |tap| images.input_row(geometry, at.image, vertical.source(at.y, tap).max(0) as usize);
         let rows: [_; 4] = std::array::from_fn(|tap| row_of(at.taps[0].start + tap.min(at.taps[0].len().max(1) - 1)));
         for x in at.xs.clone() {
             let pixel = (at.image * geometry.output[0] + at.y) * geometry.output[1] + x;

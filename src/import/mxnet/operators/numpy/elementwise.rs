@@ -87,7 +87,7 @@ fn float_scalar(n: &Layer, function: Binary) -> Result<Value> {
 fn integer_scalar(n: &Layer, function: Binary) -> Result<Value> {
     let x = n.data()?;
     let x = if x.dtype() == DType::Bool { x.convert(DType::I64)? } else { x.clone() };
-    function(&x, &n.builder.full(x.dtype(), &[], n.get("scalar", 1i64)?)?)
+    function(&x, &n.builder.full(x.dtype(), &[], n.get("scalar", 1i64)?)?)?.convert(x.dtype())
 }
 
 fn expect_integers(value: &Value) -> Result<()> {
