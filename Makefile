@@ -21,7 +21,7 @@ HEADERS := $(wildcard include/*.h* include/mxnet/*.h c_examples/*.h tests/c/*.h)
 # Each of these checks its own answers, and takes the device as its first argument.
 EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts fused_chain early_output)
 
-.PHONY: all run resnet embeddings tool library header bench-async bench-creation clean
+.PHONY: all run resnet embeddings tool library header bench bench-async bench-creation clean
 .DELETE_ON_ERROR:
 
 all: $(EXAMPLES)
@@ -70,6 +70,10 @@ $(CBINDGEN):
 
 header: $(CBINDGEN)
 	$(GENERATE_HEADER) --output include/mxpred.h
+
+# ARGS="resnet50 --steps" times one network step by step; ARGS=--help lists the options.
+bench:
+	$(CARGO) bench --bench cpu --no-default-features -- $(ARGS)
 
 # MODEL="SYMBOL WEIGHTS INPUT SIZE..." measures that model in place of the built-in ones.
 bench-async: $(BUILD)/benches/async

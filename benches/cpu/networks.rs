@@ -8,13 +8,14 @@ use crate::layers::{Kernel, Net, RELU};
 /// Makes a network for a batch size.
 type Maker = fn(usize) -> Result<Graph>;
 
-pub const ALL: [(&str, Maker); 10] = [
+pub const ALL: [(&str, Maker); 11] = [
     ("resnet18", |batch| resnet(batch, [2, 2, 2, 2], None)),
     ("resnet50", |batch| resnet(batch, [3, 4, 6, 3], Some(1))),
     ("resnext50", |batch| resnet(batch, [3, 4, 6, 3], Some(32))),
     ("mobilenet_v2", mobilenet),
     ("squeezenet", squeezenet),
     ("inception_v3", inception),
+    ("vgg16", vgg),
     ("lenet", lenet),
     ("transformer", transformer),
     ("matrix_1024", |batch| Net::build(&[batch * 1024, 1024], |net, x| net.dense(&x, 1024))),
@@ -116,6 +117,16 @@ fn inception(batch: usize) -> Result<Graph> {
             x = Value::concat(&[path(&x, &[(320, point)])?, near, far, blurred(&x, 192)?], 1)?;
         }
         net.dense(&net.global_average(&x)?, 1000)
+    })
+}
+
+fn vgg(batch: usize) -> Result<Graph> {
+    Net::build(&[batch, 3, 224, 224], |net, mut x| {
+        for (filters, layers) in [(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)] {
+            x = (0..layers).try_fold(x, |x, _| net.conv(&x, filters, Kernel::padded(3, 1), RELU))?;
+            x = net.pool(&x, PoolKind::Max, Kernel::unpadded(2, 2))?;
+        }
+        net.dense(&net.dense(&net.dense(&x.merge_axes(1..4)?, 4096)?.relu()?, 4096)?.relu()?, 1000)
     })
 }
 

@@ -31,8 +31,9 @@ impl Bytes {
         } else {
             let pages = MmapMut::map_anon(len + HUGE_PAGE).map_err(|_| refusal())?;
             // Huge pages spare most page faults and TLB misses; without them the memory is merely slower.
+            // The tail keeps small pages, so that it takes no more memory than it uses.
             #[cfg(target_os = "linux")]
-            let _ = pages.advise(memmap2::Advice::HugePage);
+            let _ = pages.advise_range(memmap2::Advice::HugePage, 0, len + pages.as_ptr().align_offset(HUGE_PAGE));
             (Block::Pages(pages), HUGE_PAGE)
         };
         let address = match &block {

@@ -8,6 +8,7 @@ mod planar;
 mod product;
 #[cfg(test)]
 mod tests;
+mod vector;
 mod winograd;
 
 use std::sync::Arc;
@@ -20,13 +21,14 @@ use self::filters::Filters;
 use self::finish::Finish;
 use self::planar::Planar;
 use self::product::Product;
+use self::vector::MatrixVector;
 use self::winograd::Winograd;
 use super::{Geometry, Layer};
-use crate::Result;
 use crate::backend::cpu::gemm::{Arithmetic, Matrices, PANEL};
 use crate::backend::cpu::kernel::Target;
 use crate::backend::cpu::threads::Team;
 use crate::graph::{Conv, Layout, Tensor};
+use crate::{Error, Result};
 
 /// For each element of an image that changes its layout.
 const COPY_CYCLES: f32 = 3.0;
@@ -56,6 +58,7 @@ pub struct Workshop<'a> {
 enum Algorithm {
     Depthwise,
     Planar,
+    MatrixVector,
     Product(Arithmetic),
     /// With so many points along height and width.
     Winograd(Arithmetic, [usize; 2]),
@@ -110,6 +113,9 @@ impl Problem<'_> {
         if self.conv.groups == 1 && Planar::suits(geometry) {
             candidates.push((Algorithm::Planar, Planar::cycles(geometry, machine)));
         }
+        if MatrixVector::suits(self) {
+            candidates.push((Algorithm::MatrixVector, 0.8 * Product::cycles(&sizes, Arithmetic::Plain, machine)));
+        }
         for &arithmetic in machine.arithmetics.iter().filter(|_| self.input_strides.is_none()) {
             candidates.push((Algorithm::Product(arithmetic), Product::cycles(&sizes, arithmetic, machine)));
             candidates.extend(winograd::choices(geometry, arithmetic).map(|points| {
@@ -132,9 +138,11 @@ impl Problem<'_> {
 
     pub fn prepare(&self, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
         let cost = |&(algorithm, cycles): &(Algorithm, f32)| {
-            let ordinary =
-                matches!(algorithm, Algorithm::Depthwise | Algorithm::Planar | Algorithm::Product(Arithmetic::Plain));
-            if ordinary { cycles } else { 1.05 * cycles + LEAST_SAVING }
+            let unusual = matches!(
+                algorithm,
+                Algorithm::Winograd(..) | Algorithm::Product(Arithmetic::Paired | Arithmetic::Bf16)
+            );
+            if unusual { 1.05 * cycles + LEAST_SAVING } else { cycles }
         };
         let best = self.candidates(workshop.machine).into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
         let (algorithm, cycles) = best.ok_or_else(|| error!(Internal, "no algorithm fits a convolution"))?;
@@ -144,14 +152,15 @@ impl Problem<'_> {
     fn prepare_with(&self, algorithm: Algorithm, cycles: usize, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
         let sizes = if algorithm == Algorithm::Depthwise { Sizes { groups: 1, ..self.sizes() } } else { self.sizes() };
         let filters = Filters::new(self, sizes, algorithm, workshop);
-        let (target, finish) = (workshop.machine.target, Finish::new(&self.conv.epilogue, &self.geometry)?);
-        let parts = |weights| Parts { target, sizes, weights, finish, cycles };
+        let (target, finish) = (workshop.machine.target, || Finish::new(&self.conv.epilogue, &self.geometry));
+        let parts = |weights| Ok::<_, Error>(Parts { target, sizes, weights, finish: finish()?, cycles });
         Ok(match algorithm {
-            Algorithm::Depthwise => Box::new(Depthwise(parts(Depthwise::pack(&filters)?))),
-            Algorithm::Planar => Box::new(Planar::new(parts(Planar::pack(&filters)?), self.input_strides)),
-            Algorithm::Product(arithmetic) => Box::new(Product::new(parts(Product::pack(&filters, arithmetic)?))),
+            Algorithm::MatrixVector => Box::new(MatrixVector::new(self, target.simd, finish()?, cycles)),
+            Algorithm::Depthwise => Box::new(Depthwise(parts(Depthwise::pack(&filters)?)?)),
+            Algorithm::Planar => Box::new(Planar::new(parts(Planar::pack(&filters)?)?, self.input_strides)),
+            Algorithm::Product(arithmetic) => Box::new(Product::new(parts(Product::pack(&filters, arithmetic)?)?)),
             Algorithm::Winograd(arithmetic, points) => {
-                Box::new(Winograd::new(parts(winograd::pack(&filters, arithmetic, points)?), points))
+                Box::new(Winograd::new(parts(winograd::pack(&filters, arithmetic, points)?)?, points))
             }
         })
     }

@@ -167,7 +167,9 @@ fn every_algorithm_matches_the_definition() {
 #[test]
 fn deep_rows_and_many_blocks_match_the_definition() {
     let rng = &mut Rng::with_seed(2);
-    for (shape, size, filters) in [([1, 5, 5, 520], 3, 20), ([1, 1, 17, 4800], 1, 40), ([1, 9, 31, 200], 1, 230)] {
+    for (shape, size, filters) in
+        [([1, 5, 5, 520], 3, 20), ([1, 1, 17, 4800], 1, 40), ([1, 1, 1, 1001], 1, 211), ([1, 9, 31, 200], 1, 230)]
+    {
         let (case, input) = (Case::conv(rng, &shape, square(size, 1), 1, filters), random(rng, &shape, 0.0, 1.0));
         check_algorithms(rng, case, &input);
     }
