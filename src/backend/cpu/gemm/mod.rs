@@ -10,7 +10,6 @@ mod strided;
 pub use matrices::{Matrices, Packer, Shape};
 pub use strided::Strided;
 
-use super::kernel::part;
 use super::simd::{Isa, Simd, Vector, prefetch, with_isa};
 
 /// Columns of a panel: one cache line, on every family of CPUs.
@@ -241,6 +240,8 @@ struct Strip<'a> {
     rows: Rows<'a>,
     panels: Panels,
     sink: Sink,
+    /// How many tiles of so many rows follow each other. Only plain arithmetic takes more than one.
+    tiles: usize,
     /// Floats of each run of a row.
     run_length: usize,
     /// For its share of the next block.
@@ -288,7 +289,8 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
         Arithmetic::Paired => (paired::streams(hurried), panels.depth.div_ceil(3)),
         Arithmetic::Bf16 => (3, panels.depth.div_ceil(2)),
     };
-    let run_length = panels.depth / rows.runs.len();
+    // The same tiles as `part` gives, by which rows are prepared.
+    let (run_length, height, taller) = (panels.depth / rows.runs.len(), rows.count / tiles, rows.count % tiles);
     for column in (0..panels.columns).step_by(block * PANEL) {
         let start = panels.start.wrapping_add(column / PANEL * panels.pitch);
         let columns = (panels.columns - column).min(block * PANEL);
@@ -296,16 +298,27 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
         let next = if column + columns < panels.columns { start.wrapping_add(floats) } else { panels.next };
         let (share, calls) = (4 * floats / tiles, columns.div_ceil(PANEL) * steps);
         let ahead = Lookahead { at: next, apart: share / streams, step: (share / streams).div_ceil(calls).min(64) };
-        for tile in 0..tiles {
-            let range = part(rows.count, tiles, tile);
+        // Where one tile spans the block, all tiles of one height go in one call.
+        let joined = panels.arithmetic == Arithmetic::Plain && columns <= plain::tile_columns(simd.lanes());
+        let mut tile = 0;
+        while tile < tiles {
+            let (first, count) = (tile * height + tile.min(taller), height + usize::from(tile < taller));
             let strip = Strip {
-                rows: Rows { start: rows.start.wrapping_add(range.start * rows.pitch), count: range.len(), ..rows },
+                rows: Rows { start: rows.start.wrapping_add(first * rows.pitch), count, ..rows },
                 panels: Panels { start, columns, ..panels },
-                sink: sink.at(range.start, column),
+                sink: sink.at(first, column),
+                tiles: if !joined {
+                    1
+                } else if tile < taller {
+                    taller
+                } else {
+                    tiles - taller
+                },
                 run_length,
                 ahead: Lookahead { at: next.wrapping_byte_add(share * tile), ..ahead },
                 hurried,
             };
+            tile += strip.tiles;
             // SAFETY: the strip lies within what the caller vouches for.
             unsafe {
                 match panels.arithmetic {

@@ -20,6 +20,11 @@ pub const fn tile_rows(lanes: usize) -> usize {
     if accumulators(lanes) == 8 { 2 } else { 6 }
 }
 
+/// Of the widest tile that has several rows.
+pub const fn tile_columns(lanes: usize) -> usize {
+    if lanes == PANEL { MAX_PANELS * PANEL } else { PANEL }
+}
+
 /// As many prefetches as a step of the widest tile has time for.
 pub const fn streams(lanes: usize) -> usize {
     if lanes == PANEL { 3 } else { 1 }
@@ -41,8 +46,10 @@ pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
         specialize!(strip.rows.count => R in [1, 2, 3, 4, 5, 6] {
             specialize!(count * per_panel => V in [1, 2, 3, 4, 6, 8] {
                 if const { is_tile(I::LANES, R, V) } {
-                    // SAFETY: passed on to the caller.
-                    outlined!(isa, unsafe { tile::<I, R, V>(isa, strip, panel, ahead) });
+                    outlined!(isa, for index in 0..strip.tiles {
+                        // SAFETY: passed on to the caller.
+                        unsafe { tile::<I, R, V>(isa, strip, index, panel, ahead) };
+                    });
                 }
             })
         });
@@ -54,13 +61,20 @@ pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
 /// Whether [`multiply`] ever asks for this tile; no code is made for the others.
 const fn is_tile(lanes: usize, rows: usize, vectors: usize) -> bool {
     let columns = vectors * lanes;
-    let widest = if lanes == PANEL || rows == 1 { MAX_PANELS * PANEL } else { PANEL };
+    let widest = if rows == 1 { MAX_PANELS * PANEL } else { tile_columns(lanes) };
     rows <= tile_rows(lanes) && columns.is_multiple_of(PANEL) && columns <= widest
 }
 
 #[inline(always)]
-unsafe fn tile<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>, panel: usize, mut ahead: Lookahead) {
-    let (rows, panels, sink) = (strip.rows, strip.panels, strip.sink.at(0, panel * PANEL));
+unsafe fn tile<I: Isa, const R: usize, const V: usize>(
+    isa: I,
+    strip: &Strip<'_>,
+    index: usize,
+    panel: usize,
+    mut ahead: Lookahead,
+) {
+    let (rows, panels, sink) = (strip.rows, strip.panels, strip.sink.at(index * R, panel * PANEL));
+    ahead.at = ahead.at.wrapping_byte_add(index * streams(I::LANES) * ahead.apart);
     // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
     unsafe {
         sink.prefetch(R, V * I::LANES);
@@ -68,7 +82,7 @@ unsafe fn tile<I: Isa, const R: usize, const V: usize>(isa: I, strip: &Strip<'_>
         let mut sums = [[isa.zero(); V]; R];
         each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
         for &run in rows.runs {
-            let mut left = rows.start.add(run);
+            let mut left = rows.start.add(index * R * rows.pitch + run);
             for _ in 0..strip.run_length {
                 let mut weights = [isa.zero(); V];
                 for (vector, weights) in weights.iter_mut().enumerate() {

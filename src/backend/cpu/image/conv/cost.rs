@@ -10,6 +10,12 @@ const SHARED_CACHE_RATE: f32 = 14.0;
 /// The weights of a network that still fit that cache after Winograd's transform has enlarged them.
 const CACHED_NETWORK_BYTES: usize = 6 << 20;
 
+/// The cycles of each run that a byte of memory is worth in a large network. It falls to nothing in a small one.
+const CYCLES_PER_BYTE: f32 = 0.3;
+const LARGE_NETWORK_BYTES: f32 = 100e6;
+/// What each layer may add at no price.
+const FREE_BYTES: usize = 3 << 19;
+
 /// The CPU, as far as it decides between algorithms.
 #[derive(Clone, Debug)]
 pub struct Machine {
@@ -19,6 +25,7 @@ pub struct Machine {
     line_cycles: f32,
     /// Bytes of weights that reach a core in a cycle when a run first needs them.
     weight_rate: f32,
+    cycles_per_byte: f32,
 }
 
 impl Machine {
@@ -35,7 +42,19 @@ impl Machine {
             CpuIsa::Scalar => 3.0,
         };
         let weight_rate = if network_bytes <= CACHED_NETWORK_BYTES { SHARED_CACHE_RATE } else { MEMORY_RATE };
-        Self { target, arithmetics: usable.map(|(arithmetic, _)| arithmetic).collect(), line_cycles, weight_rate }
+        let cycles_per_byte = CYCLES_PER_BYTE * (network_bytes as f32 / LARGE_NETWORK_BYTES).min(1.0).powi(2);
+        Self {
+            cycles_per_byte,
+            target,
+            arithmetics: usable.map(|(arithmetic, _)| arithmetic).collect(),
+            line_cycles,
+            weight_rate,
+        }
+    }
+
+    /// What an algorithm must save to justify so many more bytes of weights, which also take time to make.
+    pub(super) fn price_of_memory(&self, bytes: usize) -> f32 {
+        self.cycles_per_byte * bytes.saturating_sub(FREE_BYTES) as f32
     }
 
     /// For so many operations on each of so many floats.

@@ -109,8 +109,7 @@ impl<'a> Filters<'a> {
         if merged || lanes < PANEL {
             rows.fill([0.0; PANEL]);
         }
-        for lane in 0..lanes {
-            let filter = group * filters + index * PANEL + lane;
+        for (lane, filter) in (group * filters + index * PANEL..).enumerate().take(lanes) {
             // In a merged group each filter has weights for its own channels only.
             let own = if merged { filter % filters / (geometry.filters / conv.groups) * own_channels } else { 0 };
             let channels = first_channel.max(own)..end_channel.min(own + own_channels);

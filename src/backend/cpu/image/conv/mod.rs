@@ -33,7 +33,7 @@ use crate::{Error, Result};
 /// For each element of an image that changes its layout.
 const COPY_CYCLES: f32 = 3.0;
 
-/// Ordinary sums are exact on small integers and keep infinities, so others must save 5% and so many cycles.
+/// Ordinary sums are exact on small integers and keep infinities, so others must save so many cycles.
 const LEAST_SAVING: f32 = 4000.0;
 
 /// A convolution to prepare.
@@ -119,7 +119,7 @@ impl Problem<'_> {
         for &arithmetic in machine.arithmetics.iter().filter(|_| self.input_strides.is_none()) {
             candidates.push((Algorithm::Product(arithmetic), Product::cycles(&sizes, arithmetic, machine)));
             candidates.extend(winograd::choices(geometry, arithmetic).map(|points| {
-                (Algorithm::Winograd(arithmetic, points), Winograd::cycles(&sizes, arithmetic, points, machine))
+                (Algorithm::Winograd(arithmetic, points), winograd::cycles(&sizes, arithmetic, points, machine))
             }));
         }
         candidates
@@ -142,7 +142,7 @@ impl Problem<'_> {
                 algorithm,
                 Algorithm::Winograd(..) | Algorithm::Product(Arithmetic::Paired | Arithmetic::Bf16)
             );
-            if unusual { 1.05 * cycles + LEAST_SAVING } else { cycles }
+            if unusual { cycles + LEAST_SAVING } else { cycles }
         };
         let best = self.candidates(workshop.machine).into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
         let (algorithm, cycles) = best.ok_or_else(|| error!(Internal, "no algorithm fits a convolution"))?;

@@ -7,7 +7,7 @@ use super::{Finish, Problem};
 use crate::backend::cpu::gemm::PANEL;
 use crate::backend::cpu::image::{Geometry, Images, Layer};
 use crate::backend::cpu::kernel::Context;
-use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
+use crate::backend::cpu::simd::{Isa, Simd, Vector, prefetch, with_isa};
 use crate::graph::Tensor;
 
 /// Weights below this many may stay in a core's own cache, where aligned panels are quicker.
@@ -57,6 +57,7 @@ impl MatrixVector {
                 while at < depth {
                     let input = isa.load_up_to(images.input.add(at), depth - at);
                     for (sum, row) in sums.iter_mut().zip(rows) {
+                        prefetch(row.wrapping_add(at + 16 * PANEL));
                         *sum = isa.load_up_to(row.add(at), depth - at).mul_add(input, *sum);
                     }
                     at += I::LANES;

@@ -1,0 +1,56 @@
+//! How many tiles go through the stages together, and what the layer then costs.
+
+use super::super::{Machine, Sizes};
+use super::tiling::Tiling;
+use crate::backend::cpu::gemm::{Arithmetic, PANEL, Shape};
+
+/// Floats of a block that stay in the second-level cache beside the weights that stream through it.
+const BLOCK_FLOATS: usize = 100 << 10;
+
+/// How tiles are dealt into blocks.
+#[derive(Clone, Copy)]
+pub struct Blocking {
+    pub blocks: usize,
+    /// The most in a block.
+    pub tiles: usize,
+    /// Whether the threads work on each block together.
+    pub shared: bool,
+    /// Floats from tile to tile in a slot.
+    pub pitch: usize,
+}
+
+impl Blocking {
+    pub fn new(tiling: &Tiling, sizes: &Sizes, shape: &Shape, threads: usize) -> Self {
+        let (total, pitch) =
+            (sizes.geometry.batch * tiling.tiles(), shape.depth.max(shape.columns).next_multiple_of(PANEL));
+        // Each block reads all weights, so large ones call for large blocks even if those leave the cache.
+        let (fewest, most) = match shape.bytes() / sizes.groups {
+            ..300_000 => (16, 16),
+            300_000..3_000_000 => (16, 64),
+            3_000_000..12_000_000 => (32, 64),
+            _ => (64, 64),
+        };
+        let fitting = (BLOCK_FLOATS / (tiling.points() * pitch)).clamp(fewest, most);
+        let mut blocks = total.div_ceil(fitting - fitting % 16);
+        let uneven = !(blocks * sizes.groups).is_multiple_of(threads) && blocks * sizes.groups < 8 * threads;
+        let shared = uneven && total / blocks.next_multiple_of(threads) < fewest * 3 / 4;
+        if uneven && !shared {
+            blocks = blocks.next_multiple_of(threads);
+        }
+        Self { blocks, tiles: total.div_ceil(blocks), shared, pitch }
+    }
+}
+
+pub fn cycles(sizes: &Sizes, arithmetic: Arithmetic, points: [usize; 2], machine: &Machine) -> f32 {
+    let tiling = Tiling::new(&sizes.geometry, points);
+    let (shape, tiles) = (tiling.shape(sizes, arithmetic), sizes.geometry.batch * tiling.tiles());
+    let blocking = Blocking::new(&tiling, sizes, &shape, machine.target.threads);
+    let spills = blocking.tiles * tiling.points() * blocking.pitch > 2 * BLOCK_FLOATS;
+    let operations = 4.0 + 0.3 * (points[0] + points[1]) as f32 + if spills { 3.0 } else { 0.0 };
+    let forward = (shape.depth / sizes.channels()) as f32 * machine.vector_cycles(sizes.channels(), operations);
+    let transforms = (shape.count * tiles) as f32 * (4.0 + forward + machine.vector_cycles(shape.columns, operations));
+    let calls = (shape.count * blocking.blocks) as f32 * 120.0;
+    let filter_bytes = 4 * sizes.geometry.taps() * sizes.channels() * sizes.geometry.filters;
+    let memory = machine.price_of_memory(shape.bytes().saturating_sub(filter_bytes));
+    transforms + calls + memory + machine.product_cycles(&shape, tiles, blocking.tiles)
+}
