@@ -50,7 +50,19 @@ fn byte_len(graph: &Graph, id: NodeId) -> usize {
 fn assign_places(graph: &Graph, drafts: &[Draft], homes: &[Option<Home>]) -> Result<(Vec<Place>, usize)> {
     let owner = |id: NodeId| homes[id].map_or(id, |home| home.concat);
     let (results, mut blocks, mut block_of) = (graph.result_indices(), Vec::new(), vec![None; graph.nodes.len()]);
+    let mut last_step = vec![0; graph.nodes.len()];
     for (step, draft) in drafts.iter().enumerate() {
+        draft.inputs.iter().chain([&draft.output]).for_each(|&id| last_step[owner(id)] = step);
+    }
+    for (step, draft) in drafts.iter().enumerate() {
+        // A dying input hands on its block. One that lies inside a concatenation has none.
+        if let Some(input) = draft.overwrites.filter(|&input| last_step[input] == step)
+            && homes[draft.output].is_none()
+            && results[draft.output].is_none()
+            && !draft.inputs.iter().any(|&other| other != input && owner(other) == input)
+        {
+            block_of[draft.output] = block_of[input];
+        }
         let touched = draft.inputs.iter().chain([&draft.output]).map(|&id| owner(id));
         for id in touched.filter(|&id| graph[id].is_computed() && results[id].is_none()) {
             let block = *block_of[id].get_or_insert_with(|| {
@@ -78,7 +90,7 @@ impl CpuPlan {
     pub fn new(graph: &Graph, drafts: Vec<Draft>, homes: &[Option<Home>], target: Target) -> Result<Self> {
         let (places, activation_bytes) = assign_places(graph, &drafts, homes)?;
         let (results, mut steps, mut instructions) = (graph.result_indices(), Vec::new(), Vec::<Instruction>::new());
-        for Draft { kernel, inputs, output, layers } in drafts {
+        for Draft { kernel, inputs, output, layers, .. } in drafts {
             if let Some(kernel) = kernel {
                 steps.push(Step { kernel: kernel.name(), layers });
                 let inputs = inputs.iter().map(|&id| places[id].clone()).collect();

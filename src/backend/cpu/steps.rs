@@ -17,6 +17,8 @@ pub struct Draft {
     pub kernel: Option<Box<dyn Kernel>>,
     pub inputs: Vec<NodeId>,
     pub output: NodeId,
+    /// An input that is read only at the place about to be written, so that the two can share their memory.
+    pub overwrites: Option<NodeId>,
     pub layers: Vec<Arc<str>>,
 }
 
@@ -119,7 +121,7 @@ impl Steps<'_> {
             _ => Some(irregular::prepare(graph, node, target)?),
         };
         let inputs = node.inputs.iter().map(|view| view.node).collect();
-        self.drafts.push(Draft { kernel, inputs, output: id, layers: node.layers.clone() });
+        self.drafts.push(Draft { kernel, inputs, output: id, overwrites: None, layers: node.layers.clone() });
         Ok(())
     }
 
@@ -148,10 +150,12 @@ impl Steps<'_> {
             self.close_chain();
         }
         let open = self.open.get_or_insert_with(|| OpenChain {
-            draft: Draft { kernel: None, inputs: vec![input.node], output: id, layers: Vec::new() },
+            draft: Draft { kernel: None, inputs: vec![input.node], output: id, overwrites: None, layers: Vec::new() },
             stages: Vec::new(),
             input_offset: input.layout.offset as usize,
         });
+        let is_only_residual = |view: &&View| graph.is_whole(view) && !open.draft.inputs.contains(&view.node);
+        open.draft.overwrites = node.inputs.get(2).filter(is_only_residual).map(|view| view.node);
         let residual = node.inputs.get(2).map(|view| {
             open.draft.inputs.push(view.node);
             (open.draft.inputs.len() - 1, view.layout.offset as usize)

@@ -71,7 +71,7 @@ pub struct Images {
     /// Row `y` of each input image lies in the place of row `y % ring`. Only layers that [`Layer::reads_rings`] heed it.
     pub ring: usize,
     pub output: *mut f32,
-    /// Null, or dense.
+    /// Null, or dense. It may be the output.
     pub residual: *const f32,
 }
 

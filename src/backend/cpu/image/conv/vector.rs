@@ -62,7 +62,7 @@ impl MatrixVector {
                     }
                     at += I::LANES;
                 }
-                for (stream, sum) in sums.into_iter().enumerate() {
+                for (stream, sum) in sums.into_iter().enumerate().take((filters.end - first).div_ceil(apart)) {
                     let sum = isa.splat(sum.sum() * scales.map_or(1.0, |scales| scales[filter(stream)]));
                     sink.store(isa, sum + sink.bias(isa, filter(stream)), 0, filter(stream), 1);
                 }

@@ -1,0 +1,90 @@
+//! What the CPU's planner fuses and shares, by counting, at sizes where it does so.
+
+use std::sync::Arc;
+
+use mxpred::Result;
+use mxpred::backend::{Options, Plan, cpu};
+use mxpred::graph::{PoolKind, Value, Window};
+
+use crate::harness::{Net, Subject, check, optimized};
+
+/// The network's plan for one thread, once its results have matched the reference.
+fn checked_plan(build: impl Fn(&Net) -> Result<Vec<Value>>) -> Arc<dyn Plan> {
+    check(&Subject::cpus(), 1, &build);
+    let net = Net::new(0);
+    let outputs = build(&net).unwrap();
+    cpu::open(&Options::default()).unwrap().compile(&optimized(net.finish(&outputs).0)).unwrap()
+}
+
+fn kernels(plan: &dyn Plan) -> Vec<&str> {
+    plan.steps().iter().map(|step| &*step.kernel).collect()
+}
+
+fn windows(size: usize, stride: usize) -> [Window; 2] {
+    [Window { size, stride, dilation: 1, pad_before: size / 2, pad_after: size / 2 }; 2]
+}
+
+fn conv(net: &Net, x: &Value, filters: usize, size: usize, groups: usize) -> Result<Value> {
+    x.conv(&net.weights(&[filters, x.shape()[1] / groups, size, size]), &windows(size, 1), groups)
+}
+
+fn channels_last_input(net: &Net, side: usize, channels: usize) -> Result<Value> {
+    net.input(&[1, side, side, channels]).move_axis(3, 1)
+}
+
+#[test]
+fn a_first_layer_reads_planes_and_feeds_its_pooling() {
+    let plan = checked_plan(|net| {
+        let x = conv(net, &net.input(&[2, 3, 41, 45]), 32, 1, 1)?.relu()?;
+        Ok(vec![x.pool(PoolKind::Max, &windows(3, 2), &[21, 23])?.move_axis(1, 3)?])
+    });
+    assert_eq!(kernels(&*plan), ["conv planar + pool max"]);
+}
+
+#[test]
+fn an_inverted_residual_is_one_step_whose_wide_images_never_exist() {
+    let plan = checked_plan(|net| {
+        let x = channels_last_input(net, 48, 8)?;
+        let mixed = conv(net, &conv(net, &x, 48, 1, 1)?.relu()?, 48, 3, 48)?.relu()?;
+        Ok(vec![conv(net, &mixed, 8, 1, 1)?.add(&x)?.move_axis(1, 3)?])
+    });
+    assert_eq!(plan.steps().len(), 1, "{:?}", kernels(&*plan));
+    assert!(plan.arena_bytes() < 48 * 48 * 48 * 4 / 4);
+}
+
+#[test]
+fn branches_write_straight_into_their_concatenation() {
+    let plan = checked_plan(|net| {
+        let x = channels_last_input(net, 9, 20)?;
+        let pooled = x.pool(PoolKind::Max, &windows(3, 1), &[9, 9])?;
+        let inner = Value::concat(&[conv(net, &x, 17, 3, 1)?, conv(net, &x, 20, 3, 20)?], 1)?;
+        Ok(vec![Value::concat(&[conv(net, &x, 5, 1, 1)?, inner, pooled], 1)?.move_axis(1, 3)?])
+    });
+    assert_eq!(plan.steps().len(), 4, "{:?}", kernels(&*plan));
+}
+
+#[test]
+fn a_sum_takes_the_place_of_its_residual_unless_that_is_still_needed() {
+    let arena_bytes = |needed_later: bool| {
+        let plan = checked_plan(|net| {
+            let wide = conv(net, &channels_last_input(net, 16, 8)?, 96, 1, 1)?;
+            let sum = conv(net, &conv(net, &wide, 8, 1, 1)?, 96, 1, 1)?.add(&wide)?;
+            let later = needed_later.then(|| wide.mul(&sum)).transpose()?;
+            Ok([conv(net, &sum, 8, 1, 1)?].into_iter().chain(later).collect())
+        });
+        plan.arena_bytes()
+    };
+    let image_bytes = 16 * 16 * 96 * 4;
+    assert!(arena_bytes(false) < 2 * image_bytes);
+    assert!(arena_bytes(true) >= 2 * image_bytes);
+}
+
+#[test]
+fn a_large_matrix_meets_one_row_unpacked() {
+    let plan = checked_plan(|net| {
+        let shortcut = net.input(&[1, 9]).matmul(&net.weights(&[9, 501]))?;
+        let sum = net.input(&[1, 500]).matmul(&net.weights(&[501, 500]).transposed()?)?.add(&shortcut)?;
+        Ok(vec![sum.matmul(&net.weights(&[501, 3]))?])
+    });
+    assert!(kernels(&*plan).contains(&"conv matrix-vector"), "{:?}", kernels(&*plan));
+}
