@@ -17,7 +17,9 @@ pub const ONNX_ATTRIBUTES: usize = 256;
 pub const ONNX_SEQUENCE: usize = 16_384;
 /// Primitives that a model lowers to; recurrent layers are unrolled over time.
 pub const PRIMITIVES: usize = if cfg!(fuzzing) { 2_000 } else { 4_000_000 };
-/// Depth of nested JSON values, subgraphs and function calls.
+/// Depth of nested ONNX subgraphs and function calls. Each level takes about 10 kB of stack in an unoptimised build.
+pub const ONNX_NESTING: usize = 16;
+/// Depth of nested JSON values.
 pub const NESTING: usize = 32;
 /// Axes of a tensor.
 pub const RANK: usize = 32;

@@ -15,13 +15,13 @@ fn one_message_lists_everything_that_is_refused() {
         .function("Noise", "x", "", "y=RandomNormalLike x")
         .field(5, tensor_header("half", 16, &[1]).bytes(9, [0, 0]))
         .graph(
-            "found=NonZero f32(3); a=QuantizeLinear found 1.0; b=QuantizeLinear a 1.0; c=Loop b; d=Reshape f32(4) i64(2);
+            "found=NonZero f32(3); a=QuantizeLinear found 1.0; b=QuantizeLinear a 1.0; n=NonZero b; c=Loop n; d=Reshape f32(4) i64(2);
              e=If bool()[1] then_branch=$branch else_branch=$branch; f=If bool()[1] then_branch=$branch else_branch=$branch;
              g=local.Noise d; h=com.vendor.Fused g; i=Relu f32(1) future=1; j=Pad f32(1) [1,1] mode='mirror';
              k=Cast f32(1) to=8; y=Sum c e f h i j k half",
         );
     let phrases = [
-        "NonZero at 'found'",
+        "NonZero at 'found' and 1 more (the shape of its result depends on the data)",
         "QuantizeLinear at 'a' and 1 more (quantised",
         "Loop at 'c' (loops",
         "Reshape at 'd' (its shape input depends on the data)",
@@ -79,8 +79,8 @@ fn nested_branches(depth: usize) -> Onnx {
 #[test]
 fn nesting_is_limited() {
     on_a_small_stack(|| {
-        assert_outputs(outputs(&nested_branches(limits::NESTING - 1)), "[-3.0]");
-        assert_fails(outputs(&nested_branches(limits::NESTING)), LimitExceeded, &["subgraphs"]);
+        assert_outputs(outputs(&nested_branches(limits::ONNX_NESTING - 1)), "[-3.0]");
+        assert_fails(outputs(&nested_branches(limits::ONNX_NESTING)), LimitExceeded, &["subgraphs"]);
         let endless = Onnx::new(18).function("F", "x", "", "y=local.F x").graph("y=local.F f32(1)");
         assert_fails(outputs(&endless), LimitExceeded, &["nest"]);
     });
@@ -88,11 +88,19 @@ fn nesting_is_limited() {
 
 #[test]
 fn functions_cannot_multiply_past_the_limit_on_nodes() {
-    let doubling = |model: Onnx, level: usize| {
-        model.function(&format!("F{}", level + 1), "x", "", &format!("a=local.F{level} x; y=local.F{level} a"))
+    let quadrupling = |model: Onnx, level: usize| {
+        let calls = format!("a=local.F{level} x; b=local.F{level} a; c=local.F{level} b; y=local.F{level} c");
+        model.function(&format!("F{}", level + 1), "x", "", &calls)
     };
-    let model = (0..28).fold(Onnx::new(18).function("F0", "x", "", "y=Identity x"), doubling);
-    assert_fails(outputs(&model.graph("y=local.F28 f32(1)")), LimitExceeded, &["nodes"]);
+    let model = (0..14).fold(Onnx::new(18).function("F0", "x", "", "y=Identity x"), quadrupling);
+    assert_fails(outputs(&model.graph("y=local.F14 f32(1)")), LimitExceeded, &["nodes"]);
+}
+
+#[test]
+fn sequences_cannot_multiply_past_the_limit_on_nodes() {
+    let copies: String = (0..100).map(|index| format!("s{}=SequenceErase s{index}; ", index + 1)).collect();
+    let model = Onnx::new(13).graph(&format!("s0=SplitToSequence f32(16000); {copies} y=SequenceAt s100 0"));
+    assert_fails(outputs(&model), LimitExceeded, &["sequences"]);
 }
 
 #[test]

@@ -117,3 +117,17 @@ fn external_data_must_lie_within_the_folder() {
         );
     }
 }
+
+#[test]
+#[cfg(unix)]
+fn a_linked_model_may_link_to_data_beside_its_target() {
+    use std::os::unix::fs::symlink;
+    let folders = Folders::new("linked");
+    fs::create_dir(folders.0.join("blobs")).unwrap();
+    fs::copy(folders.0.join("outside.bin"), folders.0.join("blobs/data")).unwrap();
+    for (target, link) in [("../blobs/model", "model.onnx"), ("../blobs/data", "beside"), ("../outside.bin", "apart")] {
+        symlink(target, folders.0.join("model").join(link)).unwrap();
+    }
+    assert_outputs(folders.outputs(&external("beside", &[])), "[1.0,2.0]");
+    assert_fails(folders.outputs(&external("apart", &[])), InvalidModel, &["outside the model's folder"]);
+}

@@ -122,7 +122,7 @@ impl Census<'_> {
         let depth = depth + usize::from(kind == Kind::Graph);
         self.nodes += usize::from(kind == Kind::Node);
         self.messages += 1;
-        within(depth, limits::NESTING, "levels of subgraphs")?;
+        within(depth, limits::ONNX_NESTING, "levels of subgraphs")?;
         within(self.nodes, limits::SOURCE_NODES, "nodes")?;
         within(self.messages, limits::ONNX_MESSAGES, "nodes, attributes and tensors")?;
         while !message.is_empty() {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::call::{Attributes, Call, Item};
 use super::inputs;
 use super::operators::{self, Lowering};
-use super::refusals::Refusals;
+use super::refusals::{Refusals, has_data_dependent_shape};
 use super::source::{Attribute, Body, Function, Node, Source};
 use crate::graph::{Builder, Graph, limits};
 use crate::import::Request;
@@ -83,26 +83,34 @@ struct Walk<'a> {
     source: &'a Source,
     builder: Builder,
     refusals: Refusals,
-    /// Counted again at each call, since a few nested functions can stand for any number of nodes.
     nodes: usize,
     fields: usize,
 }
 
 impl Walk<'_> {
+    /// A few nested functions can stand for any number of nodes, so the limits hold for what is walked too.
+    fn count(&mut self, nodes: usize, fields: usize) -> Result<()> {
+        (self.nodes, self.fields) = (self.nodes + nodes, self.fields + fields);
+        let (most, within) = (limits::SOURCE_NODES, self.fields <= limits::ONNX_FIELDS);
+        ensure!(
+            self.nodes <= most && within,
+            LimitExceeded,
+            "functions and sequences expand past the limit of {most} nodes"
+        );
+        Ok(())
+    }
+
     /// The nodes that these outputs depend on, and the names that those read.
     fn needed<'a>(&mut self, body: &'a Body, outputs: &[&'a str]) -> Result<(Vec<&'a Node>, HashSet<&'a str>)> {
         let (mut nodes, mut read) = (Vec::new(), outputs.iter().copied().collect::<HashSet<_>>());
-        self.nodes += body.nodes.len();
-        self.fields += outputs.len();
+        self.count(0, outputs.len())?;
         for node in body.nodes.iter().rev() {
-            self.fields += node.reads().count() + node.outputs.len() + node.attributes.len();
+            self.count(1, node.reads().count() + node.outputs.len() + node.attributes.len())?;
             if node.writes().any(|name| read.contains(name)) {
                 read.extend(node.reads());
                 nodes.push(node);
             }
         }
-        let (most, within) = (limits::SOURCE_NODES, self.fields <= limits::ONNX_FIELDS);
-        ensure!(self.nodes <= most && within, LimitExceeded, "its functions expand past the limit of {most} nodes");
         nodes.reverse();
         Ok((nodes, read))
     }
@@ -149,12 +157,10 @@ impl Walk<'_> {
             if let Some(function) = self.source.functions.get(&node.operator) {
                 return self.call(function, inputs, attributes, scope.depth).map(Some);
             }
-            self.look_over(node);
-            return Ok(None);
+            return self.look_over(node).map(|()| None);
         };
         if inputs.iter().any(|input| matches!(input, Item::Refused)) {
-            self.look_over(node);
-            return Ok(None);
+            return self.look_over(node).map(|()| None);
         }
         self.builder.enter_layer(&node.name);
         let call = Call::new(self.builder.clone(), node, inputs, attributes);
@@ -164,7 +170,10 @@ impl Walk<'_> {
             }
             Lowering::One(lower) => lower(&call).map(|value| vec![Item::Tensor(value)]),
             Lowering::Many(lower) => lower(&call).map(|values| values.into_iter().map(Item::Tensor).collect()),
-            Lowering::Item(lower) => lower(&call).map(|item| vec![item]),
+            Lowering::Item(lower) => lower(&call).and_then(|item| {
+                self.count(if let Item::Sequence(values) = &item { values.len() } else { 0 }, 0)?;
+                Ok(vec![item])
+            }),
             Lowering::Branch(choose) => choose(&call).and_then(|branch| {
                 let depth = scope.depth + 1;
                 self.enter(branch, Scope { outer: Some(scope), arguments: scope.arguments, depth, ..Scope::default() })
@@ -172,9 +181,10 @@ impl Walk<'_> {
         };
         match results.and_then(|results| call.expect_all_read().map(|()| results)) {
             Err(error) if error.code() == ErrorCode::Unsupported => {
-                self.refusals.add(&node.operator, error.message(), &node.name);
-                self.look_over(node);
-                Ok(None)
+                if !has_data_dependent_shape(&node.operator) {
+                    self.refusals.add(&node.operator, error.message(), &node.name);
+                }
+                self.look_over(node).map(|()| None)
             }
             results => results.map(Some),
         }
@@ -189,7 +199,7 @@ impl Walk<'_> {
     ) -> Result<Vec<Item>> {
         let (expected, actual) = (function.inputs.len(), inputs.len());
         ensure!(actual <= expected, InvalidModel, "the function takes {expected} inputs, not {actual}");
-        self.fields += expected + function.defaults.len();
+        self.count(0, expected + function.defaults.len())?;
         arguments.extend(function.defaults.iter().map(|(name, value)| (name.as_str(), value)));
         let items = names(&function.inputs).into_iter().zip(inputs.into_iter().chain(std::iter::repeat(Item::Absent)));
         self.enter(
@@ -199,24 +209,27 @@ impl Walk<'_> {
     }
 
     fn enter<'a>(&mut self, body: &'a Body, mut scope: Scope<'a>) -> Result<Vec<Item>> {
-        let most = limits::NESTING;
+        let most = limits::ONNX_NESTING;
         ensure!(scope.depth <= most, LimitExceeded, "functions and branches nest past the limit of {most} levels");
         let outputs = names(&body.outputs);
         let (nodes, _) = self.needed(body, &outputs)?;
         self.run(body, &nodes, &outputs, &mut scope)
     }
 
-    /// Refuses the unknown operators in a node that cannot be lowered.
-    fn look_over(&mut self, node: &Node) {
-        let mut pending = vec![node];
+    /// Refuses what can be told without shapes in a node that is not lowered.
+    fn look_over(&mut self, node: &Node) -> Result<()> {
+        let (mut pending, source) = (vec![node], self.source);
         while let Some(node) = pending.pop() {
-            if operators::find(&node.operator).is_none() && !self.source.functions.contains_key(&node.operator) {
-                self.refusals.add_unknown(&node.operator, &node.name);
+            let function = source.functions.get(&node.operator);
+            if function.is_none() {
+                self.refusals.add_by_name(&node.operator, &node.name);
             }
             let waiting = pending.len();
-            pending.extend(node.subgraphs().flat_map(|body| &body.nodes));
-            self.nodes += pending.len() - waiting;
+            pending
+                .extend(node.subgraphs().chain(function.map(|function| &function.body)).flat_map(|body| &body.nodes));
+            self.count(pending.len() - waiting, 0)?;
         }
+        Ok(())
     }
 }
 

@@ -2,7 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::operators;
 use crate::Result;
+
+/// Such an operator can be lowered only on constants.
+pub fn has_data_dependent_shape(operator: &str) -> bool {
+    matches!(operator, "Compress" | "NonZero" | "Unique")
+}
 
 /// By operator and reason: the first place where it occurs, and how many more there are.
 #[derive(Default)]
@@ -14,11 +20,12 @@ impl Refusals {
         entry.and_modify(|(_, more)| *more += 1).or_insert_with(|| (place.to_owned(), 0));
     }
 
-    /// Adds an operator that we have no lowering for.
-    pub fn add_unknown(&mut self, operator: &str, place: &str) {
+    /// Adds an operator that was not lowered, if its name alone is a reason.
+    pub fn add_by_name(&mut self, operator: &str, place: &str) {
         let reason = match operator {
             "Loop" | "Scan" | "SequenceMap" => "loops are not run",
-            "Unique" => "the shape of its result depends on the data",
+            _ if has_data_dependent_shape(operator) => "the shape of its result depends on the data",
+            _ if operators::find(operator).is_some() => return,
             _ if ["Quant", "quant", "QLinear", "Integer", "NBits"].iter().any(|part| operator.contains(part)) => {
                 "quantised operators are not run"
             }

@@ -42,14 +42,14 @@ pub fn sizes(dims: &[i64]) -> Result<Vec<usize>> {
 
 /// Reads the tensors of one model.
 pub struct TensorReader<'a> {
-    /// Where the model lies, if it came from a file.
-    folder: Option<&'a Path>,
+    /// The model's own file, if it came from one.
+    model: Option<&'a Path>,
     mapped: HashMap<PathBuf, Storage>,
 }
 
 impl<'a> TensorReader<'a> {
-    pub fn new(folder: Option<&'a Path>) -> Self {
-        Self { folder, mapped: HashMap::new() }
+    pub fn new(model: Option<&'a Path>) -> Self {
+        Self { model, mapped: HashMap::new() }
     }
 
     pub fn dense(&mut self, stored: proto::Tensor) -> Result<Tensor> {
@@ -107,10 +107,10 @@ impl<'a> TensorReader<'a> {
             entry(key).map(parse).transpose()
         };
         let location = entry("location").ok_or_else(|| error!(InvalidModel, "its external data has no location"))?;
-        let Some(folder) = self.folder else {
+        let Some(model) = self.model else {
             bail!(InvalidArgument, "its data is in the file '{location}', so the model must be created from its path");
         };
-        let path = confined(folder, location)?;
+        let path = confined(model, location)?;
         let storage = match self.mapped.get(&path) {
             Some(storage) => storage.clone(),
             None => mapped_file::open(&path)?,
@@ -120,8 +120,8 @@ impl<'a> TensorReader<'a> {
     }
 }
 
-/// The file at `location`, provided that it lies within `folder` even once links are followed.
-fn confined(folder: &Path, location: &str) -> Result<PathBuf> {
+/// The file at `location`, provided that it lies within the model's folder even once links are followed.
+fn confined(model: &Path, location: &str) -> Result<PathBuf> {
     let outside = || error!(InvalidModel, "external data '{location}' is outside the model's folder");
     // Checked before the file system is asked, so that the error tells nothing about files elsewhere.
     if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
@@ -130,9 +130,11 @@ fn confined(folder: &Path, location: &str) -> Result<PathBuf> {
     let resolve = |path: &Path| {
         path.canonicalize().map_err(|cause| error!(Io, "cannot read external data '{location}': {cause}"))
     };
-    let folder = resolve(&Path::new(".").join(folder))?;
+    let folder = resolve(&Path::new(".").join(model.parent().unwrap_or(model)))?;
     let path = resolve(&folder.join(location))?;
-    if !path.starts_with(folder) {
+    // Caches such as Hugging Face's link the model and its data to files that lie side by side elsewhere.
+    let is_beside_model = model.canonicalize().is_ok_and(|model| model.parent() == path.parent());
+    if !path.starts_with(folder) && !is_beside_model {
         return Err(outside());
     }
     ensure!(path.is_file(), InvalidModel, "external data '{location}' is not a regular file");

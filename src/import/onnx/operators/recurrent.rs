@@ -4,7 +4,7 @@ use super::Lowering::Many;
 use super::{Table, elementwise};
 use crate::Result;
 use crate::graph::{Cell, Recurrent, Transform, Value};
-use crate::import::onnx::call::Call;
+use crate::import::onnx::call::{Call, present};
 
 pub const OPERATORS: Table = &[
     ("GRU", Many(|call| recurrent(call, Kind::Gru))),
@@ -54,7 +54,7 @@ fn activate(x: &Value, name: &str, alpha: Option<f64>, beta: Option<f64>) -> Res
         "affine" => x.mul(alpha.unwrap_or(1.0))?.add(beta.unwrap_or(0.0)),
         "leakyrelu" => elementwise::leaky_relu(x, alpha),
         "thresholdedrelu" => elementwise::thresholded_relu(x, alpha),
-        "scaledtanh" => x.mul(beta.unwrap_or(1.0))?.tanh()?.mul(alpha.unwrap_or(1.0)),
+        "scaledtanh" => x.mul(present(beta, "activation_beta")?)?.tanh()?.mul(present(alpha, "activation_alpha")?),
         "hardsigmoid" => elementwise::hard_sigmoid(x, alpha, beta),
         "elu" => x.elu(alpha.unwrap_or(1.0)),
         "softsign" => x.softsign(),

@@ -10,6 +10,9 @@ use crate::import::onnx::tensors::sizes;
 
 pub const OPERATORS: Table = &[("Resize", One(resize)), ("Upsample", One(resize))];
 
+type Pick = fn(f64, f64) -> f64;
+type Rounding = fn(f32) -> f32;
+
 /// How an output's position maps to a position in the input.
 #[derive(Clone, Copy, PartialEq)]
 enum Transform {
@@ -148,7 +151,7 @@ fn resized_axes(call: &Call, x: &Value) -> Result<Vec<Axis>> {
         InvalidModel,
         "its roi {region:?} does not fit {count} axes"
     );
-    let policies: [(_, Option<fn(f64, f64) -> f64>); 3] =
+    let policies: [(_, Option<Pick>); 3] =
         [("stretch", None), ("not_larger", Some(f64::min)), ("not_smaller", Some(f64::max))];
     let ratios = wanted.iter().zip(&listed).map(|(&size, &axis)| size as f64 / x.shape()[axis] as f64);
     let common_scale = call.choice("keep_aspect_ratio_policy", &policies)?.and_then(|pick| ratios.reduce(pick));
@@ -176,7 +179,7 @@ fn resize(call: &Call) -> Result<Value> {
         antialias: call.flag("antialias")?,
         exclude_outside: call.flag("exclude_outside")?,
     };
-    let roundings: [(_, fn(f32) -> f32); 4] = [
+    let roundings: [(_, Rounding); 4] = [
         ("round_prefer_floor", |x| (x - 0.5).ceil()),
         ("round_prefer_ceil", |x| (x + 0.5).floor()),
         ("floor", f32::floor),
@@ -208,7 +211,7 @@ fn resize(call: &Call) -> Result<Value> {
     result.convert(x.dtype())
 }
 
-fn nearest(x: &Value, axis: &Axis, round: fn(f32) -> f32) -> Result<Value> {
+fn nearest(x: &Value, axis: &Axis, round: Rounding) -> Result<Value> {
     let source = |position| (round(axis.source(position) as f32) as i64).min(axis.input as i64 - 1).max(0);
     let sources = x.builder().tabulate(DType::I64, &[axis.output], source)?;
     let times = axis.output.checked_div(axis.input).filter(|times| times * axis.input == axis.output);
