@@ -6,6 +6,8 @@ use crate::graph::DType;
 
 /// Up to this many taps are spelled out, so that they fuse with the operations around them.
 const UNROLLED_TAPS: usize = 4;
+/// Floats in a typical vector register.
+const VECTOR: usize = 8;
 
 /// How each output along one axis mixes the inputs.
 #[derive(Clone, Debug)]
@@ -22,6 +24,10 @@ impl Value {
         let Taps { width, ref taps } = *taps;
         ensure!(width > 0 && taps.len().is_multiple_of(width), Internal, "{} taps in rows of {width}", taps.len());
         let (x, shape) = (self.to_float()?, [taps.len() / width, width]);
+        // A few channels, such as the scores of classes, fill vectors badly. Planes are cheapest to make while small.
+        let innermost = x.layout().memory_order().last().map_or(VECTOR, |&axis| x.shape()[axis]);
+        let is_ragged = innermost < 4 * VECTOR && !innermost.is_multiple_of(VECTOR);
+        let x = if is_ragged && shape[0] >= 2 * x.size(axis)? { x.dense()? } else { x };
         let sources = self.builder.tabulate(DType::I64, &shape, |index| taps[index].0)?;
         let weights = self.builder.tabulate(x.dtype, &shape, |index| taps[index].1)?;
         if width > UNROLLED_TAPS {
