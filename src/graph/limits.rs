@@ -5,6 +5,8 @@
 pub const FILE_BYTES: u64 = 1 << 36;
 /// Bytes of a symbol's JSON text.
 pub const SYMBOL_BYTES: usize = 1 << 28;
+/// Lists in a symbol's JSON text: one for each node, and one for each of its inputs.
+pub const SYMBOL_LISTS: usize = 5_000_000;
 /// Nodes in a model file.
 pub const SOURCE_NODES: usize = 1_000_000;
 /// Nodes, attributes, tensors and other messages in an ONNX file.

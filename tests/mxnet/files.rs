@@ -127,13 +127,9 @@ fn attributes_are_read_under_every_key_and_in_every_spelling() {
 #[test]
 fn old_symbols_keep_their_meaning() {
     let old = |lines: &str| json!({"nodes": symbol(lines, &[])["nodes"], "heads": symbol(lines, &[])["heads"]});
+    // The scale is fixed by default, and so need not be stored.
     let pair = |first, second| floats(&[2], &[first, second]);
-    let weights = [
-        ("g", pair(9.0, 9.0)),
-        ("b", pair(0.0, 1.0)),
-        ("bn_moving_mean", pair(1.0, 2.0)),
-        ("bn_moving_var", pair(1.0, 4.0)),
-    ];
+    let weights = [("b", pair(0.0, 1.0)), ("bn_moving_mean", pair(1.0, 2.0)), ("bn_moving_var", pair(1.0, 4.0))];
     assert_eq!(predict(&old("bn = BatchNorm(data, g, b) eps=0"), &params(&weights), &data()).unwrap(), [0.0, 5.0]);
 
     let (position, square) = ("y = argmax(data) axis=-1", [("data", counting(DType::F32, &[2, 2]))]);

@@ -1,7 +1,7 @@
 //! What is refused, and that each message names the cause.
 
 use mxpred::ErrorCode::{InvalidArgument, InvalidModel, LimitExceeded, RunFailed, Unsupported};
-use mxpred::graph::{DType, Tensor};
+use mxpred::graph::{DType, Tensor, limits};
 use mxpred::import::{self, Request, read_arrays};
 use serde_json::json;
 
@@ -112,6 +112,13 @@ fn broken_references_are_errors() {
     assert_refused(lower(&with(json!([[0, 0]]), json!([[2, 0]])), &[], &data()), InvalidModel, &["heads"]);
     assert_refused(lower(&with(json!([[0, 0]]), json!([])), &[], &data()), InvalidModel, &["no outputs"]);
     assert_refused(lower(&format!("{{\"attrs\": {}", "[".repeat(100_000)), &[], &data()), LimitExceeded, &["nests"]);
+}
+
+#[test]
+fn a_symbol_is_measured_before_it_is_parsed() {
+    let of = |item: &str, count: usize| lower(&format!("{{\"nodes\": [{}]}}", item.repeat(count)), &[], &data());
+    assert_refused(of("{},", limits::SOURCE_NODES + 1), LimitExceeded, &["1000001 nodes"]);
+    assert_refused(of("[],", limits::SYMBOL_LISTS), LimitExceeded, &["lists"]);
 }
 
 #[test]

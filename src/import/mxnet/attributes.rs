@@ -5,7 +5,7 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::Value as Json;
 
-use crate::graph::DType;
+use crate::graph::{DType, limits};
 use crate::{Error, Result};
 
 /// MXNet holds sizes in 32 bits. Keeping to that lets lowerings multiply two of them without overflow.
@@ -16,8 +16,12 @@ const LARGEST_SIZE: i64 = i32::MAX as i64;
 pub struct Attributes(Vec<(Box<str>, Box<str>)>);
 
 impl Attributes {
-    pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(key, _)| &**key)
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (&**key, &**value))
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.entries().any(|(other, _)| other == key)
     }
 
     pub fn remove(&mut self, key: &str) {
@@ -44,7 +48,7 @@ impl Attributes {
 
     /// For an attribute whose default differs from `None`.
     pub fn nullable<T: Parse>(&self, key: &str, default: T) -> Result<Option<T>> {
-        if self.keys().any(|other| other == key) { self.optional(key) } else { Ok(Some(default)) }
+        if self.has(key) { self.optional(key) } else { Ok(Some(default)) }
     }
 
     pub fn required<T: Parse>(&self, key: &str) -> Result<T> {
@@ -168,7 +172,7 @@ impl<T: Parse> Parse for Vec<T> {
     /// A bare value is a tuple of one, and nested tuples are flattened.
     fn parse(text: &str) -> Option<Self> {
         let count = |brackets: [char; 2]| text.matches(brackets).count();
-        if count(['(', '[']) != count([')', ']']) {
+        if count(['(', '[']) != count([')', ']']) || text.matches(',').count() > limits::SOURCE_NODES {
             return None;
         }
         let items = text.split([',', '(', ')', '[', ']']).map(str::trim).filter(|item| !item.is_empty());

@@ -90,7 +90,7 @@ impl<'a> Selection<'a> {
         let weights = &self.network.weights;
         let listed: BTreeSet<&str> = request.shapes.iter().map(|(name, _)| &**name).collect();
         let missing = self.nodes().filter(|&(id, node)| {
-            let is_trained = || node.attributes.keys().any(|key| TRAINING_MARKS.contains(&key));
+            let is_trained = || TRAINING_MARKS.iter().any(|mark| node.attributes.has(mark));
             let is_given = || weights.get(&node.name).is_some() || listed.contains(&*node.name);
             node.operator.is_none() && !is_given() && (self.roles[id] == Role::Weight || is_trained())
         });

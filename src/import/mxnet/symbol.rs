@@ -71,8 +71,6 @@ impl Symbol {
             serde_json::error::Category::Data => error!(InvalidModel, "the JSON is not an MXNet symbol: {cause}"),
             _ => error!(InvalidModel, "the symbol is not valid JSON: {cause}"),
         })?;
-        let (count, most) = (file.nodes.len(), limits::SOURCE_NODES);
-        ensure!(count <= most, LimitExceeded, "the symbol has {count} nodes, over the limit of {most}");
         ensure!(!file.heads.is_empty(), InvalidModel, "the symbol has no outputs: its \"heads\" are empty");
         // Graph attributes are pairs of a type and a value.
         let integer = |key: &str| file.attrs.get(key).and_then(|pair| pair.get(1)?.as_i64());
@@ -81,7 +79,7 @@ impl Symbol {
 
         let mut symbol = Self { nodes: Vec::new(), heads: Vec::new(), variables: HashMap::new(), numpy_shapes };
         // Nodes are added and merged on the way, so positions in the file are mapped to ours.
-        let mut positions = Vec::with_capacity(count);
+        let mut positions = Vec::with_capacity(file.nodes.len());
         for node in file.nodes {
             let attributes = [node.param, node.attr, node.attrs].into_iter().flatten().collect();
             if node.op == "null" {
@@ -91,7 +89,7 @@ impl Symbol {
             let inputs = entries(&node.inputs, &positions)
                 .map_err(|error| error.context(format_args!("node {:?}", node.name)))?;
             let mut node = Node { operator: Some(node.op.into()), name: node.name.into(), attributes, inputs };
-            symbol.upgrade(&mut node, version);
+            symbol.normalize(&mut node, version);
             positions.push(symbol.nodes.len());
             symbol.nodes.push(node);
         }
@@ -107,14 +105,18 @@ impl Symbol {
         })
     }
 
-    /// Rewrites a node of an old file to mean today what it meant then.
-    fn upgrade(&mut self, node: &mut Node, version: i64) {
+    /// Rewrites a node so that lowering need not know how files differ.
+    fn normalize(&mut self, node: &mut Node, version: i64) {
         match node.operator.as_deref() {
-            // Before 0.9 the moving statistics were not inputs.
-            Some("BatchNorm" | "BatchNorm_v1" | "CuDNNBatchNorm") if node.inputs.len() == 3 => {
-                for statistic in ["moving_mean", "moving_var"] {
+            Some("BatchNorm" | "BatchNorm_v1" | "CuDNNBatchNorm") if node.inputs.len() >= 3 => {
+                // Before 0.9 the moving statistics were not inputs.
+                for statistic in ["moving_mean", "moving_var"].into_iter().skip(node.inputs.len() - 3) {
                     let variable = self.add_variable(&format!("{}_{statistic}", node.name), Attributes::default());
                     node.inputs.push(Entry { node: variable, output: 0 });
+                }
+                // A fixed scale is never read, so a file may lack it. The bias stands in for its shape.
+                if node.attributes.get("fix_gamma", true) == Ok(true) {
+                    node.inputs[1] = node.inputs[2];
                 }
             }
             // Before 0.9.5 an axis of -1 meant all of them.
@@ -126,7 +128,7 @@ impl Symbol {
     }
 }
 
-/// The JSON object within the bytes, if it is within the limits.
+/// The JSON object within the bytes, if it is within the limits. Nothing is allocated to find that out.
 fn json_text(bytes: &[u8]) -> Result<&[u8]> {
     if !mixups::trim_text(bytes).starts_with(b"{") {
         match mixups::describe(bytes) {
@@ -135,10 +137,13 @@ fn json_text(bytes: &[u8]) -> Result<&[u8]> {
         }
     }
     let mut rest = bytes.iter();
-    let json_extent::Extent { len, depth } = json_extent::measure(|| rest.next().copied().unwrap_or(0));
+    let json_extent::Extent { len, depth, nodes, lists } = json_extent::measure(|| rest.next().copied().unwrap_or(0));
     let (most_bytes, deepest) = (limits::SYMBOL_BYTES, limits::NESTING);
     ensure!(len <= most_bytes, LimitExceeded, "the symbol is larger than the limit of {most_bytes} bytes");
     ensure!(depth <= deepest, LimitExceeded, "the symbol's JSON nests {depth} deep, over the limit of {deepest}");
+    let (most_nodes, most_lists) = (limits::SOURCE_NODES, limits::SYMBOL_LISTS);
+    ensure!(nodes <= most_nodes, LimitExceeded, "the symbol has {nodes} nodes, over the limit of {most_nodes}");
+    ensure!(lists <= most_lists, LimitExceeded, "the symbol's JSON has {lists} lists, over the limit of {most_lists}");
     Ok(mixups::trim_text(&bytes[..len]))
 }
 

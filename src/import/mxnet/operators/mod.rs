@@ -180,8 +180,8 @@ impl Operator {
     }
 
     pub(super) fn lower(&self, layer: &Layer) -> Result<Vec<Value>> {
-        if let Some(key) = layer.keys().find(|key| !self.accepts(key)) {
-            bail!(Unsupported, "the attribute {key} = {:?} is unknown", layer.text(key).unwrap_or("None"));
+        if let Some((key, value)) = layer.entries().find(|&(key, value)| value != "None" && !self.accepts(key)) {
+            bail!(Unsupported, "the attribute {key} = {value:?} is unknown");
         }
         let mut outputs = match self.lowering {
             Lowering::One(lower) => vec![lower(layer)?],

@@ -10,7 +10,7 @@ pub const OPERATORS: &[Operator] = &[
     multi("RNN _npx_rnn", rnn)
         .with(
             "mode state_size num_layers bidirectional p state_outputs projection_size lstm_state_clip_min \
-             lstm_state_clip_max lstm_state_clip_nan use_sequence_length pkeep_ lstm_q_",
+             lstm_state_clip_max lstm_state_clip_nan use_sequence_length",
         )
         .outputs("output state state_cell")
         .weights(1..2)
