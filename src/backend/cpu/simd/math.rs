@@ -86,6 +86,13 @@ pub fn sigmoid<V: Vector>(x: V) -> V {
     V::select(x.less(x.constant(0.0)), small, one) / (one + small)
 }
 
+/// `x * sigmoid(y)`, in fewer steps. For a very negative `y` the divisor is infinite, and the result zero.
+#[inline(always)]
+fn gated<V: Vector>(x: V, y: V) -> V {
+    let (factor, rounded) = exp_parts(clamp(y.negated(), -87.0, 89.0));
+    x / factor.mul_add(rounded.bits_to_exponent(), x.constant(1.0))
+}
+
 #[inline(always)]
 pub fn tanh<V: Vector>(x: V) -> V {
     let (magnitude, one) = (x.abs(), x.constant(1.0));
@@ -157,11 +164,11 @@ pub unsafe fn activate<I: Isa>(isa: I, activation: Activation, source: *const f3
         Activation::LeakyRelu { slope } => each!(|x| leaky(x, isa.splat(slope))),
         Activation::Sigmoid => each!(|x| sigmoid(x)),
         Activation::Tanh => each!(|x| tanh(x)),
-        Activation::Silu => each!(|x| x * sigmoid(x)),
+        Activation::Silu => each!(|x| gated(x, x)),
         Activation::HardSwish => each!(|x| x * clamp(x.mul_add(isa.splat(1.0 / 6.0), isa.splat(0.5)), 0.0, 1.0)),
         Activation::Gelu => each!(|x| gelu(x)),
         // (1 + tanh u) / 2 = sigmoid(2u).
-        Activation::GeluTanh => each!(|x| x * sigmoid(x * polynomial(x * x, [1.595_769 * 0.044_715, 1.595_769]))),
+        Activation::GeluTanh => each!(|x| gated(x, x * polynomial(x * x, [1.595_769 * 0.044_715, 1.595_769]))),
     }
 }
 

@@ -130,7 +130,7 @@ impl Board {
         withdraw();
         let (mut backoff, mut patient) = (Backoff::default(), true);
         while !self.state.load(Acquire).is_multiple_of(SEAT) {
-            patient = patient && backoff.pause();
+            patient = patient && backoff.pause(|| ());
             if !patient {
                 // The helper may have lost its core, and can have this one.
                 std::thread::sleep(Duration::from_micros(20));

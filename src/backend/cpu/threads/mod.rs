@@ -4,9 +4,10 @@
 //! so a run never waits for one that has not begun a task. Nothing here takes a lock that a fork could leave held.
 
 mod board;
+mod placement;
 
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use board::Board;
 pub use board::Tasks;
+use placement::Crowding;
 
 use crate::Result;
 use crate::backend::thread::spawn;
@@ -39,13 +41,19 @@ struct Pool {
     posted: AtomicU32,
     /// Live [`Team`]s. Each brings a thread of its own, which displaces a helper.
     teams: AtomicUsize,
+    /// The core of the thread that posted the latest section.
+    host_core: AtomicUsize,
+    crowding: Crowding,
     helpers: Vec<Helper>,
     /// The process is ending. Any later run does without helpers.
     retired: AtomicBool,
 }
 
 #[derive(Default)]
+#[repr(align(128))]
 struct Helper {
+    /// Where it last looked for work.
+    core: AtomicUsize,
     started: AtomicBool,
     asleep: AtomicBool,
     thread: OnceLock<Thread>,
@@ -60,6 +68,8 @@ impl Pool {
                 boards: Default::default(),
                 posted: AtomicU32::new(0),
                 teams: AtomicUsize::new(0),
+                host_core: AtomicUsize::new(usize::MAX),
+                crowding: Crowding::new(),
                 helpers: (1..MAX_THREADS).map(|_| Helper::default()).collect(),
                 retired: AtomicBool::new(false),
             }));
@@ -88,13 +98,18 @@ impl Pool {
         threads.saturating_sub(self.teams.load(Relaxed).max(1))
     }
 
+    fn is_on_host_core(&self) -> bool {
+        placement::current_core() == Some(self.host_core.load(Relaxed))
+    }
+
     fn serve(&self, index: usize) {
         let helper = &self.helpers[index];
         helper.thread.get_or_init(thread::current);
         while !self.retired.load(Relaxed) {
             let mut backoff = Backoff::default();
             while !self.help(index) {
-                if !backoff.pause() {
+                // Losing the core here, between tasks, holds up no run.
+                if !backoff.pause(|| self.crowding.yield_core(|| self.is_on_host_core())) {
                     helper.asleep.store(true, SeqCst);
                     // A section that was posted before the flag was up has woken nobody.
                     if !self.help(index) {
@@ -123,6 +138,15 @@ impl Pool {
     /// Works on one posted section, if any has a place for this helper.
     fn help(&self, index: usize) -> bool {
         let posted = self.posted.load(SeqCst);
+        if let Some(core) = placement::current_core() {
+            let should_leave = posted != 0 && core == self.host_core.load(Relaxed) && !self.crowding.is_crowded();
+            if should_leave && placement::leave_core(core) {
+                return true;
+            }
+            if self.helpers[index].core.load(Relaxed) != core {
+                self.helpers[index].core.store(core, Relaxed);
+            }
+        }
         posted != 0
             && (index..index + BOARDS).map(|at| at % BOARDS).filter(|at| posted >> at & 1 == 1).any(|at| {
                 let board = &self.boards[at];
@@ -135,7 +159,7 @@ impl Pool {
 fn watch_fork_and_exit() {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     extern "C" fn forget() {
-        POOL.store(ptr::null_mut(), Release);
+        POOL.store(ptr::null_mut(), SeqCst);
     }
     extern "C" fn retire() {
         // SAFETY: a published pool is never freed.
@@ -161,7 +185,7 @@ fn is_current(thread: &JoinHandle<()>) -> bool {
 #[cfg(not(unix))]
 fn watch_fork_and_exit() {}
 
-/// Waits by spinning, and then by offering the core to other threads.
+/// Waits by spinning, for a limited time.
 #[derive(Default)]
 struct Backoff {
     spins: u32,
@@ -169,14 +193,14 @@ struct Backoff {
 }
 
 impl Backoff {
-    /// Pauses briefly. False once it is time to sleep instead.
-    fn pause(&mut self) -> bool {
+    /// Pauses briefly, and calls `now_and_then` every few microseconds. False once it is time to sleep instead.
+    fn pause(&mut self, now_and_then: impl FnOnce()) -> bool {
         self.spins = self.spins.wrapping_add(1);
         if !self.spins.is_multiple_of(256) {
             std::hint::spin_loop();
             return true;
         }
-        thread::yield_now();
+        now_and_then();
         self.since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
     }
 }
@@ -205,11 +229,19 @@ impl Team {
             return work(0, Tasks::alone(count));
         };
         let announce = || {
+            let (core, mut may_wait_here) = (placement::current_core(), false);
+            self.pool.host_core.store(core.unwrap_or(usize::MAX), Relaxed);
             self.pool.posted.fetch_or(1 << at, SeqCst);
             for helper in &self.pool.helpers[..helpers] {
                 if helper.asleep.load(SeqCst) && helper.asleep.swap(false, Relaxed) {
                     helper.thread.get().inspect(|thread| thread.unpark());
+                    may_wait_here = true;
                 }
+                may_wait_here |= core == Some(helper.core.load(Relaxed));
+            }
+            // A helper that is queued behind this thread must run for a moment to move away.
+            if may_wait_here && core.is_some() && !self.pool.crowding.is_crowded() {
+                self.pool.crowding.yield_core(|| false);
             }
         };
         let withdraw = || _ = self.pool.posted.fetch_and(!(1 << at), Relaxed);
@@ -255,7 +287,7 @@ mod tests {
         // More threads than other tests have teams, so that a helper is allowed.
         Team::new(40).unwrap().share(2, &|seat, tasks| {
             if seat > 0 {
-                met.store(true, Release);
+                met.store(true, SeqCst);
                 on_helper();
             }
             let start = Instant::now();
