@@ -83,7 +83,7 @@ fn products(subjects: &[Subject]) {
     check(subjects, 50, |net| {
         let [m, n, k] = [(); 3].map(|()| net.pick(&[1, 2, 7, 16, 31, 70]));
         let matrices = |rows, columns| {
-            let make = net.pick(&[Net::input, Net::input, Net::weights]);
+            let make = if net.between(0, 2) < 2 { Net::input } else { Net::weights };
             let batch = net.pick(&[&[][..], &[3], &[2, 1], &[2, 3]]);
             if net.pick(&[true, false]) {
                 return make(net, &[batch, &[columns, rows]].concat()).transposed();
