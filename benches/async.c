@@ -19,7 +19,8 @@ static int ascending(const void *a, const void *b) {
 
 static double report(const char *what, double *values, int count, const char *unit) {
   qsort(values, (size_t)count, sizeof *values, ascending);
-  printf("%-52s %10.2f %s  (%.2f to %.2f)\n", what, values[count / 2], unit, values[count / 10], values[count * 9 / 10]);
+  printf("%-52s %10.2f %s  (%.2f to %.2f)\n", what, values[count / 2], unit, values[count / 10],
+         values[count * 9 / 10]);
   return values[count / 2];
 }
 
@@ -46,7 +47,8 @@ static void latencies(const MXPredOptions *options) {
   const char *ways[] = {"one operator, by MXPredGetOutput", "one operator, by callback, the caller asleep",
                         "one operator, by callback, the caller spinning", "one operator, by polling"};
   for (int pass = 0; pass < 8; pass++) {
-    const int way = pass / 2, by_callback = way == 1 || way == 2, after_rest = pass % 2, count = after_rest ? 100 : SAMPLES;
+    const int way = pass / 2, by_callback = way == 1 || way == 2, after_rest = pass % 2;
+    const int count = after_rest ? 100 : SAMPLES;
     for (int i = 0; i < count; i++) {
       if (after_rest) usleep(3000);
       in[0] = (float)i;
@@ -213,7 +215,7 @@ static void model(MXPredOptions options, int argc, char **argv) {
     CHECK(MXPredCreateFromFiles(argv[2], argv[3], &input, 1, &options, &lazy));
     CHECK(MXPredSetInput(lazy, s.key, s.input, s.input_size));
     const double bare = without_copies(lazy);
-    printf("%-52s %10.2f us\n", "a run without copies", bare);
+    printf("%-52s %10.2f us\n", "a run of one handle without copies", bare);
     CHECK(MXPredFree(lazy));
     for (int clones = 2; clones <= MOST_CLONES; clones++) {
       printf("%d clones in flight: %.0f%% of that rate by MXPredSetInput, %.0f%% by MXPredMapInput\n", clones,

@@ -294,7 +294,8 @@ int MXPredWait(PredictorHandle handle, int64_t timeout_us, int *ready);
 /**
  * Gives a descriptor that is readable while a run has finished since the last `MXPredIsReady`. Never waits.
  *
- * Watch it with poll, epoll or any event loop, but neither read nor close it: `MXPredFree` closes it. Windows has none.
+ * Watch it with poll, epoll or any event loop, but neither read nor close it: `MXPredFree` closes it.
+ * Windows has none.
  */
 int MXPredGetEventFd(PredictorHandle handle, int *fd);
 

@@ -80,7 +80,8 @@ pub unsafe extern "C" fn MXPredWait(handle: PredictorHandle, timeout_us: i64, re
 
 /// Gives a descriptor that is readable while a run has finished since the last `MXPredIsReady`. Never waits.
 ///
-/// Watch it with poll, epoll or any event loop, but neither read nor close it: `MXPredFree` closes it. Windows has none.
+/// Watch it with poll, epoll or any event loop, but neither read nor close it: `MXPredFree` closes it.
+/// Windows has none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetEventFd(handle: PredictorHandle, fd: *mut c_int) -> c_int {
     #[cfg(unix)]

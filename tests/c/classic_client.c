@@ -25,7 +25,8 @@ static const struct __attribute__((packed)) {
   float values[6];
   uint64_t keys, key_length;
   char key[5];
-} PARAMS = {0x112, 0, 1, 0xF993FAC9, 0, 2, {2, 3}, 1, 0, 0, {0.5f, -1, 0.25f, 1, 0.5f, -0.5f}, 1, 5, {'a', 'r', 'g', ':', 'w'}};
+} PARAMS = {0x112, 0, 1, 0xF993FAC9, 0, 2, {2, 3}, 1, 0, 0, {0.5f, -1, 0.25f, 1, 0.5f, -0.5f},
+            1, 5, {'a', 'r', 'g', ':', 'w'}};
 
 static const float DATA[] = {1, 2, 3, 2, 0, 1};
 static const char *KEYS[] = {"data"};

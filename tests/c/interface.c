@@ -36,7 +36,8 @@ static void files(void) {
   REFUSED(MXPredCreateFromFiles("tower.json", "absent.params", &INPUT, 1, NULL, &p), IO, "absent.params");
   REFUSED(MXPredCreateFromFiles("tower.json", NULL, &INPUT, 1, NULL, &p), INVALID_ARGUMENT, "weights_path is null");
   CHECK(MXPredDescribeFiles("tower.json", "tower.safetensors", &json));
-  REQUIRE(strstr(json, "\"FullyConnected\":3") && strstr(json, "\"name\":\"data\"") && strstr(json, "\"weight_bytes\":256"));
+  REQUIRE(strstr(json, "\"FullyConnected\":3") && strstr(json, "\"name\":\"data\""));
+  REQUIRE(strstr(json, "\"weight_bytes\":256"));
 }
 
 static void options_can_grow(void) {
@@ -183,7 +184,8 @@ static void mxnet_profiler(void) {
   static char text[1 << 16];
   FILE *file = fopen("dumped.json", "r");
   REQUIRE(file && fread(text, 1, sizeof text - 1, file) > 0 && fclose(file) == 0);
-  REQUIRE(strstr(text, "\"fc2\"") && strstr(text, "\"run\":1") && !strstr(text, "\"run\":2") && strstr(text, "\"run\":3"));
+  REQUIRE(strstr(text, "\"fc2\""));
+  REQUIRE(strstr(text, "\"run\":1") && !strstr(text, "\"run\":2") && strstr(text, "\"run\":3"));
   REFUSED(MXSetProfilerState(2), INVALID_ARGUMENT, "state");
   CHECK(MXPredFree(p));
 }

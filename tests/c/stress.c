@@ -119,6 +119,11 @@ static void chain(PredictorHandle reader, PredictorHandle source, uint32_t outpu
   runs += 2;
 }
 
+static void check_time(PredictorHandle handle) {
+  double queued, compute;
+  if (succeeded(MXPredGetRunTime(handle, &queued, &compute))) REQUIRE(queued >= 0 && compute > 0);
+}
+
 static void *work(void *random_state) {
   unsigned *state = random_state;
   PredictorHandle reader;
@@ -130,14 +135,13 @@ static void *work(void *random_state) {
     const uint32_t output = (uint32_t)seed % 2;
     const int64_t timeouts[] = {-1, 0, 20};
     int answer;
-    double queued, compute;
     if (choice < 550) submit(slot, seed, choice < 300);
     else if (choice < 700) verify(handle, output, -1);
     else if (choice < 780) chain(reader, handle, output);
     else if (choice < 840) succeeded(MXPredWait(handle, timeouts[seed % 3], &answer));
     else if (choice < 890) succeeded(MXPredIsReady(handle, &answer));
     else if (choice < 930) succeeded(MXPredIsOutputReady(handle, output, &answer));
-    else if (choice < 965) REQUIRE(!succeeded(MXPredGetRunTime(handle, &queued, &compute)) || (queued >= 0 && compute > 0));
+    else if (choice < 965) check_time(handle);
     else if (choice < 975) succeeded(MXPredGetEventFd(handle, &answer));
     else if (choice < 995) succeeded(MXPredCancel(handle));
     else renew(slot, 1);

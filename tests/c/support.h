@@ -42,7 +42,8 @@ static inline Usage usage(void) {
   long pages = 0;
   FILE *file = fopen("/proc/self/statm", "r");
   REQUIRE(file && fscanf(file, "%*d %ld", &pages) == 1 && fclose(file) == 0);
-  const Usage now = {pages * (sysconf(_SC_PAGESIZE) / 1024), entries_in("/proc/self/task"), entries_in("/proc/self/fd")};
+  const long kilobytes = pages * (sysconf(_SC_PAGESIZE) / 1024);
+  const Usage now = {kilobytes, entries_in("/proc/self/task"), entries_in("/proc/self/fd")};
   return now;
 }
 

@@ -15,7 +15,8 @@ std::vector<float> values(Tower tower, int seed) {
 
 mxpred::Predictor create(const mxpred::Options &options) {
   std::size_t size;
-  const std::unique_ptr<char, void (*)(void *)> symbol(tower_symbol(TOWER), free), weights(tower_weights(TOWER, &size), free);
+  using Owned = std::unique_ptr<char, void (*)(void *)>;
+  const Owned symbol(tower_symbol(TOWER), free), weights(tower_weights(TOWER, &size), free);
   return mxpred::Predictor::from_memory(symbol.get(), weights.get(), size, {{"data", {2, 8}}}, options);
 }
 
