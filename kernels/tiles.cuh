@@ -129,14 +129,23 @@ template <int HEIGHT, int BLOCK> struct Staged {
         return matrix.depth_stride == 1 ? uint2{at / 8, at % 8} : uint2{at % HEIGHT, at / HEIGHT};
     }
 
+    // One branch for the whole tile, so that its loads are in flight together.
     INLINE void fetch(const Matrix& matrix, Index k) {
-        UNROLL for (int i = 0; i < CHUNKS; i++) {
-            const uint2 at = place(matrix, i);
-            const Index row = at.x, depth = k + Index(at.y) * 4;
-            const int count = row < matrix.rows ? int(min(matrix.depth - depth, Index(4))) : 0;
-            load_run(values[i], matrix.start + row * matrix.row_stride + depth * matrix.depth_stride,
-                     matrix.depth_stride, count);
-        }
+        const bool whole = (matrix.row_stride | matrix.depth) % 4 == 0 && Vector<float, 4>::fits(matrix.start);
+        const auto each_chunk = [&](auto read) {
+            UNROLL for (int i = 0; i < CHUNKS; i++) {
+                const uint2 at = place(matrix, i);
+                const Index row = at.x, depth = k + Index(at.y) * 4;
+                read(values[i], matrix.start + row * matrix.row_stride + depth * matrix.depth_stride,
+                     row < matrix.rows ? matrix.depth - depth : 0);
+            }
+        };
+        if (whole && matrix.depth_stride == 1)
+            each_chunk([](float (&chunk)[4], const float* from, Index left) { load(chunk, from, left > 0); });
+        else
+            each_chunk([&](float (&chunk)[4], const float* from, Index left) {
+                UNROLL for (int j = 0; j < 4; j++) chunk[j] = j < left ? from[j * matrix.depth_stride] : 0;
+            });
     }
 
     INLINE void put(u8* tile, const Matrix& matrix) {

@@ -12,7 +12,7 @@ pub fn spawn(name: &str, stack_bytes: usize, work: impl FnOnce() + Send + 'stati
 
 /// A thread inherits its starter's mask, and so is covered from its first instruction.
 #[cfg(unix)]
-fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
     // SAFETY: zeros are a valid signal set, and each call gets pointers to live ones.
     let previous = unsafe {
@@ -32,6 +32,6 @@ fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
 }
 
 #[cfg(not(unix))]
-fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     work()
 }

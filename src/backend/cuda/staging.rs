@@ -13,7 +13,7 @@ const PIECE_BYTES: usize = 32 << 10;
 /// A helper pays for no less than this.
 const BYTES_A_THREAD: usize = 128 << 10;
 /// More threads than this only contend for the memory bus.
-const MOST_THREADS: usize = 16;
+const MOST_THREADS: usize = 12;
 /// The least that is passed on at once, but for the end: each upload costs the host some microseconds.
 const STRETCH_BYTES: usize = 256 << 10;
 /// One core's cache holds a copy up to this size.

@@ -7,6 +7,7 @@ use std::thread;
 
 use crate::Result;
 use crate::backend::cpu::available_threads;
+use crate::backend::thread::with_signals_blocked;
 
 /// The compiler recurses deeply, and callers may have little stack.
 const STACK_BYTES: usize = 32 << 20;
@@ -33,7 +34,8 @@ fn share(count: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()> {
     thread::scope(|scope| {
         let spawn =
             |_| thread::Builder::new().name("mxpred-build".into()).stack_size(STACK_BYTES).spawn_scoped(scope, serve);
-        let workers: Vec<_> = (0..available_threads().min(MOST_THREADS).min(count)).flat_map(spawn).collect();
+        let wanted = available_threads().min(MOST_THREADS).min(count);
+        let workers: Vec<_> = with_signals_blocked(|| (0..wanted).flat_map(spawn).collect());
         ensure!(!workers.is_empty(), OutOfMemory, "cannot start a thread to build the network");
         workers.into_iter().for_each(|worker| worker.join().unwrap_or_else(|panic| resume_unwind(panic)));
         Ok(())

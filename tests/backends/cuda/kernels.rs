@@ -27,6 +27,9 @@ fn check(path: Path, precision: Precision, seeds: usize, build: Build) {
             let backend = cuda::open_with(&subject.options, path, tuning).unwrap();
             let plan = backend.compile(&graph).unwrap();
             let kernels: Vec<_> = plan.steps().iter().map(|step| step.kernel.clone()).collect();
+            if round > 0 && !kernels.iter().any(|kernel| kernel.starts_with("conv")) {
+                break;
+            }
             let place = format!("seed {seed}, round {round}, {kernels:?}");
             let actual = subject.run_plan(&*backend, plan, &graph, &inputs).unwrap_or_else(|e| panic!("{place}: {e}"));
             actual

@@ -79,6 +79,19 @@ fn an_early_result_is_announced_and_profiled() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_long_chain_of_kernels_needs_little_stack() {
+    let build_and_run = || {
+        let net = Net::new(0);
+        let sums = (0..9000).try_fold(net.input(&[2, 3]), |x, _| x.softmax(1, false)).unwrap();
+        let (graph, inputs) = net.finish(&[sums]);
+        let results = Subject::gpus()[0].run(&optimized(graph), &inputs).unwrap();
+        assert!(results[0].elements::<f32>().iter().all(|x| (x - 1.0 / 3.0).abs() < 1e-6));
+    };
+    std::thread::Builder::new().stack_size(256 << 10).spawn(build_and_run).unwrap().join().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn memory_is_refused_clearly_and_given_back() {
     let (backend, total) = (open(Vec::new()), backend::gpus()[0].memory_bytes as usize);
     let error = backend.allocate(total + 1).err().unwrap();

@@ -17,7 +17,7 @@ const CANDIDATES: usize = 16;
 const TRIVIAL_PRODUCTS: usize = 1 << 18;
 /// After a reshape a loaded kernel is kept, so that nothing is compiled or timed, unless the layer is estimated to
 /// take longer than this many microseconds and another kernel to be a quarter faster.
-const RESHAPE_MICROS: f64 = 100.0;
+const RESHAPE_MICROS: f64 = 250.0;
 const ROUNDS: usize = 3;
 
 /// How variants are picked.
@@ -36,11 +36,22 @@ impl Variant {
 }
 
 impl Convolution {
-    /// All that the best variant depends on, but for the size of the images.
+    /// All that the best variant depends on but the size of the images. Batches within a factor of 8 count as one.
     fn layer_key(&self) -> String {
         let Operands { images, residual, out, .. } = &self.operands;
         let elements = (images.element, residual.as_ref().map(|residual| residual.element), out.element);
-        format!("{:?}", (self.method, self.packing, self.window, elements, &self.finish.activate, self.is_aligned()))
+        format!(
+            "{:?}",
+            (
+                images.layout.shape[0].ilog(8),
+                self.method,
+                self.packing,
+                self.window,
+                elements,
+                &self.finish.activate,
+                self.is_aligned()
+            )
+        )
     }
 
     fn key(&self) -> String {

@@ -15,13 +15,38 @@ pub fn version() -> Result<(i32, i32)> {
         return Ok(*version);
     }
     // SAFETY: loading runs NVRTC's initialisers alone.
-    let present = unsafe { sys::is_culib_present() };
-    ensure!(present, Device, "the GPU needs NVRTC 12 or 13, and no libnvrtc is on the library search path");
+    let present = unsafe { sys::is_culib_present() || load_from_toolkit() && sys::is_culib_present() };
+    ensure!(
+        present,
+        Device,
+        "the GPU needs NVRTC 12 or 13, and no libnvrtc is on the library search path or in $CUDA_HOME"
+    );
     let (mut major, mut minor) = (0, 0);
     // SAFETY: the library is present.
     check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
     ensure!(major >= 12, Device, "the GPU needs NVRTC 12 or 13, not {major}.{minor}");
     Ok(*VERSION.get_or_init(|| (major, minor)))
+}
+
+/// Loads NVRTC from a toolkit that is not on the search path; it can then be found by name. False if there is none.
+#[cfg(unix)]
+fn load_from_toolkit() -> bool {
+    use std::os::unix::ffi::OsStrExt;
+    let home = std::path::PathBuf::from(std::env::var_os("CUDA_HOME").unwrap_or("/usr/local/cuda".into()));
+    let files = std::fs::read_dir(home.join("lib64")).into_iter().flatten().flatten();
+    let parts = files.filter(|file| {
+        [&b"libnvrtc.so."[..], b"libnvrtc-builtins.so."]
+            .iter()
+            .any(|start| file.file_name().as_bytes().starts_with(start))
+    });
+    let paths = parts.filter_map(|file| CString::new(file.path().as_os_str().as_bytes()).ok());
+    // SAFETY: loading runs NVRTC's initialisers alone, and the libraries are never closed.
+    paths.filter(|path| !unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY) }.is_null()).count() > 0
+}
+
+#[cfg(not(unix))]
+fn load_from_toolkit() -> bool {
+    false
 }
 
 fn check(status: nvrtcResult) -> Result<()> {

@@ -33,7 +33,8 @@ pub fn matmul(target: &Target, inputs: &[Operand], out: &Operand) -> Result<Laun
 pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand) -> Result<Launch> {
     let [batch, queries, heads, columns] = super::four(&out.layout.shape);
     let (keys, depth, wide) = (inputs[1].layout.shape[2], inputs[1].layout.shape[3], is_wide(inputs, out));
-    let tiles = [columns.div_ceil(TILE), queries.div_ceil(TILE), heads];
+    let width = if columns.max(depth) <= TILE / 2 { TILE / 2 } else { TILE };
+    let tiles = [columns.div_ceil(width), queries.div_ceil(TILE), heads];
     let mut params = Params::with_indices(wide);
     params.pointer(out.address());
     for input in (0..4).map(|index| inputs.get(index)) {
@@ -41,7 +42,11 @@ pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand)
         params.indices(input.map_or([0; 4], |input| super::four(&input.layout.strides)));
     }
     params.extents(tiles).indices([queries, keys, depth, columns]).value(scale);
-    let kernel = Kernel::new("attention").define("WIDE", wide).define("PASSES", target.passes);
+    let kernel = Kernel::new("attention")
+        .define("COLUMNS", width)
+        .define("MASKED", inputs.len() > 3)
+        .define("WIDE", wide)
+        .define("PASSES", target.passes);
     let blocks = tiles.iter().product::<usize>() * batch;
     let mut launch = Launch::new(kernel.define("OUT", out.element.name()), params, [blocks, 1, 1], [128, 1])?;
     launch.shared_bytes = 6 * TILE * 128;

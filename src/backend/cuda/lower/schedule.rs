@@ -10,6 +10,8 @@ const REACH: usize = 8;
 /// worth a segment. Either is about 30 us, several times what a segment costs.
 const LONG_BYTES: usize = 16 << 20;
 const KERNEL_BYTES: usize = 1 << 20;
+/// Keeps the graphs of long unrolled networks at a size that the driver builds quickly.
+const MOST_STEPS: usize = 2048;
 
 pub struct Schedule {
     /// For each node, from 1 on. One that launches nothing has the last step of its inputs.
@@ -32,7 +34,7 @@ pub fn schedule(graph: &Graph, breaks: &[NodeId], launches: impl Fn(NodeId) -> b
         latest = latest.max(steps[id]);
         work_left -= work(id) as u64;
         let pays = work_left >= LONG_BYTES as u64 || bytes(id) > SMALL_BYTES && work_left > 0;
-        if is_output[id] && pays && latest > floor || breaks.contains(&id) {
+        if is_output[id] && pays && latest > floor || breaks.contains(&id) || latest - floor >= MOST_STEPS {
             segment_ends.push(latest);
         }
     }
