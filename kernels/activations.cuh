@@ -26,4 +26,6 @@ template <class T> INLINE T silu(T x) { return x * sigmoid(x); }
 template <class T> INLINE T hard_swish(T x) { return x * clamp(x * T(1.0 / 6) + T(0.5), T(0), T(1)); }
 template <class T> INLINE T gelu(T x) { return x * T(0.5) * (1 + erf(x * T(0.70710678118654752))); }
 // (1 + tanh(u)) / 2 is sigmoid(2u).
-template <class T> INLINE T gelu_tanh(T x) { return x * sigmoid(T(1.5957691216057307) * (x + T(0.044715) * x * x * x)); }
+template <class T> INLINE T gelu_tanh(T x) {
+    return x * sigmoid(T(1.5957691216057307) * (x + T(0.044715) * x * x * x));
+}

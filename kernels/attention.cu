@@ -91,7 +91,8 @@ KERNEL(THREADS) {
             multiply_panels(products, query_tiles, key_tiles, COLUMNS);
             __syncthreads();
         }
-        UNROLL for (int i = 0; i < TILE / 2; i++) scores[0].sums[i] = fmaf(products[0].sums[i], p.scale, scores[0].sums[i]);
+        UNROLL for (int i = 0; i < TILE / 2; i++)
+            scores[0].sums[i] = fmaf(products[0].sums[i], p.scale, scores[0].sums[i]);
         UNROLL for (int row = 0; row < 2; row++) {
             float peak = peaks[row];
             UNROLL for (int i = 0; i < TILE / 4; i++) peak = fmaxf(peak, scores[0].sums[i / 2 * 4 + row * 2 + i % 2]);
@@ -123,7 +124,8 @@ KERNEL(THREADS) {
         OUT* out = p.out + ((batch * p.query_count + query) * Index(p.heads.value) + head) * p.columns;
         UNROLL for (int i = 0; i < COLUMNS / 8; i++) {
             const Index column = left + i * 8 + first_column;
-            const float pair[2] = {results[0].sums[i * 4 + row * 2] * share, results[0].sums[i * 4 + row * 2 + 1] * share};
+            const float* sums = results[0].sums + i * 4 + row * 2;
+            const float pair[2] = {sums[0] * share, sums[1] * share};
             if (query < p.query_count) store_run(out + column, pair, 1, min(p.columns - column, Index(2)));
         }
     }

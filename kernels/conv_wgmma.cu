@@ -171,7 +171,8 @@ INLINE void consume(const Params& p, Ring ring, const Turn& turn, u32 warp, u32 
         }
         if (index == blockIdx.x) turn.begin();
         if (p.epilogue.residual && blockIdx.y == 0)
-            UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
+            UNROLL for (int slab = 0; slab < SLABS; slab++)
+                slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
         multiply(p, ring, slabs, warp / 4, first, end);
         if (SPLITS && p.parts.value > 1) return exchange(p, ring, slabs, tile, warp);
         UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].finish(p.epilogue, pixels[slab], filter, count);

@@ -26,7 +26,8 @@ struct DepthwiseRun {
     // Adds up run number `run` of dense images. `x.outputs` counts runs.
     INLINE void add(const IN* images, const Window& y, const Window& x, i32 run) {
         constexpr int REACH = (PIXELS - 1) * STRIDE_X + (TAPS_X - 1) * DILATION_X;
-        const i32 left = x.outputs.split(run) * PIXELS * STRIDE_X - x.pad, top = y.outputs.split(run) * y.stride - y.pad;
+        const i32 left = x.outputs.split(run) * PIXELS * STRIDE_X - x.pad;
+        const i32 top = y.outputs.split(run) * y.stride - y.pad;
 #pragma unroll UNROLLED_ROWS
         for (int tap_y = 0; tap_y < TAPS_Y; tap_y++) {
             if (tap_y >= HELD_ROWS) hold(tap_y);

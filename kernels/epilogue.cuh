@@ -69,25 +69,23 @@ template <int WIDTH> struct Fragment {
         }
     }
 
-    // A pixel that does not exist is negative. `count` filters exist from `filter` on.
-    INLINE void add_residual(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
+    // Visits each piece with its pixel, its first filter, and how many of its filters exist. A pixel that does not
+    // exist is negative. `count` filters exist from `filter` on.
+    template <class Visit> INLINE void each_piece(const i32 (&pixels)[2], u32 filter, int count, Visit visit) {
         UNROLL for (int row = 0; row < 2; row++)
             UNROLL for (int piece = 0; piece < PIECES; piece++) {
                 float run[RUN];
                 read(run, row, piece);
-                const int left = pixels[row] < 0 ? 0 : count - column(piece);
-                epilogue.add_residual(run, pixels[row], filter + column(piece), left);
+                visit(run, pixels[row], filter + column(piece), pixels[row] < 0 ? 0 : count - column(piece));
                 UNROLL for (int i = 0; i < RUN; i++) at(row, piece, i) = run[i];
             }
     }
 
+    INLINE void add_residual(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
+        each_piece(pixels, filter, count, [&](auto& run, auto... place) { epilogue.add_residual(run, place...); });
+    }
+
     INLINE void finish(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
-        UNROLL for (int row = 0; row < 2; row++)
-            UNROLL for (int piece = 0; piece < PIECES; piece++) {
-                float run[RUN];
-                read(run, row, piece);
-                const int left = pixels[row] < 0 ? 0 : count - column(piece);
-                epilogue.finish(run, pixels[row], filter + column(piece), left);
-            }
+        each_piece(pixels, filter, count, [&](auto& run, auto... place) { epilogue.finish(run, place...); });
     }
 };

@@ -51,12 +51,14 @@ INLINE void copy_bulk(u32 to, const void* from, u32 bytes, Barrier done) {
 }
 
 INLINE void copy_rows(u32 to, const TensorMap& map, i32 channel, i32 row, Barrier done) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(&map), "r"(channel), "r"(row), "r"(done.address) : "memory");
 }
 
 // One tap, at (dx, dy), of consecutive windows, the first of which has its corner at (x, y) of `image`.
-INLINE void copy_taps(u32 to, const TensorMap& map, i32 channel, i32 x, i32 y, i32 image, u16 dx, u16 dy, Barrier done) {
+INLINE void copy_taps(u32 to, const TensorMap& map, i32 channel, i32 x, i32 y, i32 image, u16 dx, u16 dy,
+                      Barrier done) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};"
                  ::"r"(to), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(image), "r"(done.address), "h"(dx), "h"(dy)

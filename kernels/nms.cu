@@ -45,7 +45,8 @@ KERNEL(THREADS) {
         for (i64 start = 0; start < total; start += THREADS) {
             if (start + threadIdx.x < total) board[threadIdx.x] = box_at(kept[start + threadIdx.x]);
             __syncthreads();
-            for (int i = 0, end = min(total - start, i64(THREADS)); i < end && alive; i++) alive = !suppresses(p, board[i], own);
+            for (int i = 0, end = min(total - start, i64(THREADS)); i < end && alive; i++)
+                alive = !suppresses(p, board[i], own);
             __syncthreads();
         }
         board[threadIdx.x] = own;

@@ -56,7 +56,8 @@ KERNEL(THREADS) {
     __syncthreads();
     if (threadIdx.y) return;
     for (u32 other = 1; other < blockDim.y; other++)
-        UNROLL for (int i = 0; i < LANE; i++) results[i] = combine(results[i], shares[i][other * blockDim.x + threadIdx.x]);
+        UNROLL for (int i = 0; i < LANE; i++)
+            results[i] = combine(results[i], shares[i][other * blockDim.x + threadIdx.x]);
 #endif
     if (!MAXIMUM) {
         const float share = 1.0f / max(taps_within(p.y, top, p.counted_y) * taps_within(p.x, left, p.counted_x), 1);

@@ -73,7 +73,8 @@ KERNEL(THREADS) {
                 UNROLL for (int i = 0; i < RUN; i++) if (i < used) board[i][threadIdx.x] = totals[i];
             __syncthreads();
             if (lane < half)
-                UNROLL for (int i = 0; i < RUN; i++) if (i < used) totals[i].take(board[i][threadIdx.x + half * distance]);
+                UNROLL for (int i = 0; i < RUN; i++)
+                    if (i < used) totals[i].take(board[i][threadIdx.x + half * distance]);
         }
         if (gridDim.y == 1 || round == 1) break;
         Total* shares = (Total*)p.shares + u64(result) * gridDim.y * RUN;

@@ -26,7 +26,8 @@ KERNEL(256) {
     turn.begin();
     if (result >= p.results) return;
     const float* region = p.regions + result / p.channels * 9;
-    const i32 image = region[0], rows = min(i32(region[7]), p.most_samples), columns = min(i32(region[8]), p.most_samples);
+    const i32 image = region[0];
+    const i32 rows = min(i32(region[7]), p.most_samples), columns = min(i32(region[8]), p.most_samples);
     if (!(region[0] >= 0) || image >= p.image_count || rows <= 0 || columns <= 0) {
         p.out[result] = 0;
         return;

@@ -15,7 +15,8 @@ struct Params {
 };
 
 template <class Combine> INLINE float across_row(float x, Combine combine) {
-    for (int distance = min(blockDim.x, 32) / 2; distance; distance /= 2) x = combine(x, __shfl_xor_sync(~0u, x, distance));
+    for (int distance = min(blockDim.x, 32) / 2; distance; distance /= 2)
+        x = combine(x, __shfl_xor_sync(~0u, x, distance));
     if (blockDim.x <= 32) return x;
     __shared__ float shares[32];
     float* own = shares + threadIdx.y * blockDim.x / 32;

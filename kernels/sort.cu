@@ -8,7 +8,9 @@ constexpr int CHUNK = 256;
 // Keys compare as unsigned integers. The position makes each entry distinct.
 struct alignas(16) Entry {
     u64 key, position;
-    INLINE bool before(const Entry& other) const { return key < other.key || (key == other.key && position < other.position); }
+    INLINE bool before(const Entry& other) const {
+        return key < other.key || (key == other.key && position < other.position);
+    }
 };
 
 struct Params {

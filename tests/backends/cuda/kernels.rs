@@ -40,6 +40,7 @@ fn check(path: Path, precision: Precision, seeds: usize, build: Build) {
     }
 }
 
+/// Declares a test for each network, with its number of seeds.
 macro_rules! on_path {
     ($module:ident, $path:ident, $precision:ident: $($network:ident * $seeds:literal),+) => {
         mod $module {
@@ -55,10 +56,17 @@ macro_rules! on_path {
     };
 }
 
-on_path!(plain, Plain, F32: wide_layers * 5, narrow_layers * 5, grouped_layers * 6, stems * 4, inverted_residuals * 3, branches * 1, transformer * 8, long_axes * 2, detection * 2);
+on_path!(plain, Plain, F32:
+    wide_layers * 5, narrow_layers * 5, grouped_layers * 6, stems * 4, inverted_residuals * 3, branches * 1,
+    transformer * 8, long_axes * 2, detection * 2);
 on_path!(mma_tf32, Mma, Tf32: wide_layers * 5, narrow_layers * 5, grouped_layers * 4, stems * 4, transformer * 8);
-on_path!(mma_f16, Mma, F16: wide_layers * 5, narrow_layers * 5, grouped_layers * 4, stems * 4, inverted_residuals * 3, branches * 1);
+on_path!(mma_f16, Mma, F16:
+    wide_layers * 5, narrow_layers * 5, grouped_layers * 4, stems * 4, inverted_residuals * 3, branches * 1);
 on_path!(mma_bf16, Mma, Bf16: narrow_layers * 2, branches * 1);
-on_path!(wgmma_tf32, Wgmma, Tf32: ranking * 6, wide_layers * 14, narrow_layers * 10, grouped_layers * 8, many_tiles * 2, sliced_batch * 1, stems * 4, inverted_residuals * 3, branches * 2);
-on_path!(wgmma_f16, Wgmma, F16: wide_layers * 14, narrow_layers * 10, grouped_layers * 8, many_tiles * 2, sliced_batch * 1, stems * 6, inverted_residuals * 8, extreme_weights * 1, branches * 2, transformer * 3);
+on_path!(wgmma_tf32, Wgmma, Tf32:
+    ranking * 6, wide_layers * 14, narrow_layers * 10, grouped_layers * 8, many_tiles * 2, sliced_batch * 1,
+    stems * 4, inverted_residuals * 3, branches * 2);
+on_path!(wgmma_f16, Wgmma, F16:
+    wide_layers * 14, narrow_layers * 10, grouped_layers * 8, many_tiles * 2, sliced_batch * 1, stems * 6,
+    inverted_residuals * 8, extreme_weights * 1, branches * 2, transformer * 3);
 on_path!(wgmma_bf16, Wgmma, Bf16: wide_layers * 2, stems * 1, inverted_residuals * 1, branches * 1, transformer * 1);
