@@ -4,7 +4,6 @@ use super::driver::Card;
 use super::element::Element;
 use crate::Result;
 use crate::backend::Precision;
-use crate::graph::{Graph, Op};
 
 /// The families of matrix kernels, oldest first. A layer that does not suit one takes the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -56,27 +55,4 @@ impl Target {
         };
         Self { card, path, narrow, passes: usize::from(path != Path::Plain) }
     }
-
-    /// Rounding would reorder the nearly equal scores of a detector, and so change which boxes it finds. Unless a
-    /// 16-bit precision was asked for, such a network keeps float32's accuracy.
-    #[must_use]
-    pub fn suited_to(&self, graph: &Graph) -> Self {
-        if self.passes == 1 && self.narrow == Element::FLOAT && ranks_products(graph) {
-            return Self { path: Path::Mma, passes: 3, ..self.clone() };
-        }
-        self.clone()
-    }
-}
-
-/// The longest ranking whose scores are usually far apart, such as a classifier's best labels.
-const SHORT_RANKING: usize = 10;
-
-fn ranks_products(graph: &Graph) -> bool {
-    let mut follows_product = Vec::with_capacity(graph.nodes.len());
-    graph.nodes.iter().any(|node| {
-        let follows = node.inputs.iter().any(|input| follows_product[input.node]);
-        follows_product.push(follows || matches!(node.op, Op::Conv(_) | Op::MatMul | Op::Attention { .. }));
-        follows
-            && (matches!(node.op, Op::Nms(_)) || matches!(node.op, Op::Sort { .. }) && node.shape[1] > SHORT_RANKING)
-    })
 }

@@ -112,6 +112,21 @@ fn long_rankings_keep_float_accuracy_by_default() {
 }
 
 #[test]
+fn thin_layers_beside_depthwise_ones_keep_float_accuracy_by_default() {
+    let exactness = |precision, groups| -> Vec<bool> {
+        let launches = sketch(90, precision, 1, |net| {
+            let x = pointwise(net, &conv(net, &net.input(&[1, 64, 5, 5]), 64, [same(3); 2], groups)?.relu()?, 256)?;
+            Ok(vec![pointwise(net, &x.relu()?, 256)?])
+        });
+        let products = launches.iter().filter(|launch| launch.label.contains("mma"));
+        products.map(|launch| launch.label.contains("three-pass")).collect()
+    };
+    assert_eq!(exactness(Precision::Tf32, 64), [true, false]);
+    assert_eq!(exactness(Precision::F16, 64), [false, false]);
+    assert_eq!(exactness(Precision::Tf32, 1), [false, false, false]);
+}
+
+#[test]
 fn feature_maps_are_narrow_and_coordinates_are_not() {
     let launches = sketch(90, Precision::F16, 1, |net| {
         let features = pointwise(net, &net.input(&[1, 3, 8, 8]), 32)?.relu()?;

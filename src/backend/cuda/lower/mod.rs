@@ -1,5 +1,6 @@
 //! Graph to launches. Nothing here needs a GPU.
 
+mod accuracy;
 pub mod expression;
 mod fusion;
 mod map;
@@ -14,6 +15,7 @@ mod storage;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use accuracy::Accuracy;
 pub use map::float_copy;
 use matrices::RowFunction;
 pub use placement::Operand;
@@ -64,6 +66,7 @@ pub fn four<T: Copy>(axes: &[T]) -> [T; 4] {
 struct Lowering<'a> {
     graph: &'a Graph,
     target: &'a Target,
+    accuracy: Accuracy,
     placement: Placement<'a>,
     /// The depthwise layers that were fused, by the nodes that compute them.
     fused: HashMap<NodeId, Layer>,
@@ -87,7 +90,8 @@ impl Lowering<'_> {
 
     /// What computes a node. Its parts run in turn, except those of a concatenation.
     fn work(&mut self, id: NodeId, out: &Operand) -> Result<Vec<Work>> {
-        let (node, target) = (&self.graph[id], self.target);
+        let node = &self.graph[id];
+        let target = &*self.accuracy.target_for(node, self.target);
         let launches = match &node.op {
             Op::Conv(_) => {
                 let layer =
@@ -131,7 +135,7 @@ impl Lowering<'_> {
 }
 
 pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
-    let (target, mut graph) = (&target.suited_to(graph), graph.clone());
+    let (accuracy, mut graph) = (Accuracy::of(graph), graph.clone());
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
     let placement = Placement::new(&graph, target.narrow, slicing.as_ref().map_or(&[], |slicing| &slicing.ends))?;
@@ -140,7 +144,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
     let mut segments: Vec<Segment> = ends.iter().map(|_| Segment::default()).collect();
     graph.results().enumerate().for_each(|(index, id)| segments[segment_of(id)].results.push(index));
 
-    let mut lowering = Lowering { graph: &graph, target, placement, fused, constants: Constants::default() };
+    let mut lowering = Lowering { graph: &graph, target, accuracy, placement, fused, constants: Constants::default() };
     let mut sequence: Vec<NodeId> = (0..graph.nodes.len()).collect();
     sequence.sort_by_key(|&id| steps[id]);
     // Unrolled networks launch the same few kernels thousands of times.

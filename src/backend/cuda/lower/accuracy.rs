@@ -1,0 +1,54 @@
+//! Which products keep float32's accuracy although `tf32` permits rounding.
+
+use std::borrow::Cow;
+
+use super::four;
+use crate::backend::cuda::element::Element;
+use crate::backend::cuda::target::{Path, Target};
+use crate::graph::{Graph, Node, Op};
+
+/// The longest ranking whose scores are usually far apart, such as a classifier's best labels.
+const SHORT_RANKING: usize = 10;
+/// Up to so many products for each float that it reads or writes, a layer spends much of its time on memory.
+const THIN_PRODUCTS: usize = 100;
+
+pub struct Accuracy {
+    /// Rounding would reorder the nearly equal scores of a detector, and so change which boxes it finds.
+    ranks: bool,
+    /// The bottlenecks between depthwise layers cancel large sums, which magnifies each rounding many times.
+    has_bottlenecks: bool,
+}
+
+impl Accuracy {
+    pub fn of(graph: &Graph) -> Self {
+        let is_depthwise =
+            |node: &Node| matches!(&node.op, Op::Conv(conv) if conv.groups > 1) && node.inputs[1].shape()[3] == 1;
+        Self { ranks: ranks_products(graph), has_bottlenecks: graph.nodes.iter().any(is_depthwise) }
+    }
+
+    /// What a node is lowered for. A 16-bit precision asks for speed, and is left alone.
+    pub fn target_for<'a>(&self, node: &Node, target: &'a Target) -> Cow<'a, Target> {
+        let is_sensitive = self.ranks || self.has_bottlenecks && is_thin(node);
+        if is_sensitive && target.passes == 1 && target.narrow == Element::FLOAT {
+            return Cow::Owned(Target { path: Path::Mma, passes: 3, ..target.clone() });
+        }
+        Cow::Borrowed(target)
+    }
+}
+
+fn is_thin(node: &Node) -> bool {
+    matches!(node.op, Op::Conv(_)) && {
+        let [filters, rows, columns, channels] = four(node.inputs[1].shape());
+        filters * rows * columns * channels <= THIN_PRODUCTS * (filters + channels)
+    }
+}
+
+fn ranks_products(graph: &Graph) -> bool {
+    let mut follows_product = Vec::with_capacity(graph.nodes.len());
+    graph.nodes.iter().any(|node| {
+        let follows = node.inputs.iter().any(|input| follows_product[input.node]);
+        follows_product.push(follows || matches!(node.op, Op::Conv(_) | Op::MatMul | Op::Attention { .. }));
+        follows
+            && (matches!(node.op, Op::Nms(_)) || matches!(node.op, Op::Sort { .. }) && node.shape[1] > SHORT_RANKING)
+    })
+}
