@@ -6,7 +6,8 @@ use super::arguments::{self, out, text};
 use super::asynchronous::answer;
 use super::creation::{DeviceKind, MXPredTensorInfo, open};
 use super::guard::{guard, lend_text};
-use super::predictor::{CPort, PredictorHandle};
+use super::ports::CPort;
+use super::predictor::PredictorHandle;
 use crate::Result;
 use crate::runtime::{Summary, available_threads, gpus};
 
@@ -119,14 +120,14 @@ fn input(ports: &[CPort], index: u32) -> Result<&CPort> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetInputCount(handle: PredictorHandle, count: *mut u32) -> c_int {
     // SAFETY: the caller vouches for the pointer.
-    unsafe { answer(handle, (count, "count"), |predictor| Ok(predictor.c_inputs.len() as u32)) }
+    unsafe { answer(handle, (count, "count"), |predictor| Ok(predictor.inputs().len() as u32)) }
 }
 
 /// Describes one input. The name and the shape last until the handle is freed. Never waits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetInputInfo(handle: PredictorHandle, index: u32, info: *mut MXPredTensorInfo) -> c_int {
     // SAFETY: the caller vouches for the pointer.
-    unsafe { answer(handle, (info, "info"), |predictor| input(&predictor.c_inputs, index).map(describe)) }
+    unsafe { answer(handle, (info, "info"), |predictor| input(&predictor.c_ports().inputs, index).map(describe)) }
 }
 
 /// Describes what `MXPredSetInput` takes under `key`: an input, or a stored weight. Never waits.
@@ -139,14 +140,18 @@ pub unsafe extern "C" fn MXPredFindInput(
     info: *mut MXPredTensorInfo,
 ) -> c_int {
     // SAFETY: the caller vouches for the pointers.
-    unsafe { answer(handle, (info, "info"), |predictor| predictor.with_target(text(key, "key")?, describe)) }
+    unsafe {
+        answer(handle, (info, "info"), |predictor| {
+            predictor.c_ports().with_target(predictor, text(key, "key")?, describe)
+        })
+    }
 }
 
 /// How many outputs there are. Never waits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetOutputCount(handle: PredictorHandle, count: *mut u32) -> c_int {
     // SAFETY: the caller vouches for the pointer.
-    unsafe { answer(handle, (count, "count"), |predictor| Ok(predictor.c_outputs.len() as u32)) }
+    unsafe { answer(handle, (count, "count"), |predictor| Ok(predictor.outputs().len() as u32)) }
 }
 
 /// Describes one output. The name and the shape last until the handle is freed. Never waits.

@@ -9,6 +9,7 @@
 mod arguments;
 mod guard;
 mod handles;
+mod ports;
 mod predictor;
 
 // What `mxnet/c_predict_api.h` and `mxnet/c_api.h` declare.

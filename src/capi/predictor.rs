@@ -1,41 +1,25 @@
 //! A predictor as C holds it.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
-use super::arguments::narrow;
-use super::guard::{c_string, last_code, set_last_error};
+use super::guard::{last_code, set_last_error};
 use super::handles::{self, Handle, Object};
+use super::ports::{CPort, CPorts};
 use crate::Result;
-use crate::runtime::{Listener, MappedInput, Port, Predictor, lock};
+use crate::runtime::{Listener, MappedInput, Predictor};
 
 /// cbindgen:ignore
 pub type PredictorHandle = Handle;
 
 type Callback = unsafe extern "C" fn(PredictorHandle, c_int, *mut c_void);
 
-/// An input or output in the form that C borrows until the handle is freed.
-pub struct CPort {
-    pub name: CString,
-    pub dtype: c_int,
-    pub shape: Vec<u32>,
-}
-
-impl CPort {
-    fn new(port: &Port) -> Result<Self> {
-        Ok(Self { name: c_string(&port.name), dtype: port.dtype.flag(), shape: narrow(&port.shape)? })
-    }
-}
-
 pub struct Entry {
     handle: usize,
     predictor: Predictor,
-    pub c_inputs: Vec<CPort>,
-    pub c_outputs: Vec<CPort>,
-    /// The stored weights that C has asked about.
-    c_weights: Mutex<Vec<CPort>>,
+    ports: Arc<CPorts>,
     /// The input buffers that C is filling.
     pub mapped: Mutex<Vec<MappedInput>>,
 }
@@ -58,16 +42,8 @@ impl Deref for Entry {
 }
 
 pub fn register(predictor: Predictor) -> Result<PredictorHandle> {
-    let c_inputs = predictor.inputs().iter().map(CPort::new).collect::<Result<_>>()?;
-    let c_outputs = predictor.outputs().iter().map(CPort::new).collect::<Result<_>>()?;
-    Ok(handles::insert(|handle| Entry {
-        handle,
-        predictor,
-        c_inputs,
-        c_outputs,
-        c_weights: Mutex::default(),
-        mapped: Mutex::default(),
-    }))
+    let ports = CPorts::of(&predictor)?;
+    Ok(handles::insert(|handle| Entry { handle, predictor, ports, mapped: Mutex::default() }))
 }
 
 pub fn find(handle: PredictorHandle) -> Result<Arc<Entry>> {
@@ -82,18 +58,12 @@ pub fn free(handle: PredictorHandle) -> Result<()> {
 }
 
 impl Entry {
-    pub fn c_output(&self, index: u32) -> Result<&CPort> {
-        self.output_port(index as usize).map(|_| &self.c_outputs[index as usize])
+    pub fn c_ports(&self) -> &CPorts {
+        self.ports.lend()
     }
 
-    /// Shows `look` the input or stored weight with this name. What the port points to lasts as long as the entry.
-    pub fn with_target<T>(&self, name: &str, look: impl FnOnce(&CPort) -> T) -> Result<T> {
-        let mut weights = lock(&self.c_weights);
-        if let Some(port) = self.c_inputs.iter().chain(&*weights).find(|port| port.name.as_bytes() == name.as_bytes()) {
-            return Ok(look(port));
-        }
-        weights.push(CPort::new(&*self.input_port(name)?)?);
-        Ok(look(&weights[weights.len() - 1]))
+    pub fn c_output(&self, index: u32) -> Result<&CPort> {
+        self.output_port(index as usize).map(|_| &self.c_ports().outputs[index as usize])
     }
 
     /// Queues a run that ends in `callback`, which must accept `user_data` on any thread.

@@ -40,6 +40,24 @@ static void files(void) {
   REQUIRE(strstr(json, "\"weight_bytes\":256"));
 }
 
+static void *free_and_reuse(void *predictor) {
+  CHECK(MXPredFree(predictor));
+  for (int i = 0; i < 8; i++) CHECK(MXPredFree(tower_create((Tower){3, 4, 1, 0}, &defaults)));
+  return NULL;
+}
+
+static void answers_outlive_a_free_on_another_thread(void) {
+  PredictorHandle p = tower_create(TOWER, &defaults);
+  MXPredTensorInfo input;
+  uint32_t *shape, ndim;
+  pthread_t thread;
+  CHECK(MXPredGetInputInfo(p, 0, &input));
+  CHECK(MXPredGetOutputShape(p, 0, &shape, &ndim));
+  REQUIRE(pthread_create(&thread, NULL, free_and_reuse, p) == 0 && pthread_join(thread, NULL) == 0);
+  REQUIRE(memcmp(shape, SHAPE, sizeof SHAPE) == 0 && memcmp(input.shape, SHAPE, sizeof SHAPE) == 0);
+  REQUIRE(strcmp(input.name, "data") == 0);
+}
+
 static void options_can_grow(void) {
   struct {
     MXPredOptions known;
@@ -247,6 +265,7 @@ int main(int argc, char **argv) {
   options_can_grow();
   bad_options();
   introspection();
+  answers_outlive_a_free_on_another_thread();
   mapped_input();
   monitor();
   partial_forward();
