@@ -129,7 +129,7 @@ impl Sink {
     #[inline(always)]
     fn prefetch(&self, rows: usize, columns: usize) {
         prefetch_tile(self.output, self.pitch, rows, columns);
-        if !self.residual.is_null() {
+        if !self.residual.is_null() && self.residual != self.output {
             prefetch_tile(self.residual, self.residual_pitch, rows, columns);
         }
     }
@@ -203,8 +203,18 @@ impl Sink {
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn prefetch_tile(start: *const f32, pitch: usize, rows: usize, columns: usize) {
+    if rows <= 6 && columns <= PANEL {
+        (0..rows).for_each(|row| prefetch(start.wrapping_add(row * pitch)));
+    } else {
+        prefetch_large_tile(start, pitch, rows, columns);
+    }
+}
+
+/// Out of line, so that its many addresses take no registers from the product.
+#[inline(never)]
+fn prefetch_large_tile(start: *const f32, pitch: usize, rows: usize, columns: usize) {
     for line in 0..columns / PANEL {
         (0..rows).for_each(|row| prefetch(start.wrapping_add(row * pitch + line * PANEL)));
     }

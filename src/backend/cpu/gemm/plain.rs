@@ -43,8 +43,10 @@ pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
         let left = panels - panel;
         // Three and two panels are quicker than four and one.
         let count = if most == 4 && left == 5 { 3 } else { left.min(most) };
+        let is_half_empty = strip.panels.columns - panel * PANEL <= PANEL / 2;
+        let vectors = if is_half_empty { per_panel.div_ceil(2) } else { count * per_panel };
         specialize!(strip.rows.count => R in [1, 2, 3, 4, 5, 6] {
-            specialize!(count * per_panel => V in [1, 2, 3, 4, 6, 8] {
+            specialize!(vectors => V in [1, 2, 3, 4, 6, 8] {
                 if const { is_tile(I::LANES, R, V) } {
                     outlined!(isa, for index in 0..strip.tiles {
                         // SAFETY: passed on to the caller.
@@ -62,7 +64,7 @@ pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
 const fn is_tile(lanes: usize, rows: usize, vectors: usize) -> bool {
     let columns = vectors * lanes;
     let widest = if rows == 1 { MAX_PANELS * PANEL } else { tile_columns(lanes) };
-    rows <= tile_rows(lanes) && columns.is_multiple_of(PANEL) && columns <= widest
+    rows <= tile_rows(lanes) && (columns.is_multiple_of(PANEL) || columns == PANEL / 2) && columns <= widest
 }
 
 #[inline(always)]

@@ -95,8 +95,11 @@ impl Depthwise {
                             }
                         };
                     }
-                    if count >= I::LANES && valid.len() == SPAN {
-                        accumulate!(|_pixel, source| isa.load(source));
+                    if count >= I::LANES && valid.start <= SIZE / 2 && valid.end >= SPAN - SIZE / 2 {
+                        accumulate!(|pixel, source| {
+                            let is_inner = (SIZE / 2..SPAN - SIZE / 2).contains(&pixel);
+                            if is_inner || mask >> pixel & 1 == 1 { isa.load(source) } else { isa.zero() }
+                        });
                     } else {
                         accumulate!(|pixel, source| if mask >> pixel & 1 == 1 {
                             isa.load_up_to(source, count)
