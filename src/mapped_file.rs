@@ -6,7 +6,26 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::graph::{Storage, limits};
+use crate::graph::{Memory, Storage, limits};
+
+struct MappedFile(memmap2::Mmap);
+
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Memory for MappedFile {
+    #[cfg(unix)]
+    fn set_aside(&self, bytes: &[u8]) {
+        let start = bytes.as_ptr().addr().wrapping_sub(self.0.as_ptr().addr());
+        if !bytes.is_empty() && start < self.0.len() && bytes.len() <= self.0.len() - start {
+            // SAFETY: the range is within the mapping, which is never written, so the file brings back the same bytes.
+            let _ = unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, bytes.len()) };
+        }
+    }
+}
 
 /// The file's bytes: mapped if it is a regular file, else (a pipe, say) read to its end.
 pub fn open(path: &Path) -> Result<Storage> {
@@ -22,10 +41,26 @@ pub fn open(path: &Path) -> Result<Storage> {
     if metadata.is_file() && metadata.len() > 0 {
         // SAFETY: the mapping is read-only, and the functions that take paths document that the file must not be
         // changed or cut while a predictor uses it.
-        return Ok(Arc::new(unsafe { memmap2::Mmap::map(&file) }.map_err(failure)?));
+        return Ok(Arc::new(MappedFile(unsafe { memmap2::Mmap::map(&file) }.map_err(failure)?)));
     }
     let mut bytes = Vec::new();
     file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes).map_err(failure)?;
     check_len(bytes.len() as u64)?;
     Ok(Arc::new(bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_that_are_set_aside_keep_their_values() {
+        let path = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE"));
+        let (file, expected) = (open(path).unwrap(), std::fs::read(path).unwrap());
+        let bytes = (*file).as_ref();
+        for part in [&bytes[5..9000], &bytes[bytes.len()..], &expected] {
+            file.set_aside(part);
+            assert!(bytes == expected);
+        }
+    }
 }

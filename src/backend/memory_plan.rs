@@ -1,5 +1,6 @@
 //! Where activations live: in one arena that they share by lifetime, or straight in the concatenation that reads them.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Result;
@@ -13,11 +14,43 @@ pub struct Lifetime {
     pub last: usize,
 }
 
+/// Placing the largest blocks first takes quadratic time, so it is tried for no more than these.
+const MOST_BLOCKS_BY_SIZE: usize = 1000;
+
 /// The offset of each block, a multiple of `alignment`, and the size of the arena.
 pub fn assign_offsets(blocks: &[Lifetime], alignment: usize) -> Result<(Vec<usize>, usize)> {
-    let size = |block: usize| blocks[block].bytes.max(1).next_multiple_of(alignment);
+    let padded = |block: &Lifetime| Lifetime { bytes: block.bytes.max(1).next_multiple_of(alignment), ..*block };
+    let blocks: Vec<Lifetime> = blocks.iter().map(padded).collect();
+    let by_birth = place_by_birth(&blocks)?;
+    let by_size = (blocks.len() <= MOST_BLOCKS_BY_SIZE).then(|| place_by_size(&blocks));
+    Ok(by_size.filter(|by_size| by_size.1 < by_birth.1).unwrap_or(by_birth))
+}
+
+/// Puts each block, from the largest on, as low as those that live at the same time allow.
+fn place_by_size(blocks: &[Lifetime]) -> (Vec<usize>, usize) {
+    let mut order: Vec<usize> = (0..blocks.len()).collect();
+    order.sort_by_key(|&block| Reverse(blocks[block].bytes));
+    // `placed` is in the order of the offsets.
+    let (mut offsets, mut placed, mut len) = (vec![0usize; blocks.len()], Vec::<usize>::new(), 0);
+    for block in order {
+        let (Lifetime { bytes, first, last }, mut start) = (blocks[block], 0usize);
+        for &other in placed.iter().filter(|&&other| blocks[other].first <= last && first <= blocks[other].last) {
+            if start.saturating_add(bytes) <= offsets[other] {
+                break;
+            }
+            start = start.max(offsets[other].saturating_add(blocks[other].bytes));
+        }
+        (offsets[block], len) = (start, start.saturating_add(bytes).max(len));
+        placed.insert(placed.partition_point(|&other| offsets[other] < start), block);
+    }
+    (offsets, len)
+}
+
+/// Goes through the steps, as an allocator would.
+fn place_by_birth(blocks: &[Lifetime]) -> Result<(Vec<usize>, usize)> {
+    let size = |block: usize| blocks[block].bytes;
     let mut by_birth: Vec<usize> = (0..blocks.len()).collect();
-    by_birth.sort_by_key(|&block| (blocks[block].first, std::cmp::Reverse(blocks[block].bytes)));
+    by_birth.sort_by_key(|&block| (blocks[block].first, Reverse(size(block))));
     let (mut arena, mut offsets, mut alive) = (Arena::default(), vec![0; blocks.len()], BTreeSet::new());
     for block in by_birth {
         while let Some(&(_, dead)) = alive.first().filter(|&&(last, _)| last < blocks[block].first) {
@@ -149,8 +182,13 @@ mod tests {
             let first = rng.usize(..100);
             Lifetime { bytes: rng.usize(..5000), first, last: first + rng.usize(..10) }
         };
-        let blocks: Vec<Lifetime> = (0..400).map(block).collect();
-        let (offsets, len) = assign_offsets(&blocks, 64).unwrap();
+        let blocks: Vec<Lifetime> = (0..MOST_BLOCKS_BY_SIZE + 1).map(block).collect();
+        assert_apart(&blocks);
+        assert_apart(&blocks[..400]);
+    }
+
+    fn assert_apart(blocks: &[Lifetime]) {
+        let (offsets, len) = assign_offsets(blocks, 64).unwrap();
         for (i, a) in blocks.iter().enumerate() {
             assert!(offsets[i] % 64 == 0 && offsets[i] + a.bytes <= len);
             for (j, b) in blocks[..i].iter().enumerate() {
@@ -158,6 +196,12 @@ mod tests {
                 assert!(apart || a.last < b.first || b.last < a.first, "{a:?} meets {b:?}");
             }
         }
+    }
+
+    #[test]
+    fn an_early_small_block_leaves_no_hole() {
+        let blocks = [(64, 0, 1), (64, 1, 2), (640, 2, 3)].map(|(bytes, first, last)| Lifetime { bytes, first, last });
+        assert_eq!(assign_offsets(&blocks, 64).unwrap().1, 704);
     }
 
     #[test]

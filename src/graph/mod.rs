@@ -25,4 +25,4 @@ pub use layout::{Layout, coalesce, element_count};
 pub use memory::Bytes;
 pub use network::{Check, Graph, Input, Node, NodeId, Output, Port, View};
 pub use op::{Conv, Epilogue, Map, Nms, Op, Pool, PoolKind, ReduceOp, Reduction, RegionMode, ScatterOp, Window};
-pub use tensor::{Storage, Tensor};
+pub use tensor::{Memory, Storage, Tensor};

@@ -8,7 +8,15 @@ use super::{Bytes, DType, Element, Layout, Scalar, element_count};
 use crate::Result;
 
 /// Memory that tensors can lie in: [`Bytes`], or a mapped file.
-pub type Storage = Arc<dyn AsRef<[u8]> + Send + Sync>;
+pub type Storage = Arc<dyn Memory>;
+
+pub trait Memory: AsRef<[u8]> + Send + Sync {
+    /// Hints that these bytes will not be read for a long time. They keep their values.
+    fn set_aside(&self, _bytes: &[u8]) {}
+}
+
+impl Memory for Bytes {}
+impl Memory for Vec<u8> {}
 
 /// Row-major elements of one type. Clones share the memory.
 #[derive(Clone)]
@@ -39,7 +47,7 @@ impl Tensor {
             bail!(InvalidModel, "a {dtype} tensor of shape {shape:?} needs {len} bytes, more than there are");
         };
         if !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
-            return Self::from_bytes(dtype, shape, bytes);
+            return Self::from_bytes(dtype, shape, bytes).inspect(|_| storage.set_aside(bytes));
         }
         let data = Data { storage, range: start..start + len, fingerprint: OnceLock::new() };
         Ok(Self { dtype, shape: shape.to_vec(), data: Arc::new(data) })
@@ -138,6 +146,11 @@ impl Tensor {
             }
             Ok(())
         })
+    }
+
+    /// Lets a mapped file take back its pages, once the elements have been packed into another form.
+    pub fn set_aside(&self) {
+        self.data.storage.set_aside(self.bytes());
     }
 
     /// A hash of the bytes, computed once. Plans share packed weights by it.

@@ -17,7 +17,7 @@ use super::{DeclaredInput, Model, Request, Summary, mixups};
 use crate::graph::{Graph, Storage, Tensor};
 use crate::{ErrorCode, Result};
 use source::{Dim, Source};
-use tensors::TensorReader;
+use tensors::{ModelFile, TensorReader};
 
 /// Parses a model in the caller's memory, and copies its weights.
 pub fn load(file: &[u8]) -> Result<impl Model + use<>> {
@@ -26,7 +26,7 @@ pub fn load(file: &[u8]) -> Result<impl Model + use<>> {
 
 /// Parses the model that was read from `path`. Its weights stay in `file`, or in files within its folder.
 pub fn load_mapped(file: &Storage, path: &Path) -> Result<impl Model + use<>> {
-    parse((**file).as_ref(), decode::shared(file.clone()), Some(path))
+    parse((**file).as_ref(), decode::shared(file.clone()), Some((file, path)))
 }
 
 /// The operators that we run, in alphabetical order.
@@ -36,8 +36,8 @@ pub fn operator_names() -> Vec<&'static str> {
     names
 }
 
-fn parse(file: &[u8], model: Result<proto::Model>, path: Option<&Path>) -> Result<Source> {
-    model.and_then(|model| Source::new(model, TensorReader::new(path))).map_err(|error| {
+fn parse(file: &[u8], model: Result<proto::Model>, origin: Option<ModelFile>) -> Result<Source> {
+    model.and_then(|model| Source::new(model, TensorReader::new(origin))).map_err(|error| {
         // Every writer starts with field 1, the version of the format.
         let is_foreign = error.code() == ErrorCode::InvalidModel && !file.starts_with(b"\x08");
         match mixups::describe(file).filter(|_| is_foreign) {

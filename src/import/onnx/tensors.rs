@@ -7,7 +7,7 @@ use std::sync::Arc;
 use prost::encoding::decode_varint;
 
 use super::proto;
-use crate::graph::{DType, Scalar, Storage, Tensor, element_count};
+use crate::graph::{DType, Memory, Scalar, Storage, Tensor, element_count};
 use crate::{Result, mapped_file};
 
 /// The element type with this `TensorProto.DataType` number.
@@ -40,15 +40,35 @@ pub fn sizes(dims: &[i64]) -> Result<Vec<usize>> {
     dims.iter().map(size).collect()
 }
 
+/// A field of the model, which may lie in its mapped file.
+struct Field {
+    bytes: prost::bytes::Bytes,
+    file: Option<Storage>,
+}
+
+impl AsRef<[u8]> for Field {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Memory for Field {
+    fn set_aside(&self, bytes: &[u8]) {
+        self.file.iter().for_each(|file| file.set_aside(bytes));
+    }
+}
+
+/// A model's own file, and where it is.
+pub type ModelFile<'a> = (&'a Storage, &'a Path);
+
 /// Reads the tensors of one model.
 pub struct TensorReader<'a> {
-    /// The model's own file, if it came from one.
-    model: Option<&'a Path>,
+    model: Option<ModelFile<'a>>,
     mapped: HashMap<PathBuf, Storage>,
 }
 
 impl<'a> TensorReader<'a> {
-    pub fn new(model: Option<&'a Path>) -> Self {
+    pub fn new(model: Option<ModelFile<'a>>) -> Self {
         Self { model, mapped: HashMap::new() }
     }
 
@@ -65,7 +85,7 @@ impl<'a> TensorReader<'a> {
                 _ => return from_varints(dtype, &shape, &stored.int32_data),
             };
             let len = bytes.len();
-            (Arc::new(bytes) as Storage, 0, Some(len))
+            (Arc::new(Field { bytes, file: self.model.map(|(file, _)| file.clone()) }) as Storage, 0, Some(len))
         };
         let expected = Tensor::byte_count(dtype, &shape)?;
         let actual = len.unwrap_or(expected);
@@ -107,7 +127,7 @@ impl<'a> TensorReader<'a> {
             entry(key).map(parse).transpose()
         };
         let location = entry("location").ok_or_else(|| error!(InvalidModel, "its external data has no location"))?;
-        let Some(model) = self.model else {
+        let Some((_, model)) = self.model else {
             bail!(InvalidArgument, "its data is in the file '{location}', so the model must be created from its path");
         };
         let path = confined(model, location)?;

@@ -153,7 +153,7 @@ impl Filters {
         let scales = self.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
         let scale = |filter: usize| scales.map_or(1.0, |scales| scales[filter]);
         let [bias_at, slopes_at, end] = self.offsets();
-        Tensor::build(DType::U8, &[end], |bytes| {
+        let packed = Tensor::build(DType::U8, &[end], |bytes| {
             for (tensor, start) in [(&self.epilogue.bias, bias_at), (&self.epilogue.slopes, slopes_at)] {
                 tensor.iter().for_each(|tensor| bytes[start..][..count * 4].copy_from_slice(tensor.bytes()));
             }
@@ -165,6 +165,8 @@ impl Filters {
                 packed[at % taps * count + at / taps] = weight * scale(at / taps);
             }
             Ok(())
-        })
+        });
+        self.weights.set_aside();
+        packed
     }
 }

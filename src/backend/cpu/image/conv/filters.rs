@@ -75,7 +75,7 @@ impl<'a> Filters<'a> {
             let tasks = self.sizes.groups * shape.panels();
             let stages = (0..machine.target.threads.min(tasks)).map(|_| Bytes::zeroed(together * taps * 4 * PANEL));
             let stages = Mutex::new(stages.collect::<Result<Vec<_>>>()?);
-            Matrices::pack(shape, machine.target.simd, team, |packer| {
+            let packed = Matrices::pack(shape, machine.target.simd, team, |packer| {
                 team.share(tasks, &|_, tasks| {
                     let Some(mut stage) = stages.lock().unwrap_or_else(PoisonError::into_inner).pop() else { return };
                     for (group, index) in tasks.map(|task| (task / shape.panels(), task % shape.panels())) {
@@ -86,7 +86,9 @@ impl<'a> Filters<'a> {
                         }
                     }
                 });
-            })
+            });
+            problem.weights.set_aside();
+            packed
         })
     }
 
