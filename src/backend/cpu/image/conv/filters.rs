@@ -92,12 +92,12 @@ impl<'a> Filters<'a> {
         })
     }
 
-    /// One matrix, whose rows are the taps of each channel in turn.
+    /// A matrix for each group, whose rows are the taps of each channel in turn.
     pub fn pack_in_order(&self, shape: Shape) -> Result<Arc<Matrices>> {
         self.pack(shape, &|panel, packer| {
             for (row, &weights) in (panel.first_channel * panel.taps..).zip(panel.rows) {
                 // SAFETY: this call alone has the panel.
-                unsafe { packer.put(0, panel.index, row, weights) };
+                unsafe { packer.put(panel.group, panel.index, row, weights) };
             }
         })
     }

@@ -1,11 +1,11 @@
 //! Convolution: picks an algorithm for each layer, and packs its weights for it.
 
 mod cost;
-mod depthwise;
 mod filters;
 mod finish;
 mod planar;
 mod product;
+mod sliding;
 #[cfg(test)]
 mod tests;
 mod vector;
@@ -16,11 +16,11 @@ use std::sync::Arc;
 pub use cost::Machine;
 pub use filters::PackedWeights;
 
-use self::depthwise::Depthwise;
 use self::filters::Filters;
 use self::finish::Finish;
 use self::planar::Planar;
 use self::product::Product;
+use self::sliding::Sliding;
 use self::vector::MatrixVector;
 use self::winograd::Winograd;
 use super::{Geometry, Layer};
@@ -57,6 +57,7 @@ pub struct Workshop<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Algorithm {
     Depthwise,
+    Grouped,
     Planar,
     MatrixVector,
     Product(Arithmetic),
@@ -107,19 +108,24 @@ impl Problem<'_> {
     fn candidates(&self, machine: &Machine) -> Vec<(Algorithm, f32)> {
         let (geometry, sizes) = (&self.geometry, self.sizes());
         if self.conv.groups > 1 && self.conv.groups == geometry.channels && geometry.channels == geometry.filters {
-            return vec![(Algorithm::Depthwise, Depthwise::cycles(geometry, machine))];
+            return vec![(Algorithm::Depthwise, Sliding::depthwise_cycles(geometry, machine))];
         }
         let mut candidates = Vec::new();
         if self.conv.groups == 1 && Planar::suits(geometry) {
             candidates.push((Algorithm::Planar, Planar::cycles(geometry, machine)));
         }
+        if Sliding::suits_groups(geometry, self.conv.groups) {
+            candidates.push((Algorithm::Grouped, Sliding::grouped_cycles(&sizes, self.conv.groups, machine)));
+        }
         if MatrixVector::suits(self) {
             candidates.push((Algorithm::MatrixVector, 0.8 * Product::cycles(&sizes, Arithmetic::Plain, machine)));
         }
+        // Narrow groups leave the loops of gathers, transforms and products too short for their usual pace.
+        let pace = if sizes.groups > 1 { 1.0 + 12.0 / sizes.channels() as f32 } else { 1.0 };
         for &arithmetic in machine.arithmetics.iter().filter(|_| self.input_strides.is_none()) {
-            candidates.push((Algorithm::Product(arithmetic), Product::cycles(&sizes, arithmetic, machine)));
+            candidates.push((Algorithm::Product(arithmetic), pace * Product::cycles(&sizes, arithmetic, machine)));
             candidates.extend(winograd::choices(geometry, arithmetic).map(|points| {
-                (Algorithm::Winograd(arithmetic, points), winograd::cycles(&sizes, arithmetic, points, machine))
+                (Algorithm::Winograd(arithmetic, points), pace * winograd::cycles(&sizes, arithmetic, points, machine))
             }));
         }
         candidates
@@ -156,7 +162,8 @@ impl Problem<'_> {
         let parts = |weights| Ok::<_, Error>(Parts { target, sizes, weights, finish: finish()?, cycles });
         Ok(match algorithm {
             Algorithm::MatrixVector => Box::new(MatrixVector::new(self, target.simd, finish()?, cycles)),
-            Algorithm::Depthwise => Box::new(Depthwise(parts(Depthwise::pack(&filters)?)?)),
+            Algorithm::Depthwise => Box::new(Sliding::depthwise(&filters, parts)?),
+            Algorithm::Grouped => Box::new(Sliding::grouped(&filters, self.conv.groups, parts)?),
             Algorithm::Planar => Box::new(Planar::new(parts(Planar::pack(&filters)?)?, self.input_strides)),
             Algorithm::Product(arithmetic) => Box::new(Product::new(parts(Product::pack(&filters, arithmetic)?)?)),
             Algorithm::Winograd(arithmetic, points) => {

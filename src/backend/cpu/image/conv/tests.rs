@@ -165,6 +165,19 @@ fn every_algorithm_matches_the_definition() {
 }
 
 #[test]
+fn narrow_groups_match_the_definition() {
+    let rng = &mut Rng::with_seed(6);
+    for (groups, channels, filters) in [(13, 8, 8), (8, 4, 4), (6, 3, 5), (2, 16, 24), (10, 1, 2)] {
+        for (stride, width) in [(1, 14), (1, 10), (2, 28), (2, 5)] {
+            let shape = [1, 4, width, groups * channels];
+            let case = Case::conv(rng, &shape, square(3, stride), groups, groups * filters);
+            let input = random(rng, &shape, -1.0, 2.0);
+            check_algorithms(rng, case, &input);
+        }
+    }
+}
+
+#[test]
 fn deep_rows_and_many_blocks_match_the_definition() {
     let rng = &mut Rng::with_seed(2);
     for (shape, size, filters) in

@@ -1,0 +1,316 @@
+//! Convolutions whose filters each read a few channels: depthwise ones, and those with narrow groups.
+//!
+//! Vectors run along the filters, and neighbouring outputs share loads. A depthwise filter meets its channel in the same
+//! lane; a group's channels are broadcast one by one.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Filters, Machine, Parts, Sizes};
+use crate::Result;
+use crate::backend::cpu::gemm::{Arithmetic, Matrices, PANEL, Shape, Sink};
+use crate::backend::cpu::image::{Geometry, Images, Layer, inside};
+use crate::backend::cpu::simd::{Isa, Vector, outlined, with_isa};
+
+/// Output pixels in registers at once; most images are a multiple of 7 wide, or not far below one.
+const RUN: usize = 7;
+
+/// Wider groups are quicker as matrix products.
+const MOST_GROUP_CHANNELS: usize = 16;
+
+pub struct Sliding {
+    parts: Parts,
+    /// Empty for a depthwise layer.
+    shares: Vec<Share>,
+}
+
+/// One vector of a grouped layer's filters.
+struct Share {
+    filters: Range<usize>,
+    /// The channels that any of them reads, and the offset of the weights for the first.
+    channels: Range<usize>,
+    weights: usize,
+}
+
+/// A matrix for each group, whose rows are the taps of each channel in turn.
+fn grouped_shape(sizes: &Sizes) -> Shape {
+    let depth = sizes.channels() * sizes.geometry.taps();
+    Shape { arithmetic: Arithmetic::Plain, count: sizes.groups, depth, columns: sizes.filters() }
+}
+
+/// For a layer that had so many `groups` before they were merged.
+fn shares(sizes: &Sizes, groups: usize, lanes: usize) -> impl Iterator<Item = Share> {
+    let (sizes, shape, geometry) = (*sizes, grouped_shape(sizes), sizes.geometry);
+    let (own_channels, own_filters) = (geometry.channels / groups, geometry.filters / groups);
+    let starts = (0..sizes.groups).flat_map(move |group| (0..shape.columns).step_by(lanes).map(move |at| (group, at)));
+    starts.map(move |(group, column)| {
+        let filters = group * shape.columns + column..group * shape.columns + shape.columns.min(column + lanes);
+        let channels = filters.start / own_filters * own_channels..filters.end.div_ceil(own_filters) * own_channels;
+        let row = (channels.start - group * sizes.channels()) * geometry.taps();
+        let weights = ((group * shape.panels() + column / PANEL) * shape.depth + row) * PANEL + column % PANEL;
+        Share { filters, channels, weights }
+    })
+}
+
+/// One output row.
+struct Line<'a> {
+    /// The input rows under its windows, and the weights of the first of them.
+    rows: &'a [*const f32],
+    weights: *const f32,
+    panel_pitch: usize,
+    sink: Sink,
+}
+
+impl Sliding {
+    pub(super) fn depthwise_cycles(geometry: &Geometry, machine: &Machine) -> f32 {
+        geometry.pixels() as f32 * machine.vector_cycles(geometry.channels, geometry.taps() as f32 + 4.0)
+    }
+
+    pub(super) fn suits_groups(geometry: &Geometry, groups: usize) -> bool {
+        let [vertical, horizontal] = &geometry.window;
+        let is_unrolled = horizontal.size == 3 && horizontal.stride <= 2 && horizontal.dilation == 1;
+        groups > 1 && geometry.channels / groups <= MOST_GROUP_CHANNELS && is_unrolled && vertical.size <= RUN
+    }
+
+    pub(super) fn grouped_cycles(sizes: &Sizes, groups: usize, machine: &Machine) -> f32 {
+        let (geometry, lanes) = (&sizes.geometry, machine.target.simd.lanes());
+        // Pixels that lie whole pages apart compete for one set of the cache.
+        let load_cost = if geometry.channels.is_multiple_of(1024) { 0.8 } else { 0.2 };
+        let per_channel = geometry.taps() as f32 * (1.0 + load_cost * geometry.window[1].stride as f32);
+        let operations = shares(sizes, groups, lanes).map(|share| share.channels.len() as f32 * per_channel + 8.0);
+        let pixels = geometry.rows() * geometry.output[1].next_multiple_of(RUN);
+        pixels as f32 * machine.vector_cycles(lanes, operations.sum())
+    }
+
+    pub(super) fn depthwise(filters: &Filters<'_>, parts: impl FnOnce(Arc<Matrices>) -> Result<Parts>) -> Result<Self> {
+        let geometry = &filters.sizes.geometry;
+        let shape =
+            Shape { arithmetic: Arithmetic::Plain, count: 1, depth: geometry.taps(), columns: geometry.filters };
+        Ok(Self { parts: parts(filters.pack_in_order(shape)?)?, shares: Vec::new() })
+    }
+
+    pub(super) fn grouped(
+        filters: &Filters<'_>,
+        groups: usize,
+        parts: impl FnOnce(Arc<Matrices>) -> Result<Parts>,
+    ) -> Result<Self> {
+        let parts = parts(filters.pack_in_order(grouped_shape(&filters.sizes))?)?;
+        Ok(Self { shares: shares(&parts.sizes, groups, parts.target.simd.lanes()).collect(), parts })
+    }
+
+    #[inline(always)]
+    unsafe fn line<I: Isa>(&self, isa: I, line: &Line<'_>) {
+        let window = &self.geometry().window[1];
+        let unrolled = window.dilation == 1;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match (window.size, window.stride) {
+                (_, 1) if !self.shares.is_empty() => outlined!(isa, self.broadcasting::<I, 1, 9>(isa, line)),
+                _ if !self.shares.is_empty() => outlined!(isa, self.broadcasting::<I, 2, 15>(isa, line)),
+                (3, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 1, 9>(isa, line)),
+                (3, 2) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 2, 15>(isa, line)),
+                (5, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 1, 11>(isa, line)),
+                (5, 2) if unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 2, 17>(isa, line)),
+                (7, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 7, 1, 13>(isa, line)),
+                _ => outlined!(isa, self.tap_by_tap(isa, line)),
+            }
+        }
+    }
+
+    /// For windows `SIZE` wide, of which a run covers `SPAN` pixels.
+    #[inline(always)]
+    unsafe fn lane_by_lane<I: Isa, const SIZE: usize, const STRIDE: usize, const SPAN: usize>(
+        &self,
+        isa: I,
+        line: &Line<'_>,
+    ) {
+        let Geometry { input, output, window, channels, .. } = *self.geometry();
+        for x in (0..output[1]).step_by(RUN) {
+            let (first, sink) = (window[1].source(x, 0), line.sink.at(x, 0));
+            let valid = inside(first, 1, SPAN, input[1]);
+            let mask = (1u32 << valid.end) - (1 << valid.start);
+            for channel in (0..channels).step_by(I::LANES) {
+                let count = channels - channel;
+                let mut weights = line.weights.wrapping_add(channel / PANEL * line.panel_pitch + channel % PANEL);
+                // SAFETY: only pixels inside the image are read, and only those inside the output are written.
+                unsafe {
+                    let mut sums = [sink.bias(isa, channel); RUN];
+                    macro_rules! accumulate {
+                        (|$pixel:ident, $source:ident| $load:expr) => {
+                            for &row in line.rows {
+                                let mut $source = row.wrapping_offset(first * channels as isize).wrapping_add(channel);
+                                let mut values = [isa.zero(); SPAN];
+                                for ($pixel, value) in values.iter_mut().enumerate() {
+                                    *value = $load;
+                                    $source = $source.wrapping_add(channels);
+                                }
+                                slide::<I, SIZE, STRIDE, SPAN>(isa, &values, weights, &mut sums);
+                                weights = weights.add(SIZE * PANEL);
+                            }
+                        };
+                    }
+                    if count >= I::LANES && valid.start <= SIZE / 2 && valid.end >= SPAN - SIZE / 2 {
+                        accumulate!(|pixel, source| {
+                            let is_inner = (SIZE / 2..SPAN - SIZE / 2).contains(&pixel);
+                            if is_inner || mask >> pixel & 1 == 1 { isa.load(source) } else { isa.zero() }
+                        });
+                    } else {
+                        accumulate!(|pixel, source| if mask >> pixel & 1 == 1 {
+                            isa.load_up_to(source, count)
+                        } else {
+                            isa.zero()
+                        });
+                    }
+                    store_run(isa, &sink, sums, output[1] - x, channel, count);
+                }
+            }
+        }
+    }
+
+    /// For groups under windows 3 wide, of which a run covers `SPAN` pixels.
+    #[inline(always)]
+    unsafe fn broadcasting<I: Isa, const STRIDE: usize, const SPAN: usize>(&self, isa: I, line: &Line<'_>) {
+        let Geometry { input, output, window, channels, .. } = *self.geometry();
+        let channel_pitch = self.geometry().taps() * PANEL;
+        for x in (0..output[1]).step_by(RUN) {
+            let (first, sink) = (window[1].source(x, 0), line.sink.at(x, 0));
+            let valid = inside(first, 1, SPAN, input[1]);
+            let mask = (1u32 << valid.end) - (1 << valid.start);
+            for share in &self.shares {
+                // SAFETY: only pixels inside the image are read, and only those inside the output are written.
+                unsafe {
+                    let mut sums = [sink.bias(isa, share.filters.start); RUN];
+                    macro_rules! accumulate {
+                        (|$pixel:ident| $exists:expr) => {
+                            for (index, row) in line.rows.iter().enumerate() {
+                                let mut weights = line.weights.wrapping_add(share.weights + index * 3 * PANEL);
+                                for channel in share.channels.clone() {
+                                    let source = row.wrapping_offset(first * channels as isize).wrapping_add(channel);
+                                    let mut values = [isa.zero(); SPAN];
+                                    for ($pixel, value) in values.iter_mut().enumerate() {
+                                        if $exists {
+                                            *value = isa.splat(*source.wrapping_add($pixel * channels));
+                                        }
+                                    }
+                                    slide::<I, 3, STRIDE, SPAN>(isa, &values, weights, &mut sums);
+                                    weights = weights.wrapping_add(channel_pitch);
+                                }
+                            }
+                        };
+                    }
+                    if valid.start <= 1 && valid.end >= SPAN - 1 {
+                        accumulate!(|pixel| (1..SPAN - 1).contains(&pixel) || mask >> pixel & 1 == 1);
+                    } else {
+                        accumulate!(|pixel| mask >> pixel & 1 == 1);
+                    }
+                    store_run(isa, &sink, sums, output[1] - x, share.filters.start, share.filters.len());
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn tap_by_tap<I: Isa>(&self, isa: I, line: &Line<'_>) {
+        let Geometry { input, output, window: [_, window], channels, .. } = *self.geometry();
+        for x in (0..output[1]).step_by(RUN) {
+            let sink = line.sink.at(x, 0);
+            for channel in (0..channels).step_by(I::LANES) {
+                let count = channels - channel;
+                let mut weights = line.weights.wrapping_add(channel / PANEL * line.panel_pitch + channel % PANEL);
+                // SAFETY: only pixels inside the image are read, and only those inside the output are written.
+                unsafe {
+                    let mut sums = [sink.bias(isa, channel); RUN];
+                    for &row in line.rows {
+                        for tap in 0..window.size {
+                            let weight = isa.load(weights);
+                            for (at, sum) in sums.iter_mut().enumerate() {
+                                let pixel = window.source(x + at, tap) as usize;
+                                if pixel < input[1] {
+                                    *sum = isa
+                                        .load_up_to(row.add(pixel * channels + channel), count)
+                                        .mul_add(weight, *sum);
+                                }
+                            }
+                            weights = weights.add(PANEL);
+                        }
+                    }
+                    store_run(isa, &sink, sums, output[1] - x, channel, count);
+                }
+            }
+        }
+    }
+}
+
+/// Adds one row of taps to each sum of a run.
+#[inline(always)]
+unsafe fn slide<I: Isa, const SIZE: usize, const STRIDE: usize, const SPAN: usize>(
+    isa: I,
+    values: &[I::Vector; SPAN],
+    weights: *const f32,
+    sums: &mut [I::Vector; RUN],
+) {
+    for tap in 0..SIZE {
+        // SAFETY: the caller vouches for a row of a panel for each tap.
+        let weight = unsafe { isa.load(weights.add(tap * PANEL)) };
+        for (at, sum) in sums.iter_mut().enumerate() {
+            *sum = values[at * STRIDE + tap].mul_add(weight, *sum);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store_run<I: Isa>(isa: I, sink: &Sink, sums: [I::Vector; RUN], pixels: usize, channel: usize, count: usize) {
+    // SAFETY: passed on to the caller.
+    unsafe { sink.at(0, channel).store_tile(isa, sums.map(|sum| [sum]), pixels, count) }
+}
+
+impl Layer for Sliding {
+    fn name(&self) -> String {
+        if self.shares.is_empty() { "conv depthwise" } else { "conv grouped" }.into()
+    }
+
+    fn geometry(&self) -> &Geometry {
+        &self.parts.sizes.geometry
+    }
+
+    /// For the addresses of a window's rows.
+    fn scratch_floats(&self) -> usize {
+        2 * self.geometry().window[0].size
+    }
+
+    fn cycles(&self) -> usize {
+        self.parts.cycles
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.parts.weights.shape().bytes()
+    }
+
+    fn reads_rings(&self) -> bool {
+        true
+    }
+
+    unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
+        let (Parts { target, weights, finish, .. }, geometry) = (&self.parts, self.geometry());
+        let ([height, width], panels) = (geometry.output, weights.panels(0, 0..weights.shape().columns));
+        for row in rows {
+            let taps = geometry.taps_inside(0, row % height);
+            // SAFETY: passed on to the caller.
+            unsafe {
+                let sources = std::slice::from_raw_parts_mut(scratch.cast::<*const f32>(), taps.len());
+                for (source, tap) in sources.iter_mut().zip(taps.clone()) {
+                    *source =
+                        images.input_row(geometry, row / height, geometry.window[0].source(row % height, tap) as usize);
+                }
+                let line = Line {
+                    rows: sources,
+                    weights: panels.start.add(taps.start * geometry.window[1].size * PANEL),
+                    panel_pitch: panels.pitch,
+                    sink: finish.sink(images).at(row * width, 0),
+                };
+                with_isa!(target.simd, |isa| self.line(isa, &line));
+                finish.complete(target.simd, images, (row * width..(row + 1) * width).into(), 0..geometry.filters);
+            }
+        }
+    }
+}
