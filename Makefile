@@ -1,5 +1,5 @@
-# `make` builds the library and the examples, `make run` classifies digits, and `make test` runs every quick test.
-# PROFILE=dev builds faster, and DEVICE=gpu runs the C programs on CUDA.
+# `make` builds the library, the tool and the examples, `make run` classifies digits, and `make test` runs
+# every quick test. PROFILE=dev builds faster, and DEVICE=gpu runs the C programs on CUDA.
 
 CARGO ?= cargo
 PROFILE ?= release

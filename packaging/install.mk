@@ -19,23 +19,38 @@ FILL = sed -e 's|@VERSION@|$(VERSION)|g; s|@SONAME@|$(SONAME)|g; s|@SYSTEM_LIBS@
     -e "s|@LIB_TO_INCLUDE@|$$(realpath -ms --relative-to="$(LIBDIR)" "$(INCLUDEDIR)")|g"
 LIB = $(DESTDIR)$(LIBDIR)
 
-.PHONY: install install-mxnet-compat dist $(BUILD)/$(SHARED)
+STAGE := $(BUILD)/stage
+SOURCES := Cargo.toml Cargo.lock build.rs cli/Cargo.toml $(shell find src kernels cli/src -type f)
 
-# Cargo's own shared library has no SONAME, so that programs can run against it where it is built.
-$(BUILD)/$(SHARED): tool
+.PHONY: install install-mxnet-compat dist always
+
+ifneq ($(shell command -v objcopy),)
+all: $(STAGE)/$(SHARED)
+endif
+
+# It changes only when the flags do.
+$(STAGE)/flags: always
 	@mkdir -p $(@D)
-	@echo '{ global: MX*; Java_*; local: *; };' > $(BUILD)/exports.map
-	$(CC) -shared -s -o $@ -Wl,-soname,$(SONAME),--version-script,$(BUILD)/exports.map,--gc-sections,--as-needed \
-	    -Wl,-z,nodelete,-z,defs,-z,relro,-z,now $(LDFLAGS) -Wl,--whole-archive $(LIB_DIR)/libmxpred.a -Wl,--no-whole-archive $(SYSTEM_LIBS)
+	@echo '$(CARGO_FLAGS) $(LDFLAGS)' | cmp -s - $@ || echo '$(CARGO_FLAGS) $(LDFLAGS)' > $@
 
-install: $(BUILD)/$(SHARED)
+# Everything that is compiled, so that `sudo make install` after `make` needs no cargo.
+# Cargo's own shared library has no SONAME, so that programs can run against it where it is built.
+$(STAGE)/$(SHARED): $(SOURCES) $(STAGE)/flags
+	$(MAKE) tool
+	install -s $(LIB_DIR)/mxpred $(STAGE)
+	objcopy --strip-debug -R .llvmbc -R .llvmcmd $(LIB_DIR)/libmxpred.a $(STAGE)/libmxpred.a
+	@echo '{ global: MX*; Java_*; local: *; };' > $(STAGE)/exports.map
+	$(CC) -shared -s -o $@ -Wl,-soname,$(SONAME),--version-script,$(STAGE)/exports.map,--gc-sections,--as-needed \
+	    -Wl,-z,nodelete,-z,defs,-z,relro,-z,now $(LDFLAGS) -Wl,--whole-archive $(STAGE)/libmxpred.a -Wl,--no-whole-archive $(SYSTEM_LIBS)
+
+install: $(STAGE)/$(SHARED)
 	install -d "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(DOCDIR)" "$(LIB)/pkgconfig" "$(LIB)/cmake/mxpred" \
 	    "$(DESTDIR)$(INCLUDEDIR)/mxnet"
-	install -s $(LIB_DIR)/mxpred "$(DESTDIR)$(BINDIR)"
+	install $(STAGE)/mxpred "$(DESTDIR)$(BINDIR)"
 	install $< "$(LIB)"
 	ln -sf $(SHARED) "$(LIB)/$(SONAME)"
 	ln -sf $(SONAME) "$(LIB)/libmxpred.so"
-	objcopy --strip-debug -R .llvmbc -R .llvmcmd $(LIB_DIR)/libmxpred.a "$(LIB)/libmxpred.a"
+	install -m 644 $(STAGE)/libmxpred.a "$(LIB)"
 	install -m 644 include/mxpred.h include/mxpred.hpp "$(DESTDIR)$(INCLUDEDIR)"
 	@for header in include/mxnet/*.h; do installed="$(DESTDIR)$(INCLUDEDIR)/$${header#include/}"; \
 	    if [ -e "$$installed" ] && ! grep -q mxpred "$$installed"; then echo "keeping MXNet's own $$installed"; \

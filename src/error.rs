@@ -47,6 +47,10 @@ pub struct Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorCode::Cancelled, "the run was cancelled")
+    }
+
     /// An error of the given kind.
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }

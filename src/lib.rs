@@ -22,6 +22,7 @@ pub mod backend;
 pub mod runtime;
 
 mod capi;
+mod lock;
 mod mapped_file;
 
 pub use error::{Error, ErrorCode, Result};

@@ -2,7 +2,7 @@
 # Compiles the c, cpp, rust and sh blocks of Markdown files.   Usage: snippets.sh LIB_DIR SCRATCH FILE...
 #
 # A block is either whole definitions or a run of statements, which is then put inside a function. C and C++ blocks
-# get our headers and the usual standard ones.
+# that include nothing get our headers and the usual standard ones.
 set -eu
 lib_dir=$1 scratch=$2
 shift 2
@@ -27,9 +27,10 @@ as_definitions() { cat "$1"; }
 as_c_statements() { grep '^#include' "$1" || true; echo 'int snippet(void) {'; grep -v '^#include' "$1"; echo 'return 0; }'; }
 as_rust_statements() { echo 'pub fn snippet() -> Result<(), Box<dyn std::error::Error>> {'; cat "$1"; echo 'Ok(()) }'; }
 
-flags="-I$include -Wall -Wextra -Werror -Wno-unused -fsyntax-only -include stdio.h -include stdlib.h -include string.h"
-compile_c() { ${CC:-cc} -std=gnu11 $flags -include mxpred.h -include mxnet/c_api.h -x c -; }
-compile_cpp() { ${CXX:-c++} -std=c++20 $flags -include mxpred.hpp -x c++ -; }
+flags="-I$include -Wall -Wextra -Werror -Wno-unused -fsyntax-only"
+implied() { grep -q '^#include' "$block" || printf ' -include %s' stdio.h stdlib.h string.h "$@"; }
+compile_c() { ${CC:-cc} -std=gnu11 $flags $(implied mxpred.h mxnet/c_api.h) -x c -; }
+compile_cpp() { ${CXX:-c++} -std=c++20 $flags $(implied mxpred.hpp) -x c++ -; }
 compile_rust() {
     rustc --edition 2024 --crate-type lib --emit metadata -A unused -o "$scratch/out.rmeta" \
         --extern "mxpred=$lib_dir/libmxpred.rlib" -L "$lib_dir/deps" -

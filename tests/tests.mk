@@ -1,6 +1,6 @@
 # The tests' targets, included by the Makefile.
 
-C_TESTS := $(addprefix $(BUILD)/tests/c/,interface limits wrapper wrapper20 stress lifetime)
+C_TESTS := $(addprefix $(BUILD)/tests/c/,interface host limits wrapper wrapper20 stress lifetime)
 ifeq ($(DEVICE),gpu)
 C_TESTS += $(BUILD)/tests/c/device_memory
 endif

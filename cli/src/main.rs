@@ -6,6 +6,7 @@ mod commands;
 mod data;
 mod model;
 mod report;
+mod sources;
 
 use std::process::ExitCode;
 

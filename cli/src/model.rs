@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use mxpred::DType;
-use mxpred::runtime::{Builder, Device, Model, Precision};
+use mxpred::runtime::{Builder, Device, Model, Precision, Predictor};
+use mxpred::{DType, ErrorCode};
 
 #[derive(Args)]
 pub struct ModelArguments {
@@ -82,6 +82,19 @@ pub struct Wanted {
     shape_is_given: bool,
 }
 
+impl Wanted {
+    /// The shape from `--shape`.
+    pub fn given_shape(&self) -> Option<Vec<usize>> {
+        self.shape.as_ref().filter(|_| self.shape_is_given)?.iter().copied().collect()
+    }
+
+    /// The shape of one sample, if the file leaves only the batch open.
+    fn single_sample(&self) -> Option<Vec<usize>> {
+        let [None, rest @ ..] = &self.shape.as_ref()?[..] else { return None };
+        [Some(1)].iter().chain(rest).copied().collect()
+    }
+}
+
 /// The index of an input, with the type and shape of the data at hand for it.
 pub type Supplied = (usize, DType, Vec<usize>);
 
@@ -97,6 +110,9 @@ impl ModelArguments {
             Some(weights) => Model::from_files(Some(&self.model), weights)?,
             None if self.model.extension().is_some_and(|extension| extension == "json") => {
                 Model::from_files(Some(&self.model), &weights_beside(&self.model)?)?
+            }
+            None if self.model.extension().is_some_and(|extension| extension == "params") => {
+                bail!("{} holds only weights: name the model's *-symbol.json", self.model.display())
             }
             None => Model::from_files(None, &self.model)?,
         };
@@ -130,13 +146,15 @@ fn weights_beside(symbol: &Path) -> Result<PathBuf> {
     fs::metadata(symbol).with_context(|| format!("cannot read {}", symbol.display()))?;
     let stem = symbol.file_stem().unwrap_or_default().to_string_lossy();
     let prefix = stem.strip_suffix("-symbol").unwrap_or(&stem);
-    let is_checkpoint = |path: &PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let epoch = name.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(".params"));
-        epoch.is_some_and(|epoch| epoch.trim_start_matches('-').chars().all(|c| c.is_ascii_digit()))
+    let checkpoint = |path: PathBuf| {
+        let epoch: u64 = match path.file_name()?.to_str()?.strip_prefix(prefix)?.strip_suffix(".params")? {
+            "" => 0,
+            rest => rest.strip_prefix('-')?.parse().ok()?,
+        };
+        Some((epoch, path))
     };
     let folder = fs::read_dir(symbol.with_file_name("."))?;
-    let last = folder.filter_map(|entry| Some(entry.ok()?.path())).filter(is_checkpoint).max();
+    let last = folder.filter_map(|entry| checkpoint(entry.ok()?.path())).max().map(|(_, path)| path);
     last.with_context(|| format!("there is no {prefix}-*.params beside {}: give --weights", symbol.display()))
 }
 
@@ -148,17 +166,23 @@ impl Loaded {
         index.with_context(|| format!("the model has no input '{}'; it has: {}", name.unwrap_or(""), names.join(", ")))
     }
 
-    /// The options, with each input's shape and type taken from `data` where it has them, else from the arguments.
-    pub fn predictor(&self, data: &[Supplied]) -> Builder {
+    /// Compiles the model. Each input's shape and type come from `data` where it has them, else from the arguments.
+    pub fn compile(&self, data: &[Supplied]) -> Result<Predictor> {
+        self.builder(data).build().map_err(|error| match error.code() {
+            ErrorCode::InvalidArgument if error.message().contains("shape") => anyhow!("{error} (see --shape)"),
+            _ => error.into(),
+        })
+    }
+
+    fn builder(&self, data: &[Supplied]) -> Builder {
         let mut builder = self.options.clone();
+        let knows_no_shape = data.is_empty() && !self.inputs.iter().any(|input| input.shape_is_given);
         for (index, input) in self.inputs.iter().enumerate() {
             let found = data.iter().find(|(own, ..)| *own == index);
-            let given = input
-                .shape
-                .iter()
-                .filter(|_| input.shape_is_given)
-                .map(|shape| shape.iter().flatten().copied().collect());
-            if let Some(shape) = found.map(|(.., shape)| shape.clone()).into_iter().chain(given).next() {
+            // Where another input has a shape, the batch may follow from that.
+            let assumed = || input.single_sample().filter(|_| knows_no_shape);
+            if let Some(shape) = found.map(|(.., shape)| shape.clone()).or_else(|| input.given_shape()).or_else(assumed)
+            {
                 builder = builder.input(&input.name, &shape);
             }
             if let Some(dtype) = found.map(|&(_, dtype, _)| dtype).or(input.dtype) {

@@ -81,13 +81,55 @@ fn run_classifies_a_folder_and_goes_on_past_a_damaged_file() {
     assert!(outcome.status == 1 && outcome.stderr.contains("1b.png"), "{}", outcome.stderr);
 }
 
+fn write_npy(path: &Path, descr: &str, shape: &str, values: &[u8]) {
+    let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': {shape}, }}\n");
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes(), values].concat()).unwrap();
+}
+
+#[test]
+fn run_takes_flat_integer_pixels_and_the_last_epoch_of_its_own_model() {
+    let (folder, (digit, pixels)) = (scratch("integers"), digits().remove(0));
+    write_npy(&folder.join("in/x.npy"), "|u1", "(64,)", &pixels);
+    fs::copy(format!("{MODELS}/digits-symbol.json"), folder.join("net1-symbol.json")).unwrap();
+    fs::copy(format!("{MODELS}/digits-0000.params"), folder.join("net1-10000.params")).unwrap();
+    for decoy in ["in/._x.npy", "net10.params", "net1-9999.params"] {
+        fs::write(folder.join(decoy), "decoy").unwrap();
+    }
+    let outcome = mxpred(&folder, "run net1-symbol.json in --shape 1,64 --json");
+    assert_eq!(outcome.status, 0, "{}", outcome.stderr);
+    let best = &outcome.lines()[0]["top"][0][0];
+    assert!(best["class"] == digit && best["score"].as_f64() > Some(0.5), "{best}");
+}
+
+#[test]
+fn run_neither_invents_nor_drops_data() {
+    let folder = scratch("sum");
+    let nodes = json!([{"op": "null", "name": "a"}, {"op": "null", "name": "b"},
+        {"op": "elemwise_add", "name": "sum", "inputs": [[0, 0], [1, 0]]}]);
+    fs::write(folder.join("sum.json"), json!({"nodes": nodes, "heads": [[2, 0]]}).to_string()).unwrap();
+    fs::write(folder.join("sum.params"), "").unwrap();
+    ["p/x.npy", "q/x.npy"].iter().for_each(|path| write_npy(&folder.join(path), "|u1", "(2,)", &[1, 2]));
+    let refusals = [
+        ("p", "no file is given for b"),
+        ("a=p b=q", "only one input"),
+        ("p a=q/x.npy", "twice"),
+        ("p q --zeros -o o", "overwrite"),
+    ];
+    for (arguments, words) in refusals {
+        let outcome = mxpred(&folder, &format!("run sum.json {arguments}"));
+        assert!(outcome.status == 1 && outcome.stderr.contains(words), "{arguments}: {}", outcome.stderr);
+    }
+    for (arguments, best) in [("p b=q/x.npy", 4.0), ("p --zeros", 2.0)] {
+        assert_eq!(mxpred(&folder, &format!("run sum.json {arguments} --json")).lines()[0]["top"][0][0]["score"], best);
+    }
+}
+
 #[test]
 fn run_reads_and_writes_npy() {
     let folder = scratch("npy");
-    let header = "{'descr': '<f8', 'fortran_order': False, 'shape': (4, 64), }\n";
-    let mut file = [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes()].concat();
-    file.extend(digits().iter().flat_map(|(_, pixels)| pixels).flat_map(|&ink| f64::from(ink).to_le_bytes()));
-    fs::write(folder.join("in.npy"), file).unwrap();
+    let pixels = digits().into_iter().flat_map(|(_, pixels)| pixels).flat_map(|ink| f64::from(ink).to_le_bytes());
+    write_npy(&folder.join("in.npy"), "<f8", "(4, 64)", &pixels.collect::<Vec<_>>());
     assert_eq!(mxpred(&folder, "run DIGITS data=in.npy --out results").status, 0);
     let written = fs::read(folder.join("results/in.npy.0.npy")).unwrap();
     for (row, (digit, _)) in written[written.len() - 160..].chunks(40).zip(digits()) {

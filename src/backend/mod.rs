@@ -4,6 +4,7 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+pub(crate) mod float_mode;
 mod host_buffer;
 pub mod memory_plan;
 mod options;
@@ -21,8 +22,8 @@ pub use host_buffer::HostBuffer;
 pub use options::{CpuIsa, Options, Precision};
 pub use weight_cache::WeightCache;
 
-use crate::Result;
 use crate::graph::Graph;
+use crate::{Error, Result};
 
 /// A device, opened with one set of [`Options`]. All plans of one back end share their packed weights.
 pub trait Backend: Send + Sync {
@@ -86,6 +87,10 @@ pub trait Observer {
     /// Cheap, and asked between steps. Once it is true the executor returns `Cancelled` as soon as it safely can.
     fn is_cancelled(&self) -> bool;
 
+    fn ensure_wanted(&self) -> Result<()> {
+        if self.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+    }
+
     /// The result with this index can now be read, while later steps still run. A run that succeeds need not name
     /// its last results: returning covers them.
     fn result_ready(&self, index: usize);
@@ -139,4 +144,11 @@ pub enum Activity {
     Upload(usize),
     /// The result with this index, from device to host.
     Download(usize),
+}
+
+/// The primitives that work on whole rows, which each device serves with one kernel.
+#[derive(Clone, Copy)]
+pub(crate) enum RowFunction {
+    Softmax { log: bool },
+    Normalize { epsilon: f32, center: bool },
 }

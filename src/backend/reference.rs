@@ -55,7 +55,7 @@ impl Executor for Arc<ReferencePlan> {
             values[input.node] = Some(Tensor::build(port.dtype, &port.shape, |bytes| buffer.read(bytes))?);
         }
         for (step, (id, node)) in graph.nodes.iter().enumerate().filter(|(_, node)| node.is_computed()).enumerate() {
-            ensure!(!run.observer.is_cancelled(), Cancelled, "the run was cancelled");
+            run.observer.ensure_wanted()?;
             let began = start.elapsed();
             let buffers: Vec<Tensor> = node.inputs.iter().filter_map(|view| values[view.node].clone()).collect();
             let value = eval::evaluate(node, &buffers)?;

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::Result;
+use crate::lock::lock;
 
 /// Values by key, each kept only while some plan holds it. Keys name their tensors by `Tensor::fingerprint`.
 pub struct WeightCache<K, V> {
@@ -20,12 +21,11 @@ impl<K, V> Default for WeightCache<K, V> {
 impl<K: Eq + Hash, V> WeightCache<K, V> {
     /// The value for `key`, made by `pack` if no plan holds one. `pack` runs with no lock held.
     pub fn get_or_pack(&self, key: K, pack: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
-        let lock = || self.entries.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(value) = lock().get(&key).and_then(Weak::upgrade) {
+        if let Some(value) = lock(&self.entries).get(&key).and_then(Weak::upgrade) {
             return Ok(value);
         }
         let value = Arc::new(pack()?);
-        let mut entries = lock();
+        let mut entries = lock(&self.entries);
         // Sweeping only when the table would grow keeps insertion constant on average.
         if entries.len() == entries.capacity() {
             entries.retain(|_, value| value.strong_count() > 0);

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use super::arguments::{self, array, optional_path, path, text, texts, widen};
-use super::guard::{guard, silence_panics};
+use super::guard::guard;
 use super::predictor::{PredictorHandle, register};
 use crate::Result;
 use crate::runtime::{Builder, CpuIsa, Model, Precision};
@@ -154,14 +154,12 @@ impl MXPredOptions {
 
 /// The model in the caller's memory.
 pub unsafe fn parse(symbol: *const c_char, param_bytes: *const c_void, param_size: usize) -> Result<Model> {
-    silence_panics();
     // SAFETY: the caller vouches for the pointers.
     unsafe { Model::from_bytes(arguments::symbol(symbol), array(param_bytes.cast(), param_size, "param_bytes")?) }
 }
 
 /// The model in the caller's files.
 pub unsafe fn open(symbol_path: *const c_char, weights_path: *const c_char) -> Result<Model> {
-    silence_panics();
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         Model::from_files(optional_path(symbol_path, "symbol_path")?.as_deref(), &path(weights_path, "weights_path")?)

@@ -5,6 +5,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::LocalKey;
 
+use super::host::Shelter;
 use crate::{Error, Result};
 
 thread_local! {
@@ -22,6 +23,8 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
 }
 
 pub fn caught<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _shelter = Shelter::enter();
+    prepare_process();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::from_panic(panic)))
 }
 
@@ -31,10 +34,12 @@ fn fail(error: &Error) -> c_int {
     -1
 }
 
-/// A panic reaches C as an error, so it is not also printed, unless `RUST_BACKTRACE` asks for that.
-pub fn silence_panics() {
+fn prepare_process() {
     static ONCE: std::sync::Once = std::sync::Once::new();
     ONCE.call_once(|| {
+        #[cfg(unix)]
+        super::handles::fork::watch();
+        // A panic reaches C as an error, so it is not also printed, unless `RUST_BACKTRACE` asks for that.
         if std::env::var_os("RUST_BACKTRACE").is_none_or(|value| value == "0") {
             std::panic::set_hook(Box::new(|_| ()));
         }

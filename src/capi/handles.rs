@@ -4,8 +4,9 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 
+use crate::lock::lock;
 use crate::{Error, Result};
 
 pub type Handle = *mut c_void;
@@ -28,8 +29,6 @@ fn write() -> RwLockWriteGuard<'static, Table> {
 
 /// Registers the object that `make` builds for its handle.
 pub fn insert<T: Object>(make: impl FnOnce(usize) -> T) -> Handle {
-    #[cfg(unix)]
-    fork::watch();
     let number = NEXT.fetch_add(1, Ordering::Relaxed);
     let object = Arc::new(make(number));
     write().insert(number, object);
@@ -61,9 +60,15 @@ pub fn remove<T: Object>(handle: Handle) -> Result<Option<Arc<T>>> {
     Ok(Some(object))
 }
 
+/// Works briefly on data that a forked child must find unlocked. `work` may take no other lock.
+pub fn with_locked<T, R>(data: &Mutex<T>, work: impl FnOnce(&mut T) -> R) -> R {
+    let _no_fork = TABLE.read().unwrap_or_else(PoisonError::into_inner);
+    work(&mut lock(data))
+}
+
 /// Holds the table across a fork, so that no thread that the child lacks is inside it.
 #[cfg(unix)]
-mod fork {
+pub mod fork {
     use std::cell::Cell;
     use std::mem::ManuallyDrop;
 
@@ -73,6 +78,7 @@ mod fork {
         static HELD: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, Table>>>> = const { Cell::new(None) };
     }
 
+    /// Call it once, before any compilation. The runtime's handler then runs first, and waits with the table open.
     pub fn watch() {
         extern "C" fn hold() {
             HELD.set(Some(ManuallyDrop::new(write())));
@@ -80,10 +86,7 @@ mod fork {
         extern "C" fn release() {
             drop(HELD.take().map(ManuallyDrop::into_inner));
         }
-        static ONCE: std::sync::Once = std::sync::Once::new();
-        ONCE.call_once(|| {
-            // SAFETY: the handlers stay loaded for as long as they are registered.
-            unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) };
-        });
+        // SAFETY: the handlers stay loaded for as long as they are registered.
+        unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) };
     }
 }

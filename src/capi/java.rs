@@ -5,7 +5,7 @@ use jni::objects::{JByteArray, JClass, JFloatArray, JIntArray, JObjectArray, JSt
 use jni::sys::{jint, jlong};
 
 use super::arguments::{count, device};
-use super::guard::{caught, silence_panics};
+use super::guard::caught;
 use super::predictor::{self, PredictorHandle};
 use crate::runtime::Model;
 use crate::{DType, Error, Result};
@@ -64,7 +64,6 @@ pub extern "system" fn Java_org_dmlc_mxnet_Predictor_createPredictor(
     shapes: JObjectArray,
 ) -> jlong {
     throwing(&mut env, |env| {
-        silence_panics();
         let symbol = (!symbol.is_null()).then(|| bytes(env, "symbol", &symbol)).transpose()?;
         let model = Model::from_bytes(symbol.as_deref(), &bytes(env, "params", &params)?)?;
         let mut builder = model.predictor().device(device(dev_type, dev_id)?);

@@ -9,6 +9,7 @@
 mod arguments;
 mod guard;
 mod handles;
+mod host;
 mod ports;
 mod predictor;
 

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use super::arguments::narrow;
 use super::guard::c_string;
+use super::handles::with_locked;
 use crate::Result;
-use crate::runtime::{Port, Predictor, lock};
+use crate::runtime::{Port, Predictor};
 
 pub struct CPort {
     pub name: CString,
@@ -48,11 +49,17 @@ impl CPorts {
 
     /// Shows `look` the input or stored weight with this name. What the port points to lasts as long as `self`.
     pub fn with_target<T>(&self, predictor: &Predictor, name: &str, look: impl FnOnce(&CPort) -> T) -> Result<T> {
-        let mut weights = lock(&self.weights);
-        if let Some(port) = self.inputs.iter().chain(&*weights).find(|port| port.name.as_bytes() == name.as_bytes()) {
+        let is_named = |port: &CPort| port.name.as_bytes() == name.as_bytes();
+        if let Some(port) = self.inputs.iter().find(|port| is_named(port)) {
             return Ok(look(port));
         }
-        weights.push(CPort::new(&*predictor.input_port(name)?)?);
-        Ok(look(&weights[weights.len() - 1]))
+        let port = CPort::new(&*predictor.input_port(name)?)?;
+        with_locked(&self.weights, |weights| {
+            let index = weights.iter().position(is_named).unwrap_or_else(|| {
+                weights.push(port);
+                weights.len() - 1
+            });
+            Ok(look(&weights[index]))
+        })
     }
 }

@@ -5,13 +5,15 @@ use std::ffi::{c_char, c_int, c_void};
 use super::arguments::{byte_len, null, text};
 use super::asynchronous::answer;
 use super::guard::guard;
+use super::handles::with_locked;
 use super::predictor::{Entry, PredictorHandle, find};
-use crate::runtime::{MappedInput, lock};
+use crate::runtime::MappedInput;
 
 fn take_mapped(predictor: &Entry, key: &str) -> Option<MappedInput> {
-    let mut mapped = lock(&predictor.mapped);
-    let index = mapped.iter().position(|input| input.port().name == key)?;
-    Some(mapped.swap_remove(index))
+    with_locked(&predictor.mapped, |mapped| {
+        let index = mapped.iter().position(|input| input.port().name == key)?;
+        Some(mapped.swap_remove(index))
+    })
 }
 
 /// Gives a buffer of the library's, pinned on a GPU, to write the input `key` into. Waits for no run.
@@ -26,7 +28,7 @@ pub unsafe extern "C" fn MXPredMapInput(handle: PredictorHandle, key: *const c_c
             let key = text(key, "key")?;
             let mut input = take_mapped(predictor, key).map_or_else(|| predictor.map_input(key), Ok)?;
             let pointer = input.bytes_mut()?.as_mut_ptr();
-            lock(&predictor.mapped).push(input);
+            with_locked(&predictor.mapped, |mapped| mapped.push(input));
             Ok(pointer.cast())
         })
     }

@@ -2,7 +2,7 @@
 
 use std::fs::read_to_string;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::limits;
 use crate::Result;
@@ -12,10 +12,14 @@ const SMALL: usize = 64 << 20;
 
 /// Refuses what could not fit even if nothing else used the machine.
 pub fn ensure_fits(bytes: usize) -> Result<()> {
-    static CAPACITY: OnceLock<u64> = OnceLock::new();
+    // Not a lock, which a fork could leave shut.
+    static CAPACITY: AtomicU64 = AtomicU64::new(0);
     if bytes > SMALL {
         let limit = limits::ALLOCATION_BYTES.min(isize::MAX as u64 / 2);
-        let most = *CAPACITY.get_or_init(|| capacity(|path| read_to_string(path).ok()).unwrap_or(limit).min(limit));
+        if CAPACITY.load(Relaxed) == 0 {
+            CAPACITY.store(capacity(|path| read_to_string(path).ok()).unwrap_or(limit).min(limit), Relaxed);
+        }
+        let most = CAPACITY.load(Relaxed);
         ensure!(bytes as u64 <= most, OutOfMemory, "out of memory: {bytes} bytes are needed, and the limit is {most}");
     }
     Ok(())

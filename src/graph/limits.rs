@@ -32,6 +32,6 @@ pub const ALLOCATION_BYTES: u64 = 1 << 38;
 /// Sample points along each side of a pooled region.
 pub const REGION_SAMPLES: usize = 4096;
 /// Threads that compute one run.
-pub const THREADS: usize = 1024;
+pub const THREADS: usize = 512;
 /// Places in a predictor's queue.
 pub const QUEUE_DEPTH: usize = 65_536;

@@ -120,7 +120,7 @@ impl Engine {
         for (index, source) in task.inputs.iter().enumerate() {
             let buffer = match source {
                 Source::Buffer(buffer) => buffer.clone(),
-                Source::Output(record, output) => {
+                Source::Output(record, output, _) => {
                     record.status()?;
                     let buffer = &record.outputs[*output];
                     if task.network.origin.backend.accepts(&**buffer) {

@@ -29,7 +29,6 @@ pub use run::Run;
 pub use settings::Device;
 pub use zero_copy::MappedInput;
 
-pub(crate) use process::lock;
 pub(crate) use queue::Listener;
 
 pub use crate::backend::cpu::{available_isas, available_threads};

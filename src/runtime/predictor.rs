@@ -109,7 +109,7 @@ impl Predictor {
         ensure!(to.dtype == from.dtype, InvalidArgument, "input {name:?} is {}, not {}", to.dtype, from.dtype);
         check_size("input", to, from.byte_len())?;
         let record = source.queue.share_current(&self.queue)?.ok_or_else(no_run)?;
-        self.queue.set_input(index, Source::Output(record, output))
+        self.queue.set_input(index, Source::Output(record, output, Arc::downgrade(&source.queue)))
     }
 
     /// Queues a run on the inputs as they stand. It waits only for a place in the queue, and never inside a callback.
@@ -203,9 +203,13 @@ impl Predictor {
         for (index, port) in self.inputs().iter().enumerate() {
             let is_named = shapes.iter().any(|&(name, _)| name == port.name);
             let twin = reshaped.inputs().iter().position(|other| other == port).filter(|_| !is_named);
-            if let (Some(twin), value @ Source::Buffer(_)) = (twin, self.queue.input(index)) {
-                reshaped.queue.set_input(twin, value)?;
+            let (Some(twin), value) = (twin, self.queue.input(index)) else { continue };
+            if let Source::Output(record, _, source) = &value
+                && let Some(source) = source.upgrade()
+            {
+                source.share(record, &reshaped.queue);
             }
+            reshaped.queue.set_input(twin, value)?;
         }
         Ok(reshaped)
     }

@@ -1,17 +1,13 @@
 //! What concerns every queue at once: waiting for all of them, `fork` and `exit`.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::time::Instant;
 
 use super::queue::Queue;
+use crate::lock::lock;
 
 static QUEUES: Mutex<Vec<Weak<Queue>>> = Mutex::new(Vec::new());
 static FORK_GATE: RwLock<()> = RwLock::new(());
-
-/// Locks a mutex whose data stays whole through a panic.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Keeps `fork` waiting while this thread uses locks that a child would otherwise inherit shut.
 /// It must not be nested, nor taken with a queue locked.
@@ -48,7 +44,7 @@ pub fn wait_for_all() {
 mod hooks {
     use std::cell::Cell;
     use std::mem::ManuallyDrop;
-    use std::sync::{Once, RwLockWriteGuard};
+    use std::sync::{MutexGuard, Once, RwLockWriteGuard};
     use std::time::Duration;
 
     use super::super::queue::Frozen;

@@ -64,7 +64,6 @@ impl Network {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
-        let _no_fork = process::delay_forks();
         self.origin.backend.allocate(bytes).map(Arc::from)
     }
 }

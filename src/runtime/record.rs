@@ -1,10 +1,11 @@
 //! The results of a run, which outlive its place in the queue for as long as anything refers to them.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use super::program::{Network, Setup};
+use super::queue::Queue;
 use crate::Result;
 use crate::backend::Buffer;
 
@@ -94,15 +95,15 @@ pub(super) enum Goal {
 #[derive(Clone)]
 pub(super) enum Source {
     Buffer(Arc<dyn Buffer>),
-    /// An output of a run, which may not have finished yet.
-    Output(Arc<Record>, usize),
+    /// An output of a run, which may not have finished yet, and the queue of that run.
+    Output(Arc<Record>, usize, Weak<Queue>),
 }
 
 impl Source {
     pub fn is_settled(&self) -> bool {
         match self {
             Self::Buffer(_) => true,
-            Self::Output(record, _) => record.is_finished(),
+            Self::Output(record, ..) => record.is_finished(),
         }
     }
 }

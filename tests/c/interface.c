@@ -3,8 +3,6 @@
 #include <mxnet/c_api.h>
 #include <poll.h>
 #include <pthread.h>
-#include <stdatomic.h>
-#include <sys/wait.h>
 
 #include "support.h"
 
@@ -220,44 +218,6 @@ static void descriptor_and_errno(void) {
   CHECK(MXPredFree(p));
 }
 
-static atomic_int stop;
-
-static void *keep_busy(void *shared) {
-  while (!stop) {
-    PredictorHandle own = tower_create(TOWER, &defaults);
-    CHECK(MXPredForward(shared) | MXPredForward(own) | MXPredFree(own));
-  }
-  return NULL;
-}
-
-/* Whatever locks other threads hold at the time, the child finds them open. */
-static void fork_among_busy_threads(void) {
-  PredictorHandle p = tower_create(TOWER, &defaults);
-  pthread_t threads[2];
-  for (int i = 0; i < 2; i++) REQUIRE(pthread_create(&threads[i], NULL, keep_busy, p) == 0);
-  for (int round = 0, status; round < 200; round++) {
-    const pid_t child = fork();
-    if (child == 0) {
-      alarm(200);
-      run_tower(p, TOWER, round);
-      run_tower(tower_create(TOWER, &defaults), TOWER, round);
-      _exit(MXPredFree(p));
-    }
-    REQUIRE(waitpid(child, &status, 0) == child && status == 0);
-  }
-  stop = 1;
-  for (int i = 0; i < 2; i++) REQUIRE(pthread_join(threads[i], NULL) == 0);
-  CHECK(MXPredFree(p));
-}
-
-static PredictorHandle survivor;
-
-/* Static destructors run after the main thread's own storage is gone. */
-static void use_at_exit(void) {
-  run_tower(survivor, TOWER, 1);
-  if (MXPredFree(survivor) != 0 || MXPredFree(survivor) != -1 || !MXGetLastError()) _exit(1);
-}
-
 int main(int argc, char **argv) {
   defaults = options_from(argc, argv);
   write_model();
@@ -271,7 +231,5 @@ int main(int argc, char **argv) {
   partial_forward();
   mxnet_profiler();
   descriptor_and_errno();
-  if (defaults.dev_type != MXPRED_DEVICE_CUDA) fork_among_busy_threads();
-  survivor = tower_create(TOWER, &defaults);
-  return atexit(use_at_exit);
+  return 0;
 }

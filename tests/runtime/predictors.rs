@@ -1,5 +1,6 @@
 //! What a predictor keeps, shares and refuses.
 
+use std::sync::Mutex;
 use std::sync::mpsc::channel;
 
 use mxpred::runtime::{Device, Predictor};
@@ -34,6 +35,22 @@ fn reshaping_keeps_the_values_of_other_inputs_apart_from_the_old_predictors() ->
     [20f32, 30.0, 40.0].iter().try_for_each(|&shift| old.set_input("shift", &[shift]))?;
     assert_eq!(answer(&new, &[0.0, 0.0, 1.0, 1.0])?, [10.0, 10.0, 12.0, 13.0]);
     assert!(old.reshape(&[("dtaa", &[2, 2])]).unwrap_err().message().contains("dtaa"));
+    Ok(())
+}
+
+#[test]
+fn reshaping_keeps_a_chained_input_whose_run_has_not_finished() -> Result<()> {
+    let (source, old) = (affine("product").build()?, affine("product").build()?);
+    let (open, gate) = channel::<()>();
+    let gate = Mutex::new(gate);
+    source.set_monitor(false, move |_, _| _ = gate.lock().unwrap().recv())?;
+    source.set_input("data", &[1f32, 1.0])?;
+    source.forward()?;
+    old.set_input_from_output("data", &source, 0)?;
+    let new = old.reshape(&[])?;
+    let run = new.forward()?;
+    drop(open);
+    assert_eq!(run.output::<f32>(0)?, [4.0, 9.0]);
     Ok(())
 }
 

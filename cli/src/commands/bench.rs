@@ -32,7 +32,7 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
-    let mut predictors = vec![arguments.model.load()?.predictor(&[]).build()?];
+    let mut predictors = vec![arguments.model.load()?.compile(&[])?];
     for _ in 1..arguments.in_flight {
         predictors.push(predictors[0].try_clone()?);
     }

@@ -20,7 +20,7 @@ fn describe(name: &str, dtype: Option<DType>, shape: Option<Vec<Option<usize>>>)
     let size = |size: &Option<usize>| size.map_or("?".into(), |size| size.to_string());
     let sizes = shape.as_ref().map(|shape| format!("[{}]", shape.iter().map(size).collect::<Vec<_>>().join(", ")));
     let line = format!("  {name}: {} {}", dtype.map_or("?", DType::name), sizes.as_deref().unwrap_or("?"));
-    (line, json!({ "name": name, "type": dtype.map(DType::name), "shape": shape }))
+    (line, json!({ "name": name, "dtype": dtype.map(DType::name), "shape": shape }))
 }
 
 fn describe_ports(ports: &[Port]) -> (Vec<String>, Vec<Value>) {
@@ -30,7 +30,7 @@ fn describe_ports(ports: &[Port]) -> (Vec<String>, Vec<Value>) {
 /// A model that cannot be compiled is still described, as far as its file goes.
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     let loaded = arguments.model.load()?;
-    let (summary, predictor) = (loaded.model.summary(), loaded.predictor(&[]).build());
+    let (summary, predictor) = (loaded.model.summary(), loaded.compile(&[]));
     let (input_lines, inputs): (Vec<String>, Vec<Value>) = match &predictor {
         Ok(predictor) => describe_ports(predictor.inputs()),
         Err(_) => loaded.inputs.iter().map(|input| describe(&input.name, input.dtype, input.shape.clone())).unzip(),
@@ -53,7 +53,7 @@ pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
         }
         Err(error) => {
             lines.extend(["Outputs".into(), format!("  unknown: {error}")]);
-            data["error"] = json!(error.message());
+            data["error"] = json!(error.to_string());
         }
     }
     lines.push("Operators".into());

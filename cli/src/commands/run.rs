@@ -12,10 +12,9 @@ use serde_json::{Value, json};
 
 use crate::data::images::ImageArguments;
 use crate::data::npy;
-use crate::model::{Loaded, ModelArguments, Supplied, named};
+use crate::model::{Loaded, ModelArguments, Supplied};
 use crate::report::Reporter;
-
-const EXTENSIONS: [&str; 4] = ["npy", "jpg", "jpeg", "png"];
+use crate::sources::{self, Source, has_extension};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -36,16 +35,19 @@ pub struct Arguments {
     /// Turn the printed scores into probabilities
     #[arg(long)]
     softmax: bool,
+    /// Fill the inputs that have no file with zeros
+    #[arg(long)]
+    zeros: bool,
     #[command(flatten)]
     images: ImageArguments,
 }
 
-/// A file, and the index of the input that it is for.
-type Source = (usize, PathBuf);
-
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     let loaded = arguments.model.load()?;
-    let (files, shared) = sources(&arguments.inputs, &loaded)?;
+    let (files, shared) = sources::sort(&arguments.inputs, &loaded)?;
+    if arguments.out.is_some() {
+        sources::ensure_distinct_names(&files)?;
+    }
     let labels =
         arguments.labels.iter().map(|path| read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()));
     let labels: String = labels.collect::<Result<_>>()?;
@@ -78,33 +80,6 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    path.extension().is_some_and(|own| extensions.iter().any(|extension| own.eq_ignore_ascii_case(extension)))
-}
-
-/// The files that get a run each, and those that serve every run.
-fn sources(inputs: &[String], loaded: &Loaded) -> Result<(Vec<Source>, Vec<Source>)> {
-    let (mut files, mut shared) = (Vec::new(), Vec::new());
-    for text in inputs {
-        let (name, path) = if Path::new(text).exists() { (None, &text[..]) } else { named(text) };
-        let (input, path) = (loaded.input_index(name.as_deref())?, PathBuf::from(path));
-        if path.is_dir() {
-            let entries = fs::read_dir(&path)?.map(|entry| entry.map(|entry| entry.path()));
-            let mut found = entries.collect::<Result<Vec<_>, _>>()?;
-            found.retain(|path| has_extension(path, &EXTENSIONS));
-            ensure!(!found.is_empty(), "{} has no .npy, JPEG or PNG file", path.display());
-            found.sort();
-            files.extend(found.into_iter().map(|path| (input, path)));
-        } else {
-            if name.is_some() { &mut shared } else { &mut files }.push((input, path));
-        }
-    }
-    if files.is_empty() {
-        files.push(shared.remove(0));
-    }
-    Ok((files, shared))
-}
-
 struct Session<'a> {
     arguments: &'a Arguments,
     loaded: &'a Loaded,
@@ -118,14 +93,31 @@ impl Session<'_> {
         let input = &self.loaded.inputs[*index];
         let tensor = if has_extension(path, &["npy"]) {
             npy::decode(&read(path)?).and_then(|tensor| {
-                // NumPy's default type is rarely what a network wants.
-                let natural = if tensor.dtype() == DType::F64 { DType::F32 } else { tensor.dtype() };
-                Ok(tensor.cast(input.dtype.unwrap_or(natural))?)
+                let tensor = tensor.cast(input.dtype.unwrap_or(DType::F32))?;
+                Ok(match input.given_shape() {
+                    Some(shape) => tensor.reshaped(&shape)?,
+                    None => tensor,
+                })
             })
         } else {
             self.arguments.images.load(path, input)
         };
         Ok((*index, tensor.with_context(|| path.display().to_string())?))
+    }
+
+    /// Refuses to compute on the zeros of an input that has no file.
+    fn compile(&self, supplied: &[Supplied]) -> Result<Predictor> {
+        let predictor = self.loaded.compile(supplied)?;
+        let has_file = |name: &str| supplied.iter().any(|&(index, ..)| self.loaded.inputs[index].name == name);
+        let is_needed = |name: &str| self.loaded.inputs.iter().any(|input| input.name == name);
+        let names = predictor.inputs().iter().map(|port| &port.name[..]);
+        let missing: Vec<_> = names.filter(|name| is_needed(name) && !has_file(name)).collect();
+        ensure!(
+            missing.is_empty() || self.arguments.zeros,
+            "no file is given for {}: add NAME=FILE, or --zeros",
+            missing.join(", ")
+        );
+        Ok(predictor)
     }
 
     fn submit(&mut self, own: (usize, Tensor)) -> Result<(Run, Vec<Port>)> {
@@ -134,7 +126,7 @@ impl Session<'_> {
             inputs().map(|(index, tensor)| (*index, tensor.dtype(), tensor.shape().to_vec())).collect();
         let predictor = match self.predictor.take() {
             Some((predictor, compiled_for)) if compiled_for == signature => predictor,
-            _ => self.loaded.predictor(&signature).build()?,
+            _ => self.compile(&signature)?,
         };
         let (predictor, _) = self.predictor.insert((predictor, signature));
         for (index, tensor) in inputs() {

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::simd::{FlushDenormals, Simd};
+use super::simd::Simd;
 use super::threads::Team;
+use crate::backend::float_mode::FloatMode;
 
 /// Work, in cycles, below which handing a task to another thread costs more than it saves.
 const TASK_CYCLES: usize = 6000;
@@ -95,7 +96,7 @@ impl Context<'_> {
     /// Calls `task` for each of `0..count`, on any of the threads. Calls must not nest.
     pub fn parallel(&self, count: usize, task: impl Fn(usize, &mut Scratch) + Sync) {
         self.team.share(count, &|seat, tasks| {
-            let _mode = self.flushes_denormals.then(FlushDenormals::enable);
+            let _mode = self.flushes_denormals.then(FloatMode::flushing_denormals);
             let mut scratch = Scratch { start: self.scratch.wrapping_add(seat * self.scratch_bytes), holds: None };
             tasks.for_each(|index| task(index, &mut scratch));
         });

@@ -24,10 +24,10 @@ use self::image::conv::{Machine, PackedWeights, Workshop};
 use self::kernel::Target;
 use self::plan::CpuPlan;
 use self::simd::Simd;
-use self::threads::{MAX_THREADS, Team};
+use self::threads::Team;
 use super::{Backend, Buffer, CpuIsa, HostBuffer, Options, Plan, Precision};
 use crate::Result;
-use crate::graph::{Graph, Node};
+use crate::graph::{Graph, Node, limits};
 
 struct Cpu {
     target: Target,
@@ -41,7 +41,7 @@ pub fn available_isas() -> Vec<CpuIsa> {
 }
 
 pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
-    let target = Target { simd: Simd::best(options.cpu_isa), threads: options.threads.clamp(1, MAX_THREADS) };
+    let target = Target { simd: Simd::best(options.cpu_isa), threads: options.threads.clamp(1, limits::THREADS) };
     // Now, since a compilation holds up forks, and registering the pool's fork handler can wait for one.
     Team::new(target.threads)?;
     Ok(Arc::new(Cpu { target, precision: options.precision, packed: PackedWeights::default() }))

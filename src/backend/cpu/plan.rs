@@ -176,7 +176,7 @@ impl Executor for CpuExecutor {
         };
         let now_us = || start.elapsed().as_secs_f64() * 1e6;
         for (index, instruction) in plan.instructions.iter().enumerate() {
-            ensure!(!run.observer.is_cancelled(), Cancelled, "the run was cancelled");
+            run.observer.ensure_wanted()?;
             let start_us = if run.spans.is_some() { now_us() } else { 0.0 };
             self.operands.clear();
             self.operands.extend(instruction.inputs.iter().map(|place| address(place).cast_const()));

@@ -2,6 +2,7 @@
 
 use super::kernel::{Context, Kernel, Target};
 use super::simd::{Isa, MAX_LANES, Simd, Vector, math, with_isa};
+use crate::backend::RowFunction;
 use crate::graph::Node;
 
 /// Floats that are summed in single precision before the sum goes into a double.
@@ -88,12 +89,6 @@ pub unsafe fn softmax<I: Isa>(isa: I, source: *const f32, target: *mut f32, len:
 pub unsafe fn dot<I: Isa>(isa: I, a: *const f32, b: *const f32, len: usize) -> f32 {
     // SAFETY: passed on to the caller.
     unsafe { sum!(isa, len, |at| isa.load_up_to(a.add(at), len - at) * isa.load_up_to(b.add(at), len - at)) as f32 }
-}
-
-#[derive(Clone, Copy)]
-pub enum RowFunction {
-    Softmax { log: bool },
-    Normalize { epsilon: f32, center: bool },
 }
 
 struct RowKernel {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::image::conv::{Machine, Problem, Workshop};
 use super::image::{Chain, Geometry, Layer, Pooling, Stage};
 use super::kernel::{Kernel, Target};
-use super::rows::{self, RowFunction};
-use super::{attention, concat, irregular, map, matmul};
+use super::{attention, concat, irregular, map, matmul, rows};
 use crate::Result;
+use crate::backend::RowFunction;
 use crate::backend::memory_plan::{Home, concat_homes};
 use crate::graph::{DType, Graph, Node, NodeId, Op, View};
 

@@ -1,13 +1,14 @@
 //! Inputs and results: device memory with a pinned twin on the host.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
 
 use super::driver::{DeviceMemory, Event, Gpu, PinnedMemory, Stream};
 use super::staging;
 use crate::Result;
 use crate::backend::Buffer;
+use crate::lock::lock;
 
 /// Buffers up to this size are copied by a kernel of the run, larger ones by the copy engines.
 pub const SMALL_BYTES: usize = 256 << 10;
@@ -127,7 +128,7 @@ impl GpuBuffer {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn host(&self) -> Result<&PinnedMemory> {

@@ -209,7 +209,7 @@ impl GpuExecutor {
 impl Executor for GpuExecutor {
     fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
         let entered = Instant::now();
-        ensure!(!run.observer.is_cancelled(), Cancelled, "the run was cancelled");
+        run.observer.ensure_wanted()?;
         if let Err(error) = self.enqueue(&run).and_then(|()| self.follow(&run)) {
             // The device must let go of the buffers; the first failure is the one to report.
             let _ = self.stream.finish();

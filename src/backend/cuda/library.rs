@@ -2,20 +2,21 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::CString;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use super::disk_cache::DiskCache;
 use super::driver::{Function, Gpu, nvrtc};
 use super::kernel::{self, Kernel, SOURCES_HASH};
 use super::workers;
 use crate::Result;
+use crate::lock::lock;
 
 /// For each GPU's number.
 type Loaded = HashMap<usize, HashMap<Kernel, Function>>;
 
 fn loaded() -> MutexGuard<'static, Loaded> {
     static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
-    LOADED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&LOADED)
 }
 
 pub struct Library {

@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::Result;
 use crate::backend::cpu::threads::Team;
+use crate::lock::lock;
 
 /// What a thread copies at a time.
 const PIECE_BYTES: usize = 32 << 10;
@@ -80,7 +81,7 @@ fn copy(method: fn(&mut [u8], &[u8]), target: &mut [u8], source: &[u8], threads:
     // The pieces that were passed on, and how that went.
     let progress = Mutex::new((0, Ok(())));
     let advance = || {
-        let (passed, outcome) = &mut *progress.lock().unwrap_or_else(PoisonError::into_inner);
+        let (passed, outcome) = &mut *lock(&progress);
         let ready = *passed + done[*passed..].iter().take_while(|done| done.load(Ordering::Acquire)).count();
         let (start, end) = (len.min(*passed * PIECE_BYTES), len.min(ready * PIECE_BYTES));
         // Stretches grow, since by then the bus has a backlog and fewer, longer copies serve it better.
@@ -93,7 +94,7 @@ fn copy(method: fn(&mut [u8], &[u8]), target: &mut [u8], source: &[u8], threads:
         for piece in
             std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&piece| piece < done.len())
         {
-            let mut target = targets[piece].lock().unwrap_or_else(PoisonError::into_inner);
+            let mut target = lock(&targets[piece]);
             let source = &source[piece * PIECE_BYTES..][..target.len()];
             method(&mut target, source);
             done[piece].store(true, Ordering::Release);

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::sync::OnceLock;
 
 use crate::capi::arguments::{self, array, array_mut, byte_len, count, narrow};
-use crate::capi::guard::{c_string, guard, silence_panics};
+use crate::capi::guard::{c_string, guard};
 use crate::capi::handles::{self, Handle, Object};
 use crate::runtime::Tensor;
 use crate::{DType, Result, import};
@@ -30,7 +30,6 @@ pub unsafe extern "C" fn MXNDListCreate(
 ) -> c_int {
     // SAFETY: the caller vouches for the pointers.
     guard(|| unsafe {
-        silence_panics();
         let (out, out_length) = (arguments::out(out, "out")?, arguments::out(out_length, "out_length")?);
         let arrays = import::read_arrays(array(bytes, count(size, "nd_file_size")?, "nd_file_bytes")?)?;
         let items = arrays.into_iter().map(|(key, tensor)| {

@@ -2,11 +2,12 @@
 
 use std::ffi::{c_char, c_int};
 use std::path::PathBuf;
-use std::sync::{LazyLock, Mutex};
+use std::sync::Mutex;
 
 use crate::capi::arguments::{self, array, path, texts};
 use crate::capi::guard::guard;
-use crate::runtime::{Profiler, lock, wait_for_all};
+use crate::capi::handles::with_locked;
+use crate::runtime::{Profiler, wait_for_all};
 
 /// The MXNet release whose interface this is.
 const MXNET_VERSION: c_int = 10901;
@@ -42,12 +43,13 @@ struct Session {
 
 /// Changes the profiler's state, and has runs follow it.
 fn with_session<T>(change: impl FnOnce(&mut Session) -> T) -> T {
-    static SESSION: LazyLock<Mutex<Session>> = LazyLock::new(|| {
-        Mutex::new(Session { profiler: Profiler::new(), file: "profile.json".into(), running: false, paused: false })
+    static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+    let fresh = || Session { profiler: Profiler::new(), file: "profile.json".into(), running: false, paused: false };
+    let (result, recording) = with_locked(&SESSION, |session| {
+        let session = session.get_or_insert_with(fresh);
+        (change(session), (session.running && !session.paused).then(|| session.profiler.clone()))
     });
-    let mut session = lock(&SESSION);
-    let result = change(&mut session);
-    Profiler::set_global((session.running && !session.paused).then_some(&session.profiler));
+    Profiler::set_global(recording.as_ref());
     result
 }
 

@@ -9,10 +9,11 @@ use std::time::Instant;
 
 pub use table::Row;
 
-use super::process::{delay_forks, lock};
+use super::process::delay_forks;
 use super::program::{Compiled, Network};
 use super::{Device, Step};
 use crate::backend::{Activity, Plan, Span};
+use crate::lock::lock;
 
 /// A trace stops growing at this many spans; the table goes on.
 const TRACE_SPANS: usize = 1 << 20;

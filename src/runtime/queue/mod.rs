@@ -119,10 +119,14 @@ impl Queue {
         let mut state = self.lock();
         let record = self.current_in(&state)?.cloned();
         if let Some(record) = record.as_ref().filter(|_| reader.id != self.id) {
-            state.taken_through = state.taken_through.max(record.number);
-            state.wake_when_finished(record, &Waker::from(reader.clone()));
+            state.hand_out(record, &Waker::from(reader.clone()));
         }
         Ok(record)
+    }
+
+    /// As [`Self::share_current`], for any of its runs and another queue.
+    pub fn share(&self, record: &Record, reader: &Arc<Self>) {
+        self.lock().hand_out(record, &Waker::from(reader.clone()));
     }
 
     pub fn submit(self: &Arc<Self>, submission: Submission) -> Result<Arc<Record>> {

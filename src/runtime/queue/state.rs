@@ -111,10 +111,6 @@ pub(super) struct State {
     pub asleep: [bool; 3],
 }
 
-fn cancelled() -> Error {
-    error!(Cancelled, "the run was cancelled")
-}
-
 impl State {
     pub fn new(network: &Network, setup: Setup, engine: Box<Engine>, record: Arc<Record>) -> Self {
         let mut records = Pool::default();
@@ -258,7 +254,7 @@ impl State {
 
     pub fn cancel_all(&mut self) {
         while !self.is_empty() {
-            self.finish_oldest(Err(cancelled()));
+            self.finish_oldest(Err(Error::cancelled()));
         }
     }
 
@@ -301,6 +297,12 @@ impl State {
             self.wakers.push((record.number, waker.clone()));
         }
         self.hurry();
+    }
+
+    /// Keeps a run going for another queue, even if this one is freed.
+    pub fn hand_out(&mut self, record: &Record, reader: &Waker) {
+        self.taken_through = self.taken_through.max(record.number);
+        self.wake_when_finished(record, reader);
     }
 
     pub fn has_wakers(&self) -> bool {

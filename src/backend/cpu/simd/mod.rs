@@ -8,7 +8,6 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-mod control;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -18,7 +17,6 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
-pub use control::{FlushDenormals, prefetch};
 
 use crate::backend::CpuIsa;
 
@@ -165,6 +163,22 @@ pub trait Vector:
     fn negated(self) -> Self {
         self ^ self.constant(-0.0)
     }
+}
+
+/// Asks for the cache line at `address`, which need not be valid, to be brought into the second-level cache.
+#[inline(always)]
+pub fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
 }
 
 /// Copies a few floats without the cost of a call.

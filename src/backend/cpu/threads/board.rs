@@ -10,6 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use super::Backoff;
+use crate::lock::lock;
 
 /// The most shares that a section's tasks are dealt into.
 const SHARES: usize = 32;
@@ -76,7 +77,7 @@ impl Section<'_> {
     fn work(&self, seat: usize, home: usize) {
         let tasks = Tasks { private: 0..0, shares: self.shares, home, emptied: 0 };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(seat, tasks))) {
-            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+            *lock(&self.panic) = Some(panic);
         }
     }
 }

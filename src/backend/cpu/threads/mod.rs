@@ -19,9 +19,8 @@ use placement::Crowding;
 
 use crate::Result;
 use crate::backend::thread::spawn;
+use crate::graph::limits;
 
-/// The most threads that compute one run.
-pub const MAX_THREADS: usize = 256;
 /// Sections that can be shared at one time; any more run on their own threads alone.
 const BOARDS: usize = 16;
 /// How long an idle helper stays awake: longer than the gap between two steps, or two runs of a tight loop.
@@ -29,14 +28,14 @@ const PATIENCE: Duration = Duration::from_micros(200);
 
 /// The cores that the process may use. On Linux the standard library heeds both affinity and the cgroup's quota.
 pub fn available_threads() -> usize {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS))
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(limits::THREADS))
 }
 
 /// The pool of this process. It is never freed; a forked child forgets its parent's and makes its own.
 static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
 
 struct Pool {
-    boards: [Board; BOARDS],
+    boards: Vec<Board>,
     /// A bit for each board that may have tasks left.
     posted: AtomicU32,
     /// Live [`Team`]s. Each brings a thread of its own, which displaces a helper.
@@ -65,12 +64,12 @@ impl Pool {
         if POOL.load(Acquire).is_null() {
             watch_fork_and_exit();
             let fresh = Box::into_raw(Box::new(Self {
-                boards: Default::default(),
+                boards: (0..BOARDS).map(|_| Board::default()).collect(),
                 posted: AtomicU32::new(0),
                 teams: AtomicUsize::new(0),
                 host_core: AtomicUsize::new(usize::MAX),
                 crowding: Crowding::new(),
-                helpers: (1..MAX_THREADS).map(|_| Helper::default()).collect(),
+                helpers: (1..limits::THREADS).map(|_| Helper::default()).collect(),
                 retired: AtomicBool::new(false),
             }));
             if POOL.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
@@ -214,7 +213,7 @@ pub struct Team {
 impl Team {
     /// Starts the helpers that are missing for `threads` threads in all.
     pub fn new(threads: usize) -> Result<Self> {
-        let (pool, threads) = (Pool::get(), threads.clamp(1, MAX_THREADS));
+        let (pool, threads) = (Pool::get(), threads.clamp(1, limits::THREADS));
         pool.start_helpers(threads - 1)?;
         pool.teams.fetch_add(1, Relaxed);
         Ok(Self { pool, threads })

@@ -1,7 +1,7 @@
 //! Picks each convolution's variant: as the disk cache remembers it, by estimate, or by timing the likely ones.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use super::{Convolution, Operands, Variant};
 use crate::Result;
@@ -10,6 +10,7 @@ use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Space};
 use crate::backend::cuda::library::Library;
 use crate::backend::cuda::lower::Operand;
+use crate::lock::lock;
 
 /// The variants that are timed for a layer.
 const CANDIDATES: usize = 16;
@@ -132,10 +133,7 @@ impl Tuner {
                 chosen.insert(contest.key, winner);
             }
         }
-        self.planned
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .extend(convolutions.iter().map(|conv| conv.layer_key()));
+        lock(&self.planned).extend(convolutions.iter().map(|conv| conv.layer_key()));
         convolutions.iter().zip(&keys).map(|(conv, key)| conv.launch(chosen[key], card)).collect()
     }
 
@@ -150,7 +148,7 @@ impl Tuner {
         {
             return Some(*variant);
         }
-        if self.planned.lock().unwrap_or_else(PoisonError::into_inner).contains(&conv.layer_key()) {
+        if lock(&self.planned).contains(&conv.layer_key()) {
             let bearable = variants.iter().take_while(|(_, micros)| *micros < RESHAPE_MICROS.max(1.25 * variants[0].1));
             let is_loaded = |variant: &Variant| {
                 conv.launch(*variant, &self.gpu.card).is_ok_and(|l| library.find(&l.kernel).is_some())

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 pub use graph::{Call, Function, Order, Replay};
@@ -22,6 +22,7 @@ pub use stream::{Event, Stream};
 pub use tensor_map::{Taps, TensorMap};
 
 use crate::Result;
+use crate::lock::lock;
 
 /// The oldest driver, as CUDA numbers its versions.
 const OLDEST_DRIVER: i32 = 12000;
@@ -136,7 +137,7 @@ pub struct Gpu {
 impl Gpu {
     pub fn open(number: usize) -> Result<&'static Self> {
         static OPEN: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = lock(&OPEN);
         if let Some(gpu) = open.get(&number) {
             return Ok(gpu);
         }

@@ -2,6 +2,7 @@
 
 use super::placement::Operand;
 use crate::Result;
+use crate::backend::RowFunction;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params, needs_wide_indices};
 use crate::backend::cuda::target::Target;
@@ -51,12 +52,6 @@ pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand)
     let mut launch = Launch::new(kernel.define("OUT", out.element.name()), params, [blocks, 1, 1], [128, 1])?;
     launch.shared_bytes = 6 * TILE * 128;
     Ok(launch)
-}
-
-#[derive(Clone, Copy)]
-pub enum RowFunction {
-    Softmax { log: bool },
-    Normalize { epsilon: f32, center: bool },
 }
 
 pub fn rows(function: RowFunction, inputs: &[Operand], out: &Operand) -> Result<Launch> {

@@ -17,7 +17,6 @@ use std::sync::Arc;
 
 use accuracy::Accuracy;
 pub use map::float_copy;
-use matrices::RowFunction;
 pub use placement::Operand;
 use placement::Placement;
 
@@ -28,6 +27,7 @@ use super::kernel::Kernel;
 use super::launch::Launch;
 use super::target::Target;
 use crate::Result;
+use crate::backend::RowFunction;
 use crate::graph::{Graph, Map, NodeId, Op, View};
 
 pub enum Work {

@@ -1,12 +1,13 @@
 //! Reads a convolution's weights a panel at a time, and shares what is packed from them.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::{Algorithm, Problem, Sizes, Workshop};
 use crate::Result;
 use crate::backend::WeightCache;
 use crate::backend::cpu::gemm::{Matrices, PANEL, Packer, Shape};
 use crate::graph::{Bytes, Layout, Tensor};
+use crate::lock::lock;
 
 /// Everything that packed weights depend on.
 #[derive(PartialEq, Eq, Hash)]
@@ -77,7 +78,7 @@ impl<'a> Filters<'a> {
             let stages = Mutex::new(stages.collect::<Result<Vec<_>>>()?);
             let packed = Matrices::pack(shape, machine.target.simd, team, |packer| {
                 team.share(tasks, &|_, tasks| {
-                    let Some(mut stage) = stages.lock().unwrap_or_else(PoisonError::into_inner).pop() else { return };
+                    let Some(mut stage) = lock(&stages).pop() else { return };
                     for (group, index) in tasks.map(|task| (task / shape.panels(), task % shape.panels())) {
                         for first_channel in (0..channels).step_by(together) {
                             let rows = &mut stage.elements_mut()[..together.min(channels - first_channel) * taps];
