@@ -148,6 +148,13 @@ impl Tensor {
         })
     }
 
+    /// Whether all elements are whole numbers, or all are equal. Such weights count or select rather than being trained,
+    /// and a network may rely on their sums being exact.
+    pub fn is_for_counting(&self) -> bool {
+        let numbers = || self.scalars().map(Scalar::as_f64);
+        numbers().all(|x| x.fract() == 0.0) || numbers().zip(numbers().skip(1)).all(|(a, b)| a == b)
+    }
+
     /// Lets a mapped file take back its pages, once the elements have been packed into another form.
     pub fn set_aside(&self) {
         self.data.storage.set_aside(self.bytes());

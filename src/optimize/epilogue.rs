@@ -44,6 +44,8 @@ fn absorb(graph: &Graph, source: NodeId, reader: &Node, input: usize) -> Result<
                 (BinaryOp::Max, _, Instr::Const(low)) => add_clamp(epilogue, low.as_f64() as f32, f32::INFINITY),
                 (BinaryOp::Min, _, Instr::Const(high)) => add_clamp(epilogue, f32::NEG_INFINITY, high.as_f64() as f32),
                 _ if !is_linear => false,
+                // A product with the reciprocal can fall just short of a whole quotient.
+                (BinaryOp::Div, ..) if graph[inputs[1].node].constant().is_some_and(Tensor::is_for_counting) => false,
                 (_, Some(values), _) => add_constants(epilogue, op, values, inputs.len() > 2)?,
                 (BinaryOp::Add, _, Instr::Load(other)) if inputs.len() == 2 => {
                     inputs.push(reader.inputs[other].clone());

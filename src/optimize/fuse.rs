@@ -2,6 +2,7 @@
 //! is one pass over memory.
 
 use super::tidy;
+use super::walk::{Walk, step_along};
 use crate::graph::{Expr, Graph, Instr, Layout, Map, Node, NodeId, Op, Reg, View};
 
 /// Index arithmetic grows with every loop.
@@ -72,12 +73,6 @@ fn merge(reader: &Node, id: NodeId, source: &Node) -> Option<Node> {
     Some(merged)
 }
 
-/// The axis of `grid` that a stride moves along, and by how many of its elements.
-fn step_along(grid: &Layout, stride: isize) -> Option<(usize, isize)> {
-    let axis = grid.strides.iter().position(|&unit| unit <= stride.abs())?;
-    (stride % grid.strides[axis] == 0).then(|| (axis, stride / grid.strides[axis]))
-}
-
 /// Splits the loops of a map until none of them crosses from one axis of `grid` into the next as it reads `input`.
 fn split_loops(node: &mut Node, input: usize, grid: &Layout) -> Option<()> {
     let mut axis = 0;
@@ -104,37 +99,4 @@ fn split_loops(node: &mut Node, input: usize, grid: &Layout) -> Option<()> {
         tidy::set_loops(node, &sizes, node.shape.len() + usize::from(axis < node.shape.len()));
     }
     Some(())
-}
-
-/// A reader's loops as a path through the coordinates of its source.
-pub struct Walk {
-    start: Vec<usize>,
-    shape: Vec<usize>,
-    /// For each loop, the source's axis that it moves along and the step; `None` if it stays in place.
-    moves: Vec<Option<(usize, isize)>>,
-}
-
-impl Walk {
-    /// `None` if some coordinate would carry into the next.
-    pub fn of(layout: &Layout, grid: &Layout) -> Option<Self> {
-        let start: Vec<usize> = grid.axes().map(|(size, unit)| (layout.offset / unit) as usize % size).collect();
-        let mut reach: Vec<(isize, isize)> = start.iter().map(|&at| (at as isize, at as isize)).collect();
-        let mut moves = Vec::new();
-        for (size, stride) in layout.axes() {
-            moves.push(if stride == 0 { None } else { Some(step_along(grid, stride)?) });
-            if let Some((axis, step)) = moves[moves.len() - 1] {
-                let distance = step * (size as isize - 1);
-                reach[axis] = (reach[axis].0 + distance.min(0), reach[axis].1 + distance.max(0));
-            }
-        }
-        let inside = reach.iter().zip(&grid.shape).all(|(&(low, high), &size)| low >= 0 && high < size as isize);
-        inside.then(|| Self { start, shape: layout.shape.clone(), moves })
-    }
-
-    /// An input of the source, as the reader's loops meet it.
-    pub fn through(&self, view: &View) -> View {
-        let strides = self.moves.iter().map(|step| step.map_or(0, |(axis, by)| view.layout.strides[axis] * by));
-        let offset = view.layout.position(&self.start) as isize;
-        View { node: view.node, layout: Layout { shape: self.shape.clone(), strides: strides.collect(), offset } }
-    }
 }

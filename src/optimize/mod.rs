@@ -6,10 +6,12 @@ mod copies;
 mod epilogue;
 mod fold;
 mod fuse;
+mod powers;
 mod recognize;
 mod repeats;
 mod schedule;
 mod tidy;
+mod walk;
 
 use crate::Result;
 use crate::graph::Graph;
@@ -21,11 +23,12 @@ pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
     schedule::run(&mut graph);
     fold::run(&mut graph, evaluate)?;
     schedule::run(&mut graph);
-    // Until `fuse`, each map is a single operation, which is what the passes before it match on.
+    // The importers' maps are single operations, which is what the next two passes match on.
     recognize::run(&mut graph, evaluate)?;
     schedule::run(&mut graph);
     epilogue::run(&mut graph)?;
     schedule::run(&mut graph);
+    graph.nodes.iter_mut().for_each(powers::expand);
     fuse::run(&mut graph);
     copies::run(&mut graph);
     repeats::run(&mut graph);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mxpred::Result;
 use mxpred::backend::{Options, Plan, cpu};
-use mxpred::graph::{PoolKind, Value, Window};
+use mxpred::graph::{DType, PoolKind, Value, Window};
 
 use crate::harness::{Net, Subject, check, optimized};
 
@@ -87,4 +87,15 @@ fn a_large_matrix_meets_one_row_unpacked() {
         Ok(vec![sum.matmul(&net.weights(&[501, 3]))?])
     });
     assert!(kernels(&*plan).contains(&"conv matrix-vector"), "{:?}", kernels(&*plan));
+}
+
+#[test]
+fn layers_that_count_are_exact() {
+    let plan = checked_plan(|net| {
+        let mask = net.input(&[1, 16, 30, 30]).greater(0.99)?.cast(DType::F32)?;
+        let counts =
+            mask.conv(&net.builder.constant(net.uniform(DType::F32, &[16, 16, 3, 3], 41.0, 41.0))?, &windows(3, 1), 1)?;
+        Ok(vec![counts.div(41.0)?.floor()?.cast(DType::I32)?])
+    });
+    assert!(kernels(&*plan).iter().all(|kernel| !kernel.contains("winograd")), "{:?}", kernels(&*plan));
 }

@@ -35,6 +35,34 @@ fn shapes_travel_backwards_to_unlisted_inputs() {
 }
 
 #[test]
+fn shapes_reach_picked_labels_and_reshaped_states() {
+    let picked = lower(&symbol("y = pick(data, label)", &[]), &[], &data(&[2, 6])).unwrap();
+    assert_eq!(inputs(&picked)[1], ("label", &[2][..]));
+    let lines = "state = _zeros() shape=(0,4)\n step = Reshape(state) shape=(0,1,4)\n y = Concat(step, data) dim=1";
+    assert_eq!(lower(&symbol(lines, &[]), &[], &data(&[2, 3, 4])).unwrap().outputs[0].port.shape, [2, 4, 4]);
+}
+
+#[test]
+fn rare_forms_follow_mxnet() {
+    let cases: [(&str, Tensor, &[f32]); 7] = [
+        ("argmax(data) axis=0", floats(&[4], &[1.0, f32::NAN, 3.0, f32::NAN]), &[1.0]),
+        ("argmin(data) axis=0", floats(&[3], &[1.0, f32::NAN, 0.0]), &[1.0]),
+        ("SoftmaxOutput(data, label)", floats(&[2], &[3.0, 3.0]), &[0.5, 0.5]),
+        ("Pad(data) mode=edge pad_width=(0,0,0,0,0,0,-1,1)", counting(DType::F32, &[1, 1, 1, 3]), &[2.0, 3.0, 3.0]),
+        ("_contrib_BilinearResize2D(data) scale_width=3 height=1 width=2", floats(&[1, 1, 1, 1], &[7.0]), &[7.0, 7.0]),
+        ("_contrib_quadratic(data) a=0.5 b=1", floats(&[1], &[5.0]).cast(DType::I32).unwrap(), &[17.0]),
+        ("_PlusScalar(data) scalar=2 scalar_on_left=False", floats(&[1], &[1.0]), &[3.0]),
+    ];
+    for (layer, data, expected) in cases {
+        assert_eq!(
+            predict(&symbol(&format!("y = {layer}"), &[]), &[], &[("data", data)]).unwrap(),
+            expected,
+            "{layer}"
+        );
+    }
+}
+
+#[test]
 fn later_layers_settle_the_shapes_of_constants() {
     let sum =
         |layer: &str| predict(&symbol(&format!("c = {layer}\n y = elemwise_add(c, data)"), &[]), &[], &data(&[3]));

@@ -18,6 +18,12 @@ fn dense_weights(keys: [&str; 2], shape: [usize; 2]) -> Vec<u8> {
 }
 
 #[test]
+fn float_weights_are_not_cut_down_to_integer_data() {
+    let (weights, pixels) = (dense_weights(["fc_weight", "fc_bias"], [3, 2]), [("data", counting(DType::U8, &[1, 2]))]);
+    assert_refused(lower(&symbol(DENSE, &[]), &weights, &pixels), InvalidModel, &["\"fc\"", "uint8", "float32"]);
+}
+
+#[test]
 fn mix_ups_are_named() {
     let (text, weights) = (symbol(DENSE, &[]).to_string(), dense_weights(["fc_weight", "fc_bias"], [3, 2]));
     let foreign: [(&[u8], &str); 6] = [

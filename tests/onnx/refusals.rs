@@ -44,7 +44,8 @@ fn what_has_no_certain_answer_is_refused() {
         (6, "y=PRelu f32(1,2,2) !f32(2)", "opset 6"),
         (6, "y=Add f32(2,2) f32(2) broadcast=1 axis=0", "'broadcast'"),
         (13, "y=Dropout f32(1) 0.5 !bool()[1]", "training"),
-        (15, "y=BatchNormalization f32(1,1) [1.0] [1.0] [1.0] [1.0] training_mode=1", "training"),
+        (9, "y,mean=BatchNormalization f32(1,1) [1.0] [1.0] [1.0] [1.0]", "training"),
+        (13, "i=NonMaxSuppression f32(1,3,4) f32(1,1,3) [2]; j=Identity i; y=Gather f32(3) j", "inner output"),
         (
             19,
             "y=AveragePool f32(1,1,6) kernel_shape=[2] strides=[2] dilations=[2] ceil_mode=1 count_include_pad=1",

@@ -149,6 +149,25 @@ impl Value {
         self.equal(0)
     }
 
+    /// Applies `logic` to each pair of bits. They are spread along a new axis: a product that wraps moves each to the sign.
+    pub fn bitwise(&self, other: &Value, logic: fn(&Value, &Value) -> Result<Value>) -> Result<Value> {
+        ensure!(!self.dtype.is_float(), InvalidModel, "expected integers, found {}", self.dtype);
+        let (bits, rank) = (8 * self.dtype.size(), self.rank().max(other.rank()) + 1);
+        let powers = |exponent: fn(usize) -> usize| {
+            self.builder.tabulate(DType::I64, &[bits], |bit| 1i64 << exponent(bit))?.along(0, rank)
+        };
+        let spread = |value: &Value| value.cast(DType::I64)?.mul(powers(|bit| 63 - bit)?)?.less(0);
+        powers(|bit| bit)?
+            .keep_where(&logic(&spread(self)?, &spread(other)?)?, 0)?
+            .sum(&[0], false)?
+            .convert(self.dtype)
+    }
+
+    pub fn bitwise_not(&self) -> Result<Value> {
+        ensure!(!self.dtype.is_float(), InvalidModel, "expected integers, found {}", self.dtype);
+        if self.dtype == DType::Bool { self.not() } else { self.subtracted_from(-1) }
+    }
+
     pub fn is_nan(&self) -> Result<Value> {
         self.not_equal(self)
     }

@@ -67,6 +67,13 @@ impl Value {
         self.reduce(ReduceOp::Sum, axes, keep_axes)
     }
 
+    /// The mean and the mean squared deviation from it, with the axes kept.
+    pub fn mean_and_variance(&self, axes: &[usize]) -> Result<[Value; 2]> {
+        let mean = self.mean(axes, true)?;
+        let variance = self.sub(&mean)?.square()?.mean(axes, true)?;
+        Ok([mean, variance])
+    }
+
     pub fn mean(&self, axes: &[usize], keep_axes: bool) -> Result<Value> {
         self.reduce(ReduceOp::Mean, axes, keep_axes)
     }

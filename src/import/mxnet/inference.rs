@@ -184,9 +184,30 @@ pub fn transpose(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
     shapes.relate(|shape| reorder(shape, true), |shape| reorder(shape, false))
 }
 
-/// The number of elements settles an input's one unknown size.
-pub fn same_len(_: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    let mut input = shapes.input(0);
+/// The second input has the shape of the first without one axis, as labels have without that of the classes.
+pub fn second_without(shapes: &mut Shapes, axis: i64) -> Result<()> {
+    let mut shape = shapes.input(0);
+    if shape.len() > 1 {
+        remove(&mut shape, axis);
+    }
+    shapes.fill_input(1, &shape);
+    Ok(())
+}
+
+pub fn picked(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
+    attributes.nullable("axis", -1)?.map_or(Ok(()), |axis| second_without(shapes, axis))
+}
+
+/// Sizes that are spelled out or copied reach the output, and the number of elements settles an input's one unknown size.
+pub fn reshape(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
+    let (codes, mut input) = (attributes.list::<i64>("shape")?, shapes.input(0));
+    if !attributes.flag("reverse")? && codes.iter().all(|&code| code >= -1) {
+        let size = |(axis, &code): (usize, &i64)| match code {
+            0 => input.get(axis).copied().unwrap_or(0),
+            _ => code.max(0) as usize,
+        };
+        fill(&mut shapes.output, &codes.iter().enumerate().map(size).collect::<Vec<_>>());
+    }
     let product = |shape: &[usize]| shape.iter().fold(1usize, |product, &size| product.saturating_mul(size.max(1)));
     if is_complete(&shapes.output) && input.iter().filter(|&&size| size == 0).count() == 1 {
         let size = product(&shapes.output) / product(&input);

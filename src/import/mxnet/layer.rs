@@ -26,6 +26,13 @@ impl Deref for Layer<'_> {
     }
 }
 
+/// Integer data would cut float weights down to nothing.
+fn in_type(operand: &Value, dtype: DType) -> Result<Value> {
+    let own = operand.dtype();
+    ensure!(dtype.is_float() || !own.is_float(), InvalidModel, "the data is {dtype}, and another input is {own}");
+    operand.convert(dtype)
+}
+
 impl Layer<'_> {
     pub fn input(&self, position: usize) -> Result<&Value> {
         let count = self.inputs.len();
@@ -39,7 +46,7 @@ impl Layer<'_> {
 
     /// An input in the type of the first, so that weights serve whatever type they are stored in.
     pub fn operand(&self, position: usize) -> Result<Value> {
-        self.input(position)?.convert(self.data()?.dtype())
+        in_type(self.input(position)?, self.data()?.dtype())
     }
 
     /// The same, which must have this shape.
@@ -53,7 +60,7 @@ impl Layer<'_> {
     pub fn per_channel(&self, position: usize, target: &Value, axis: usize) -> Result<Value> {
         let (input, size) = (self.input(position)?, target.size(axis)?);
         ensure!(input.len() == size, InvalidModel, "input {position} has {} elements, expected {size}", input.len());
-        input.convert(target.dtype())?.along(axis, target.rank())
+        in_type(input, target.dtype())?.along(axis, target.rank())
     }
 
     /// All inputs, in their common type.

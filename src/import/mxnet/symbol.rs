@@ -123,6 +123,10 @@ impl Symbol {
             Some("argmax" | "argmin") if version < 905 && node.attributes.text("axis") == Some("-1") => {
                 node.attributes.remove("axis");
             }
+            // The first C++ front end wrote it on every operator with a scalar.
+            _ if node.attributes.optional("scalar_on_left") == Ok(Some(false)) => {
+                node.attributes.remove("scalar_on_left")
+            }
             _ => {}
         }
     }

@@ -11,6 +11,9 @@ use crate::graph::{Builder, Graph, limits};
 use crate::import::Request;
 use crate::{ErrorCode, Result};
 
+const PADDING_REFUSAL: &str =
+    "it reads as many boxes as NonMaxSuppression finds in the data: take those as an inner output";
+
 pub fn graph(source: &Source, request: &Request) -> Result<Graph> {
     let mut walk = Walk { source, builder: Builder::new(), refusals: Refusals::default(), nodes: 0, fields: 0 };
     let outputs = chosen_outputs(source, request)?;
@@ -62,6 +65,8 @@ fn names(list: &[String]) -> Vec<&str> {
 #[derive(Default)]
 struct Scope<'a> {
     items: HashMap<&'a str, Item>,
+    /// Results of `NonMaxSuppression`, whose last rows may select nothing.
+    padded: HashSet<&'a str>,
     /// The graph around a branch.
     outer: Option<&'a Scope<'a>>,
     /// The attributes that the function was called with.
@@ -70,6 +75,13 @@ struct Scope<'a> {
 }
 
 impl Scope<'_> {
+    fn reads_padding(&self, node: &Node) -> bool {
+        let is_padded = |name: &String| {
+            std::iter::successors(Some(self), |scope| scope.outer).any(|scope| scope.padded.contains(name.as_str()))
+        };
+        node.inputs.iter().any(is_padded)
+    }
+
     fn get(&self, name: &str) -> Result<Item> {
         if name.is_empty() {
             return Ok(Item::Absent);
@@ -136,6 +148,11 @@ impl Walk<'_> {
         }
         for node in nodes {
             let place = || format!("{} '{}'", node.operator, node.name);
+            match (node.operator.as_str(), scope.reads_padding(node)) {
+                ("NonMaxSuppression", _) | ("Identity", true) => scope.padded.extend(node.writes()),
+                (operator, true) => self.refusals.add(operator, PADDING_REFUSAL, &node.name),
+                _ => {}
+            }
             let results = self.node(node, scope).map_err(|error| error.context(place()))?;
             let mut results = results.map(Vec::into_iter);
             for name in &node.outputs {
@@ -204,7 +221,7 @@ impl Walk<'_> {
         let items = names(&function.inputs).into_iter().zip(inputs.into_iter().chain(std::iter::repeat(Item::Absent)));
         self.enter(
             &function.body,
-            Scope { items: items.collect(), outer: None, arguments: Some(&arguments), depth: depth + 1 },
+            Scope { items: items.collect(), arguments: Some(&arguments), depth: depth + 1, ..Scope::default() },
         )
     }
 

@@ -3,6 +3,7 @@
 
 mod call;
 mod decode;
+mod external;
 mod inputs;
 mod lower;
 mod operators;

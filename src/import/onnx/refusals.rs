@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::operators;
 use crate::Result;
 
-/// Such an operator can be lowered only on constants.
+/// Such an operator is lowered on constants at most.
 pub fn has_data_dependent_shape(operator: &str) -> bool {
     matches!(operator, "Compress" | "NonZero" | "Unique")
 }

@@ -1,14 +1,14 @@
 //! Stored tensors: inside the file, in a file beside it, or sparse.
 
-use std::collections::HashMap;
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use prost::encoding::decode_varint;
 
+use super::external::ExternalData;
 use super::proto;
+use crate::Result;
 use crate::graph::{DType, Memory, Scalar, Storage, Tensor, element_count};
-use crate::{Result, mapped_file};
 
 /// The element type with this `TensorProto.DataType` number.
 pub fn element_type(number: i64) -> Result<DType> {
@@ -63,19 +63,19 @@ pub type ModelFile<'a> = (&'a Storage, &'a Path);
 
 /// Reads the tensors of one model.
 pub struct TensorReader<'a> {
-    model: Option<ModelFile<'a>>,
-    mapped: HashMap<PathBuf, Storage>,
+    file: Option<&'a Storage>,
+    external: ExternalData<'a>,
 }
 
 impl<'a> TensorReader<'a> {
     pub fn new(model: Option<ModelFile<'a>>) -> Self {
-        Self { model, mapped: HashMap::new() }
+        Self { file: model.map(|(file, _)| file), external: ExternalData::beside(model.map(|(_, path)| path)) }
     }
 
     pub fn dense(&mut self, stored: proto::Tensor) -> Result<Tensor> {
         let (dtype, shape) = (element_type(stored.data_type.into())?, sizes(&stored.dims)?);
         let (storage, start, len) = if stored.is_external {
-            self.external(&stored.external_data)?
+            self.external.locate(&stored.external_data)?
         } else {
             let bytes = match dtype {
                 _ if !stored.raw_data.is_empty() => stored.raw_data,
@@ -85,7 +85,7 @@ impl<'a> TensorReader<'a> {
                 _ => return from_varints(dtype, &shape, &stored.int32_data),
             };
             let len = bytes.len();
-            (Arc::new(Field { bytes, file: self.model.map(|(file, _)| file.clone()) }) as Storage, 0, Some(len))
+            (Arc::new(Field { bytes, file: self.file.cloned() }) as Storage, 0, Some(len))
         };
         let expected = Tensor::byte_count(dtype, &shape)?;
         let actual = len.unwrap_or(expected);
@@ -118,47 +118,6 @@ impl<'a> TensorReader<'a> {
             Ok(())
         })
     }
-
-    /// The mapped file, the offset and, if stated, the length of a tensor's external data.
-    fn external(&mut self, entries: &[proto::Entry]) -> Result<(Storage, usize, Option<usize>)> {
-        let entry = |key: &str| entries.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
-        let number = |key: &str| {
-            let parse = |text: &str| text.parse().map_err(|_| error!(InvalidModel, "external {key} is '{text}'"));
-            entry(key).map(parse).transpose()
-        };
-        let location = entry("location").ok_or_else(|| error!(InvalidModel, "its external data has no location"))?;
-        let Some((_, model)) = self.model else {
-            bail!(InvalidArgument, "its data is in the file '{location}', so the model must be created from its path");
-        };
-        let path = confined(model, location)?;
-        let storage = match self.mapped.get(&path) {
-            Some(storage) => storage.clone(),
-            None => mapped_file::open(&path)?,
-        };
-        self.mapped.insert(path, storage.clone());
-        Ok((storage, number("offset")?.unwrap_or(0), number("length")?))
-    }
-}
-
-/// The file at `location`, provided that it lies within the model's folder even once links are followed.
-fn confined(model: &Path, location: &str) -> Result<PathBuf> {
-    let outside = || error!(InvalidModel, "external data '{location}' is outside the model's folder");
-    // Checked before the file system is asked, so that the error tells nothing about files elsewhere.
-    if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-        return Err(outside());
-    }
-    let resolve = |path: &Path| {
-        path.canonicalize().map_err(|cause| error!(Io, "cannot read external data '{location}': {cause}"))
-    };
-    let folder = resolve(&Path::new(".").join(model.parent().unwrap_or(model)))?;
-    let path = resolve(&folder.join(location))?;
-    // Caches such as Hugging Face's link the model and its data to files that lie side by side elsewhere.
-    let is_beside_model = model.canonicalize().is_ok_and(|model| model.parent() == path.parent());
-    if !path.starts_with(folder) && !is_beside_model {
-        return Err(outside());
-    }
-    ensure!(path.is_file(), InvalidModel, "external data '{location}' is not a regular file");
-    Ok(path)
 }
 
 /// Integers, or the bits of float16 values, as packed varints.

@@ -5,7 +5,6 @@
 mod activation;
 mod attention;
 mod normalize;
-mod powers;
 mod terms;
 
 use crate::Result;
@@ -33,7 +32,6 @@ pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
         }
         account_for(graph, &mut readers, id, old_sources);
     }
-    graph.nodes.iter_mut().for_each(powers::expand);
     Ok(())
 }
 

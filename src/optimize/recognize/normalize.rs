@@ -142,7 +142,9 @@ pub fn find_affine(patterns: &Patterns<'_>, id: NodeId) -> Option<Affine> {
     let node = &graph[source.node];
     let row = |term: &Term| Row::of(graph, term, &node.shape);
     let (scale, bias) = (row(&Term::View(node.inputs[1].clone()))?, row(&Term::View(node.inputs[2].clone()))?);
-    Some(Affine { normalization: source.node, is_product: op == BinaryOp::Mul, operand: row(&operand)?, scale, bias })
+    // An infinite factor would turn a bias of zero into NaN.
+    let operand = row(&operand).filter(|row| (0..node.shape[1]).all(|column| row.at(column).is_finite()))?;
+    Some(Affine { normalization: source.node, is_product: op == BinaryOp::Mul, operand, scale, bias })
 }
 
 impl Affine {

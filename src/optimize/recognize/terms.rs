@@ -2,7 +2,7 @@
 //! reshapes and transpositions in between do not show, and two operands are the same exactly when they are equal.
 
 use crate::graph::{Activation, BinaryOp, DType, Expr, Graph, Instr, Layout, Map, NodeId, Op, UnaryOp, View, coalesce};
-use crate::optimize::fuse::Walk;
+use crate::optimize::walk::Walk;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Term {

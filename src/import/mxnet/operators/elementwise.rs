@@ -31,7 +31,7 @@ pub const OPERATORS: &[Operator] = &[
     map("_copy identity _copyto _npi_copyto _np_copy _npi_copy _CrossDeviceCopy", identity),
     map("BlockGrad stop_gradient _npx_stop_gradient", identity),
     map("cast_storage", identity).with("stype"),
-    map("_contrib_gradientmultiplier", identity).with("scalar is_int"),
+    scalar("_contrib_gradientmultiplier", identity),
     zip("_identity_with_attr_like_rhs", identity),
     map("Dropout _npx_dropout", dropout).with("p mode axes"),
     map("Cast cast _npi_cast _npx_cast", |n| n.data()?.cast(n.required("dtype")?)).with("dtype"),
@@ -191,7 +191,7 @@ fn rounded(n: &Layer, op: UnaryOp) -> Result<Value> {
 }
 
 /// Applies a function of floats, and gives the result the type of the input.
-fn in_floats(n: &Layer, function: fn(&Value) -> Result<Value>) -> Result<Value> {
+fn in_floats(n: &Layer, function: impl Fn(&Value) -> Result<Value>) -> Result<Value> {
     function(&n.data()?.to_float()?)?.convert(n.data()?.dtype())
 }
 
@@ -299,14 +299,15 @@ fn clip(n: &Layer) -> Result<Value> {
 }
 
 fn smooth_l1(n: &Layer) -> Result<Value> {
-    let (x, sharpness) = (n.data()?, n.get("scalar", 1.0)?.powi(2));
-    let (magnitude, knee) = (x.abs()?, sharpness.recip());
-    magnitude.sub(knee / 2.0)?.keep_where(&magnitude.greater(knee)?, x.square()?.mul(sharpness / 2.0)?)
+    let sharpness = n.get("scalar", 1.0)?.powi(2);
+    in_floats(n, |x| {
+        let (magnitude, knee) = (x.abs()?, sharpness.recip());
+        magnitude.sub(knee / 2.0)?.keep_where(&magnitude.greater(knee)?, x.square()?.mul(sharpness / 2.0)?)
+    })
 }
 
 fn quadratic(n: &Layer) -> Result<Value> {
-    let x = n.data()?;
-    x.mul(n.get("a", 0.0)?)?.add(n.get("b", 0.0)?)?.mul(x)?.add(n.get("c", 0.0)?)
+    in_floats(n, |x| x.mul(n.get("a", 0.0)?)?.add(n.get("b", 0.0)?)?.mul(x)?.add(n.get("c", 0.0)?))
 }
 
 fn div_sqrt_dim(n: &Layer) -> Result<Value> {

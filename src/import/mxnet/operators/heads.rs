@@ -20,25 +20,15 @@ pub const OPERATORS: &[Operator] = &[
     op("LogisticRegressionOutput", |n| n.data()?.sigmoid()).with("grad_scale").reading(1).infer(inference::same),
     map("MakeLoss make_loss", identity).with("grad_scale valid_thresh normalization"),
     map("IdentityAttachKLSparseReg", identity).with("sparseness_target penalty momentum").reading(1),
-    op("softmax_cross_entropy", cross_entropy).infer(|_, shapes| labels_without(shapes, usize::MAX)),
+    op("softmax_cross_entropy", cross_entropy).infer(|_, shapes| inference::second_without(shapes, -1)),
     op("CTCLoss ctc_loss _contrib_CTCLoss _contrib_ctc_loss", ctc_loss)
         .with("use_data_lengths use_label_lengths blank_label")
         .infer(sequence_labels),
 ];
 
-/// Labels have the shape of the data without its axis of classes, at most the last.
-fn labels_without(shapes: &mut Shapes, class_axis: usize) -> Result<()> {
-    let mut labels = shapes.input(0);
-    if labels.len() > 1 {
-        labels.remove(class_axis.min(labels.len() - 1));
-    }
-    shapes.fill_input(1, &labels);
-    Ok(())
-}
-
 fn class_labels(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
     inference::like_first(attributes, shapes)?;
-    labels_without(shapes, if attributes.flag("multi_output")? { 1 } else { usize::MAX })
+    inference::second_without(shapes, if attributes.flag("multi_output")? { 1 } else { -1 })
 }
 
 /// Nothing tells how long the labels are, so ones that the caller leaves out have a single place.
@@ -54,8 +44,8 @@ fn softmax_output(n: &Layer) -> Result<Value> {
     let x = n.data()?;
     match (n.flag("multi_output")?, n.flag("preserve_shape")?) {
         (true, _) => x.softmax(1, false),
-        (false, true) => x.softmax(x.axis(-1)?, false),
-        (false, false) => flatten(x)?.softmax(1, false)?.reshape(x.shape()),
+        (false, preserve) if preserve || x.rank() == 1 => x.softmax(x.axis(-1)?, false),
+        (false, _) => flatten(x)?.softmax(1, false)?.reshape(x.shape()),
     }
 }
 

@@ -3,6 +3,7 @@
 use super::{Layer, Operator, multi, op};
 use crate::Result;
 use crate::graph::{DType, Layout, ScatterOp, Value, element_count};
+use crate::import::mxnet::inference;
 
 pub const OPERATORS: &[Operator] = &[
     op("Embedding _npx_embedding _contrib_SparseEmbedding", embedding)
@@ -10,7 +11,7 @@ pub const OPERATORS: &[Operator] = &[
         .weights(1..2),
     op("take _npi_take", take).with("axis mode"),
     op("batch_take", batch_take),
-    op("pick choose_element_0index _npx_pick", pick).with("axis keepdims mode"),
+    op("pick choose_element_0index _npx_pick", pick).with("axis keepdims mode").infer(inference::picked),
     op("one_hot _npx_one_hot", one_hot).with("depth on_value off_value dtype"),
     op("gather_nd _npi_gather_nd _npx_gather_nd", gather_nd),
     op("scatter_nd", scatter_nd).with("shape"),

@@ -1,7 +1,6 @@
 //! Normalisation layers and softmax.
 
 use super::elementwise::map;
-use super::reduce::mean_and_variance;
 use super::{Layer, Operator, multi};
 use crate::Result;
 use crate::graph::{DType, Value};
@@ -59,7 +58,7 @@ fn batch_norm_relu(n: &Layer) -> Result<Vec<Value>> {
 fn with_statistics(n: &Layer, normalized: Value, x: &Value, axes: &[usize], keep_axes: bool) -> Result<Vec<Value>> {
     let mut outputs = vec![normalized];
     if n.flag("output_mean_var")? {
-        let [mean, variance] = mean_and_variance(x, axes)?;
+        let [mean, variance] = x.mean_and_variance(axes)?;
         let deviation = variance.add(n.get("eps", 1e-5)?)?.sqrt()?;
         outputs.extend([mean.sum(axes, keep_axes)?, deviation.sum(axes, keep_axes)?]);
     }

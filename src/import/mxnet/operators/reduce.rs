@@ -19,7 +19,7 @@ pub const OPERATORS: &[Operator] = &[
     multi("moments", moments).with("axes keepdims"),
     op("argmax", |n| position(n, ArgMax)?.convert(n.data()?.dtype())).with("axis keepdims"),
     op("argmin", |n| position(n, ArgMin)?.convert(n.data()?.dtype())).with("axis keepdims"),
-    op("argmax_channel", |n| n.data()?.reduce(ArgMax, &[1], false)?.convert(n.data()?.dtype())),
+    op("argmax_channel", |n| nan_wins(n.data()?, ArgMax)?.reduce(ArgMax, &[1], false)?.convert(n.data()?.dtype())),
     op("sort _npi_sort", sort).with("axis is_ascend"),
     op("argsort _npi_argsort", argsort).with("axis is_ascend dtype"),
     multi("topk _npx_topk", topk).with("axis k ret_typ is_ascend dtype"),
@@ -50,24 +50,25 @@ fn norm(n: &Layer) -> Result<Value> {
     norm.convert(dtype)
 }
 
-/// The mean and the mean squared deviation from it, with the axes kept.
-pub fn mean_and_variance(x: &Value, axes: &[usize]) -> Result<[Value; 2]> {
-    let mean = x.mean(axes, true)?;
-    let variance = x.sub(&mean)?.square()?.mean(axes, true)?;
-    Ok([mean, variance])
-}
-
 fn moments(n: &Layer) -> Result<Vec<Value>> {
     let (axes, keep) = (reduced_axes(n, "axes")?, n.flag("keepdims")?);
     // A sum over axes of size 1 only drops them.
-    mean_and_variance(n.data()?, &axes)?.iter().map(|moment| moment.sum(&axes, keep)).collect()
+    n.data()?.mean_and_variance(&axes)?.iter().map(|moment| moment.sum(&axes, keep)).collect()
 }
 
 /// The int64 position along the axis, or among all elements.
 pub fn position(n: &Layer, op: ReduceOp) -> Result<Value> {
     let x = n.data()?;
     let axes = if n.text("axis").is_some() { vec![n.axis("axis", 0, x)?] } else { x.all_axes() };
-    x.reduce(op, &axes, n.flag("keepdims")?)
+    nan_wins(x, op)?.reduce(op, &axes, n.flag("keepdims")?)
+}
+
+/// As in NumPy, the extreme of values that hold NaN is at the NaN.
+fn nan_wins(x: &Value, op: ReduceOp) -> Result<Value> {
+    if !x.dtype().is_float() {
+        return Ok(x.clone());
+    }
+    x.replace_where(&x.is_nan()?, if op == ArgMax { f64::INFINITY } else { f64::NEG_INFINITY })
 }
 
 /// The data, the axis to sort along, and the positions in sorted order.

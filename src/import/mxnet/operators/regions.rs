@@ -86,7 +86,8 @@ impl<'a> Regions<'a> {
     /// reads the map that its position falls in.
     fn pool(&self, mode: RegionMode, [down, across]: &[Points; 2], maps: [usize; 4]) -> Result<Value> {
         let (data, [classes, _, rows, columns]) = (self.layer.data()?, maps);
-        let images = data.reshape_axes(1..2, &maps)?.move_axis(2, 4)?.merge_axes(0..4)?;
+        let images =
+            data.slice(1, 0..element_count(&maps)?)?.reshape_axes(1..2, &maps)?.move_axis(2, 4)?.merge_axes(0..4)?;
         let class = self.layer.builder.iota(DType::F32, classes, 1, 4)?;
         let row = self.per_bin(0, |bin| bin * rows / self.bins[0])?;
         let column = self.per_bin(1, |bin| bin * columns / self.bins[1])?;
@@ -186,7 +187,8 @@ fn deformable(n: &Layer) -> Result<Value> {
     let (mut classes, mut shifts) = (1, None);
     if !n.flag("no_trans")? {
         classes = (n.input(2)?.size(1)? / 2).max(1);
-        let all = n.input(2)?.convert(DType::F32)?.reshape(&[regions.rows.size(0)?, classes, 2, parts, parts])?;
+        let count = regions.rows.size(0)?;
+        let all = n.input(2)?.slice(0, 0..count)?.convert(DType::F32)?.reshape(&[count, classes, 2, parts, parts])?;
         let part = n.builder.tabulate(DType::I64, &[bins], |bin| (bin as f32 / bins as f32 * parts as f32) as i64)?;
         shifts = Some(all.take(3, &part)?.take(4, &part)?.mul(n.get("trans_std", 0.0)?)?);
     }

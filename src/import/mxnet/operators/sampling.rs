@@ -46,7 +46,7 @@ fn resized_size(n: &Layer, axis: usize, [size_key, scale_key]: [&str; 2]) -> Res
     let size = n.data()?.size(axis)?;
     let scaled = |size: usize| Ok((n.required::<f64>(scale_key)? as f32 * size as f32) as u32 as usize);
     match n.choice("mode", &modes)? {
-        "size" if n.text(scale_key).is_none() => n.get(size_key, 1),
+        "size" if n.text("scale_height").is_none() => n.get(size_key, 1),
         "odd_scale" if size % 2 == 1 => scaled(size - 1).map(|size| size.saturating_add(1)),
         "size" | "odd_scale" => scaled(size),
         "like" => n.input(1)?.size(axis),

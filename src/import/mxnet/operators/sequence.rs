@@ -1,6 +1,5 @@
 //! Recurrent layers, and operators on sequences of different lengths.
 
-use super::elementwise::map;
 use super::{Attributes, Layer, Operator, multi, op};
 use crate::Result;
 use crate::graph::{Cell, DType, Recurrent, Transform, Value, element_count};
@@ -16,8 +15,8 @@ pub const OPERATORS: &[Operator] = &[
         .weights(1..2)
         .infer(infer_states),
     op("SequenceLast", last).with("use_sequence_length axis").infer(infer_lengths),
-    map("SequenceMask _npx_sequence_mask", mask).with("use_sequence_length value axis").infer(infer_lengths),
-    map("SequenceReverse", reverse).with("use_sequence_length axis").infer(infer_lengths),
+    op("SequenceMask _npx_sequence_mask", mask).with("use_sequence_length value axis").infer(infer_lengths),
+    op("SequenceReverse", reverse).with("use_sequence_length axis").infer(infer_lengths),
 ];
 
 /// The sizes of a stack of recurrent layers.

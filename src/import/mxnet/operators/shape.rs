@@ -6,7 +6,7 @@ use crate::graph::{DType, Value, element_count};
 use crate::import::mxnet::inference;
 
 pub const OPERATORS: &[Operator] = &[
-    op("Reshape reshape", reshape).with("shape reverse target_shape keep_highest").infer(inference::same_len),
+    op("Reshape reshape", reshape).with("shape reverse target_shape keep_highest").infer(inference::reshape),
     op("reshape_like _npx_reshape_like", reshape_like).with("lhs_begin lhs_end rhs_begin rhs_end"),
     op("Flatten flatten _npx_batch_flatten", |n| flatten(n.data()?)).infer(inference::flatten),
     op("expand_dims _npi_expand_dims", expand_dims).with("axis").infer(inference::expand_dims),

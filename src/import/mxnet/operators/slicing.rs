@@ -160,13 +160,13 @@ fn concat(n: &Layer) -> Result<Value> {
     Value::concat(&n.promoted()?, n.axis("dim", 1, n.data()?)?)
 }
 
-/// The attribute `pad_width`: before and after each axis.
+/// The attribute `pad_width`: before and after each axis. A negative width crops.
 pub fn pad_widths(n: &Layer) -> Result<Vec<(i64, i64)>> {
-    let (widths, rank) = (n.required::<Vec<usize>>("pad_width")?, n.data()?.rank());
+    let (widths, rank) = (n.required::<Vec<i64>>("pad_width")?, n.data()?.rank());
     if widths.len() != 2 * rank {
         return Err(n.invalid("pad_width", format_args!("expected two widths for each of {rank} axes")));
     }
-    Ok(widths.chunks(2).map(|pair| (pair[0] as i64, pair[1] as i64)).collect())
+    Ok(widths.chunks(2).map(|pair| (pair[0], pair[1])).collect())
 }
 
 pub fn pad_mode(n: &Layer) -> Result<PadMode> {

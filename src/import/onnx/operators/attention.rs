@@ -31,7 +31,10 @@ fn score_bias(call: &Call, dtype: DType, queries: usize, keys: usize) -> Result<
     if let Some(mask) = call.optional_input(3)? {
         let last = mask.axis(-1)?;
         let mut widths = vec![(0, 0); mask.rank()];
-        widths[last].1 = keys.saturating_sub(mask.size(last)?) as i64;
+        // Before opset 24 a single column is broadcast.
+        if call.opset() >= 24 || mask.size(last)? > 1 {
+            widths[last].1 = keys.saturating_sub(mask.size(last)?) as i64;
+        }
         if mask.dtype() == DType::Bool {
             conditions.push(mask.pad(&widths, PadMode::ZEROS)?);
         } else {

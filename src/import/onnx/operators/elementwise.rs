@@ -16,6 +16,10 @@ pub const OPERATORS: Table = &[
     ("Asinh", One(|call| call.input(0)?.unary(UnaryOp::Asinh))),
     ("Atan", One(|call| call.input(0)?.unary(UnaryOp::Atan))),
     ("Atanh", One(|call| call.input(0)?.unary(UnaryOp::Atanh))),
+    ("BitwiseAnd", One(|call| call.input(0)?.bitwise(call.input(1)?, Value::and))),
+    ("BitwiseNot", One(|call| call.input(0)?.bitwise_not())),
+    ("BitwiseOr", One(|call| call.input(0)?.bitwise(call.input(1)?, Value::or))),
+    ("BitwiseXor", One(|call| call.input(0)?.bitwise(call.input(1)?, |a, b| a.binary(BinaryOp::NotEqual, b)))),
     ("Cast", One(|call| cast(call, present(call.dtype("to")?, "to")?))),
     ("CastLike", One(|call| cast(call, call.input(1)?.dtype()))),
     ("Ceil", One(|call| call.input(0)?.ceil())),
@@ -60,7 +64,7 @@ pub const OPERATORS: Table = &[
     ("Selu", One(selu)),
     ("Shrink", One(shrink)),
     ("Sigmoid", One(|call| call.input(0)?.sigmoid())),
-    ("Sign", One(|call| call.input(0)?.unary(UnaryOp::Sign))),
+    ("Sign", One(sign)),
     ("Sin", One(|call| call.input(0)?.unary(UnaryOp::Sin))),
     ("Sinh", One(|call| call.input(0)?.unary(UnaryOp::Sinh))),
     ("Softplus", One(|call| call.input(0)?.softplus())),
@@ -160,4 +164,9 @@ pub fn leaky_relu(x: &Value, alpha: Option<f64>) -> Result<Value> {
 
 pub fn thresholded_relu(x: &Value, alpha: Option<f64>) -> Result<Value> {
     x.keep_where(&x.greater(alpha.unwrap_or(1.0))?, 0.0)
+}
+
+fn sign(call: &Call) -> Result<Value> {
+    let x = call.input(0)?;
+    x.keep_where(&x.is_nan()?, x.unary(UnaryOp::Sign)?)
 }

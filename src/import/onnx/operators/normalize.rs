@@ -8,7 +8,7 @@ use crate::graph::{DType, ReduceOp, Value};
 use crate::import::onnx::call::{Call, distinct_axes};
 
 pub const OPERATORS: Table = &[
-    ("BatchNormalization", One(batch_norm)),
+    ("BatchNormalization", Many(batch_norm)),
     ("GroupNormalization", One(group_norm)),
     ("Hardmax", One(|call| over_classes(call, hardmax))),
     ("InstanceNormalization", One(instance_norm)),
@@ -40,15 +40,26 @@ fn epsilon(call: &Call) -> Result<f64> {
     call.attribute_or("epsilon", 1e-5)
 }
 
-fn batch_norm(call: &Call) -> Result<Value> {
-    call.ignore(&["momentum"]);
-    let is_training = call.flag("training_mode")? || (1..call.output_count()).any(|output| call.wants(output));
-    ensure!(!is_training, Unsupported, "it is in training mode");
-    ensure!(call.attribute_or("spatial", true)?, Unsupported, "attribute 'spatial' is 0");
-    let (x, parameters) = (call.input(0)?, [call.input(1)?, call.input(2)?, call.input(3)?, call.input(4)?]);
+fn batch_norm(call: &Call) -> Result<Vec<Value>> {
+    // MXNet's exporter wrote `spatial` as 0 beside parameters for each channel, and those of any other size are refused.
+    call.ignore(&["momentum", "spatial"]);
+    let (x, [scale, bias, mean, variance]) =
+        (call.input(0)?, [call.input(1)?, call.input(2)?, call.input(3)?, call.input(4)?]);
     // A vector is a batch with one channel.
     let images = if x.rank() == 1 { x.unsqueeze(1)? } else { x.clone() };
-    images.batch_norm(1, parameters, epsilon(call)?)?.reshape(x.shape())
+    let normalized =
+        |mean, variance| images.batch_norm(1, [scale, bias, mean, variance], epsilon(call)?)?.reshape(x.shape());
+    if !call.flag("training_mode")? {
+        ensure!((1..call.output_count()).all(|output| !call.wants(output)), Unsupported, "it is in training mode");
+        return Ok(vec![normalized(mean, variance)?]);
+    }
+    // Networks that standardise their weights are exported so.
+    let axes: Vec<usize> = (0..images.rank()).filter(|&axis| axis != 1).collect();
+    let [own_mean, own_variance] = images.to_float()?.mean_and_variance(&axes)?;
+    let momentum = call.attribute_or("momentum", 0.9)?;
+    let running =
+        |old: &Value, own: &Value| old.mul(momentum)?.add(own.flatten()?.mul(1.0 - momentum)?.convert(old.dtype())?);
+    Ok(vec![normalized(&own_mean, &own_variance)?, running(mean, &own_mean)?, running(variance, &own_variance)?])
 }
 
 /// Normalises over groups of channels, then scales and shifts with one number for each `run` channels.

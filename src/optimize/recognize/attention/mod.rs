@@ -7,7 +7,7 @@ use crate::graph::{BinaryOp, DType, Layout, NodeId, Op, View};
 
 /// Operations that a rule looks through on one path.
 const MOST_STEPS: usize = 8;
-/// Adding a number this low does what putting it in a score's place does: it swallows the score.
+/// A number this low in a score's place gives it no weight, as adding it does.
 const MASKING: f64 = -1e9;
 
 /// One step from the product to the softmax.

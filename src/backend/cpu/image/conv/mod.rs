@@ -143,12 +143,14 @@ impl Problem<'_> {
     }
 
     pub fn prepare(&self, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
+        // A count must not depend on rounding, as when a mask's windows are compared with zero.
+        let least_saving = if self.weights.is_for_counting() { f32::INFINITY } else { LEAST_SAVING };
         let cost = |&(algorithm, cycles): &(Algorithm, f32)| {
             let unusual = matches!(
                 algorithm,
                 Algorithm::Winograd(..) | Algorithm::Product(Arithmetic::Paired | Arithmetic::Bf16)
             );
-            if unusual { cycles + LEAST_SAVING } else { cycles }
+            if unusual { cycles + least_saving } else { cycles }
         };
         let best = self.candidates(workshop.machine).into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
         let (algorithm, cycles) = best.ok_or_else(|| error!(Internal, "no algorithm fits a convolution"))?;

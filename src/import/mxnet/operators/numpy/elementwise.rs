@@ -11,7 +11,7 @@ use crate::import::mxnet::operators::{Layer, Operator, op};
 
 #[rustfmt::skip]
 pub const OPERATORS: &[Operator] = &[
-    op("_npi_true_divide", |n| n.pair().and_then(|(left, right)| in_floats(&left, &right, DIV))),
+    op("_npi_true_divide", |n| n.pair().and_then(|(left, right)| as_floats(&left, &right, DIV))),
     scalar("_npi_true_divide_scalar", |n| float_scalar(n, DIV)),
     scalar("_npi_rtrue_divide_scalar", |n| float_scalar(n, |x, s| DIV(s, x))),
     op("_npi_arctan2", |n| broadcast(n, ATAN2)),
@@ -25,13 +25,13 @@ pub const OPERATORS: &[Operator] = &[
     scalar("_npi_rldexp_scalar", |n| with_scalar(n, |x, s| LDEXP(s, x))),
     op("_npi_lcm", |n| broadcast(n, least_common_multiple)),
     scalar("_npi_lcm_scalar", |n| integer_scalar(n, least_common_multiple)),
-    op("_npi_bitwise_and", |n| broadcast(n, |a, b| bitwise(a, b, Value::and))),
-    op("_npi_bitwise_or", |n| broadcast(n, |a, b| bitwise(a, b, Value::or))),
-    op("_npi_bitwise_xor", |n| broadcast(n, |a, b| bitwise(a, b, XOR))),
-    scalar("_npi_bitwise_and_scalar", |n| integer_scalar(n, |a, b| bitwise(a, b, Value::and))),
-    scalar("_npi_bitwise_or_scalar", |n| integer_scalar(n, |a, b| bitwise(a, b, Value::or))),
-    scalar("_npi_bitwise_xor_scalar", |n| integer_scalar(n, |a, b| bitwise(a, b, XOR))),
-    map("_npi_bitwise_not", bitwise_not),
+    op("_npi_bitwise_and", |n| broadcast(n, |a, b| a.bitwise(b, Value::and))),
+    op("_npi_bitwise_or", |n| broadcast(n, |a, b| a.bitwise(b, Value::or))),
+    op("_npi_bitwise_xor", |n| broadcast(n, |a, b| a.bitwise(b, XOR))),
+    scalar("_npi_bitwise_and_scalar", |n| integer_scalar(n, |a, b| a.bitwise(b, Value::and))),
+    scalar("_npi_bitwise_or_scalar", |n| integer_scalar(n, |a, b| a.bitwise(b, Value::or))),
+    scalar("_npi_bitwise_xor_scalar", |n| integer_scalar(n, |a, b| a.bitwise(b, XOR))),
+    map("_npi_bitwise_not", |n| n.data()?.bitwise_not()),
 
     op("_npi_equal", |n| compare(n.pair()?, EQUAL)),
     op("_npi_not_equal", |n| compare(n.pair()?, NOT_EQUAL)),
@@ -74,13 +74,13 @@ pub fn float_type(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DType::F32 }
 }
 
-fn in_floats(left: &Value, right: &Value, function: Binary) -> Result<Value> {
+fn as_floats(left: &Value, right: &Value, function: Binary) -> Result<Value> {
     let dtype = float_type(left.dtype());
     function(&left.convert(dtype)?, &right.convert(dtype)?)
 }
 
 fn float_scalar(n: &Layer, function: Binary) -> Result<Value> {
-    in_floats(n.data()?, &n.builder.full(float_type(n.data()?.dtype()), &[], n.get("scalar", 1.0)?)?, function)
+    as_floats(n.data()?, &n.builder.full(float_type(n.data()?.dtype()), &[], n.get("scalar", 1.0)?)?, function)
 }
 
 /// The number is an integer however it is marked.
@@ -104,23 +104,6 @@ fn least_common_multiple(left: &Value, right: &Value) -> Result<Value> {
         (divisor, remainder) = (remainder.keep_where(&remainder, &divisor)?, next);
     }
     left.abs()?.div(divisor)?.mul(right.abs()?)
-}
-
-/// Spreads the bits along a new axis: a product that wraps moves each one to the sign.
-fn bitwise(left: &Value, right: &Value, logic: Binary) -> Result<Value> {
-    expect_integers(left)?;
-    let (bits, rank) = (8 * left.dtype().size(), left.rank().max(right.rank()) + 1);
-    let powers = |exponent: fn(usize) -> usize| {
-        left.builder().tabulate(DType::I64, &[bits], |bit| 1i64 << exponent(bit))?.along(0, rank)
-    };
-    let spread = |value: &Value| value.cast(DType::I64)?.mul(powers(|bit| 63 - bit)?)?.less(0);
-    powers(|bit| bit)?.keep_where(&logic(&spread(left)?, &spread(right)?)?, 0)?.sum(&[0], false)
-}
-
-fn bitwise_not(n: &Layer) -> Result<Value> {
-    let x = n.data()?;
-    expect_integers(x)?;
-    if x.dtype() == DType::Bool { x.not() } else { x.subtracted_from(-1) }
 }
 
 fn around(n: &Layer) -> Result<Value> {

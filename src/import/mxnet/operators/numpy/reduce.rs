@@ -4,7 +4,7 @@ use super::elementwise::float_type;
 use crate::Result;
 use crate::graph::ReduceOp::{self, ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
 use crate::graph::{DType, Value};
-use crate::import::mxnet::operators::reduce::{mean_and_variance, position};
+use crate::import::mxnet::operators::reduce::position;
 use crate::import::mxnet::operators::shape::diagonal;
 use crate::import::mxnet::operators::{Layer, Operator, multi, op};
 
@@ -53,7 +53,7 @@ fn accumulate(n: &Layer, op: ReduceOp, default: DType) -> Result<Value> {
 
 fn variance(n: &Layer) -> Result<Value> {
     let (x, axes) = (n.data()?.convert(n.get("dtype", float_type(n.data()?.dtype()))?)?, axes(n)?);
-    let [_, variance] = mean_and_variance(&x, &axes)?;
+    let [_, variance] = x.mean_and_variance(&axes)?;
     let count = axes.iter().map(|&axis| x.shape()[axis] as f64).product::<f64>();
     reduce(n, &variance.mul(count / (count - n.get("ddof", 0.0)?))?, Sum)
 }

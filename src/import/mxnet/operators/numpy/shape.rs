@@ -108,6 +108,13 @@ fn lower_triangle(n: &Layer) -> Result<Value> {
 fn pad(n: &Layer) -> Result<Value> {
     n.choice("reflect_type", &["even"])?;
     let (x, widths) = (n.data()?, pad_widths(n)?);
+    if widths
+        .iter()
+        .flat_map(|&(before, after)| [before, after])
+        .any(|width| width < 0 || i32::try_from(width).is_err())
+    {
+        return Err(n.invalid("pad_width", "expected sizes"));
+    }
     let mode = n.choice("mode", &["constant", "edge", "reflect", "symmetric", "maximum", "minimum"])?;
     if let ("constant", Some(fill)) = (mode, n.optional::<f64>("constant_values")?) {
         return x.pad(&widths, PadMode::Constant(fill.into()));

@@ -1,7 +1,7 @@
 //! Small constant powers as products and roots, which cost a fraction of a general power.
 
+use super::tidy;
 use crate::graph::{BinaryOp, Instr, Node, Op, Scalar, UnaryOp};
-use crate::optimize::tidy;
 
 pub fn expand(node: &mut Node) {
     let Op::Map(map) = &mut node.op else { return };
