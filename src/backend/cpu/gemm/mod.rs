@@ -308,8 +308,7 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
         let next = if column + columns < panels.columns { start.wrapping_add(floats) } else { panels.next };
         let (share, calls) = (4 * floats / tiles, columns.div_ceil(PANEL) * steps);
         let ahead = Lookahead { at: next, apart: share / streams, step: (share / streams).div_ceil(calls).min(64) };
-        // Where one tile spans the block, all tiles of one height go in one call.
-        let joined = panels.arithmetic == Arithmetic::Plain && columns <= plain::tile_columns(simd.lanes());
+        let joined = panels.arithmetic == Arithmetic::Plain && plain::joins_tiles(simd.lanes(), columns, panels.depth);
         let mut tile = 0;
         while tile < tiles {
             let (first, count) = (tile * height + tile.min(taller), height + usize::from(tile < taller));

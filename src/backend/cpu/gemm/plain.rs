@@ -21,8 +21,14 @@ pub const fn tile_rows(lanes: usize) -> usize {
 }
 
 /// Of the widest tile that has several rows.
-pub const fn tile_columns(lanes: usize) -> usize {
+const fn tile_columns(lanes: usize) -> usize {
     if lanes == PANEL { MAX_PANELS * PANEL } else { PANEL }
+}
+
+/// Whether all tiles of one height go in one call, panel by panel: where one tile spans the columns, or narrow tiles
+/// have such short sums that a call for each would cost a tenth of their time.
+pub const fn joins_tiles(lanes: usize, columns: usize, depth: usize) -> bool {
+    columns <= tile_columns(lanes) || lanes < PANEL && depth <= 128
 }
 
 /// As many prefetches as a step of the widest tile has time for.
