@@ -38,7 +38,11 @@ pub enum ErrorCode {
 
 /// A failure, with a message that names its cause.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error {
+pub struct Error(Box<Failure>);
+
+/// Boxed, so that a result fits in registers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Failure {
     code: ErrorCode,
     message: String,
 }
@@ -47,29 +51,35 @@ pub struct Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(code: ErrorCode, message: fmt::Arguments<'_>) -> Self {
+        Self::new(code, fmt::format(message))
+    }
+
     pub(crate) fn cancelled() -> Self {
         Self::new(ErrorCode::Cancelled, "the run was cancelled")
     }
 
     /// An error of the given kind.
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self(Box::new(Failure { code, message: message.into() }))
     }
 
     /// The kind of failure.
     pub fn code(&self) -> ErrorCode {
-        self.code
+        self.0.code
     }
 
     /// The cause, in words.
     pub fn message(&self) -> &str {
-        &self.message
+        &self.0.message
     }
 
     /// The same error, with the place where it arose before its message.
     #[must_use]
     pub fn context(self, place: impl fmt::Display) -> Self {
-        Self::new(self.code, format!("{place}: {}", self.message))
+        Self::new(self.0.code, format!("{place}: {}", self.0.message))
     }
 
     /// The error for a caught panic.
@@ -81,7 +91,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 
@@ -89,7 +99,7 @@ impl std::error::Error for Error {}
 
 /// `error!(InvalidModel, "axis {axis} is out of range")` makes an [`Error`].
 macro_rules! error {
-    ($code:ident, $($message:tt)+) => { $crate::Error::new($crate::ErrorCode::$code, format!($($message)+)) };
+    ($code:ident, $($message:tt)+) => { $crate::Error::formatted($crate::ErrorCode::$code, format_args!($($message)+)) };
 }
 
 /// Returns the [`error!`].

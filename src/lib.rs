@@ -24,6 +24,7 @@ pub mod runtime;
 mod capi;
 mod lock;
 mod mapped_file;
+mod sorting;
 
 pub use error::{Error, ErrorCode, Result};
 pub use graph::DType;

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::Result;
 use crate::graph::{Graph, NodeId, Op, limits};
+use crate::{Result, sorting};
 
 /// A block that is needed from step `first` to step `last`, both included.
 #[derive(Clone, Copy, Debug)]
@@ -28,8 +28,7 @@ pub fn assign_offsets(blocks: &[Lifetime], alignment: usize) -> Result<(Vec<usiz
 
 /// Puts each block, from the largest on, as low as those that live at the same time allow.
 fn place_by_size(blocks: &[Lifetime]) -> (Vec<usize>, usize) {
-    let mut order: Vec<usize> = (0..blocks.len()).collect();
-    order.sort_by_key(|&block| Reverse(blocks[block].bytes));
+    let order = sorting::positions_by_key(blocks.len(), |block| Reverse(blocks[block].bytes));
     // `placed` is in the order of the offsets.
     let (mut offsets, mut placed, mut len) = (vec![0usize; blocks.len()], Vec::<usize>::new(), 0);
     for block in order {
@@ -49,8 +48,7 @@ fn place_by_size(blocks: &[Lifetime]) -> (Vec<usize>, usize) {
 /// Goes through the steps, as an allocator would.
 fn place_by_birth(blocks: &[Lifetime]) -> Result<(Vec<usize>, usize)> {
     let size = |block: usize| blocks[block].bytes;
-    let mut by_birth: Vec<usize> = (0..blocks.len()).collect();
-    by_birth.sort_by_key(|&block| (blocks[block].first, Reverse(size(block))));
+    let by_birth = sorting::positions_by_key(blocks.len(), |block| (blocks[block].first, Reverse(size(block))));
     let (mut arena, mut offsets, mut alive) = (Arena::default(), vec![0; blocks.len()], BTreeSet::new());
     for block in by_birth {
         while let Some(&(_, dead)) = alive.first().filter(|&&(last, _)| last < blocks[block].first) {

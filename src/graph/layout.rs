@@ -1,7 +1,7 @@
 //! How the elements of a tensor lie in a flat buffer.
 
 use super::limits;
-use crate::Result;
+use crate::{Result, sorting};
 
 /// The number of elements of a shape, if it is within the limits. Empty shapes obey them too, so that any product
 /// of an accepted shape's sizes fits an `isize`.
@@ -100,16 +100,16 @@ impl Layout {
     /// stay behind the axis before them.
     pub fn memory_order(&self) -> Vec<usize> {
         let mut reach = usize::MAX;
-        let mut keyed: Vec<_> = (self.axes().enumerate())
-            .map(|(axis, (size, stride))| {
+        let reaches: Vec<_> = self
+            .axes()
+            .map(|(size, stride)| {
                 if size > 1 && stride != 0 {
                     reach = stride.unsigned_abs();
                 }
-                (std::cmp::Reverse(reach), axis)
+                std::cmp::Reverse(reach)
             })
             .collect();
-        keyed.sort_unstable();
-        keyed.into_iter().map(|(_, axis)| axis).collect()
+        sorting::positions_by_key(reaches.len(), |axis| reaches[axis])
     }
 
     /// Axis `i` of the result is axis `order[i]` of this layout.

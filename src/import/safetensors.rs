@@ -3,8 +3,8 @@
 use safetensors::{Dtype, SafeTensors};
 
 use super::arrays::{Array, Element};
-use crate::Result;
 use crate::graph::DType;
+use crate::{Result, sorting};
 
 const LENGTH_BYTES: usize = 8;
 
@@ -40,6 +40,7 @@ pub fn locate(file: &[u8]) -> Result<Vec<Array>> {
         let values = start + first..start + end;
         arrays.push(Array { key, element, shape: info.shape.clone(), values, sparsity: None });
     }
-    arrays.sort_by(|a, b| (a.values.start, a.values.end, &a.key).cmp(&(b.values.start, b.values.end, &b.key)));
-    Ok(arrays)
+    Ok(sorting::sorted(arrays, |a, b| {
+        (a.values.start, a.values.end, &a.key).cmp(&(b.values.start, b.values.end, &b.key))
+    }))
 }

@@ -83,7 +83,7 @@ impl Value {
             }
             view = source;
         }
-        (*view != self.view).then(|| (Value { view: view.clone(), ..self.clone() }, windows))
+        (*view != self.view).then(|| (Value::new(&self.builder, view.clone(), self.dtype), windows))
     }
 
     fn conv_by_matmul(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {

@@ -129,7 +129,7 @@ impl Builder {
         state.is_constant.push(is_constant);
         let layers = state.layer.iter().cloned().collect();
         state.graph.nodes.push(Node { op, inputs, dtype, shape: shape.to_vec(), layers });
-        Ok(Value { builder: self.clone(), view: View { node, layout: Layout::dense(shape) }, dtype })
+        Ok(Value::new(self, View { node, layout: Layout::dense(shape) }, dtype))
     }
 
     /// Adds a primitive, unless its result is empty. The value has type `dtype`, and is stored widened.

@@ -1,6 +1,8 @@
 //! The tensors of a graph under construction.
 
 use std::fmt;
+use std::ops::Deref;
+use std::rc::Rc;
 
 use super::Builder;
 use crate::Result;
@@ -10,13 +12,29 @@ use crate::graph::{DType, Layout, Scalar, Tensor, View};
 ///
 /// A float16 value is computed and stored as float32: only an explicit cast, or becoming an output, rounds it.
 #[derive(Clone)]
-pub struct Value {
+pub struct Value(Rc<Parts>);
+
+/// Behind one pointer, since the code that drops a value stands at every `?` of every lowering.
+pub struct Parts {
     pub(super) builder: Builder,
     pub(super) view: View,
     pub(super) dtype: DType,
 }
 
+impl Deref for Value {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.0
+    }
+}
+
 impl Value {
+    #[inline(never)]
+    pub(super) fn new(builder: &Builder, view: View, dtype: DType) -> Self {
+        Self(Rc::new(Parts { builder: builder.clone(), view, dtype }))
+    }
+
     pub fn builder(&self) -> &Builder {
         &self.builder
     }
@@ -86,11 +104,11 @@ impl Value {
     }
 
     pub(super) fn viewed(&self, layout: Layout) -> Value {
-        Value { builder: self.builder.clone(), view: View { node: self.view.node, layout }, dtype: self.dtype }
+        Self::new(&self.builder, View { node: self.view.node, layout }, self.dtype)
     }
 
     pub(super) fn labelled(self, dtype: DType) -> Value {
-        Value { dtype, ..self }
+        if dtype == self.dtype { self } else { Self::new(&self.builder, self.view.clone(), dtype) }
     }
 
     /// The type of the buffer behind it.

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::Value;
-use crate::Result;
 use crate::graph::{Layout, element_count};
+use crate::{Result, sorting};
 
 /// NumPy's broadcasting of two shapes.
 pub fn broadcast_shapes(left: &[usize], right: &[usize]) -> Result<Vec<usize>> {
@@ -46,8 +46,8 @@ fn order_for_reshape(layout: &Layout, shape: &[usize]) -> Vec<usize> {
     for (_, shortest) in &mut groups {
         previous = *shortest.get_or_insert(previous);
     }
-    groups.sort_by_key(|&(_, shortest)| Reverse(shortest));
-    groups.into_iter().flat_map(|(axes, _)| axes).collect()
+    let order = sorting::positions_by_key(groups.len(), |group| Reverse(groups[group].1));
+    order.into_iter().flat_map(|group| groups[group].0.iter().copied()).collect()
 }
 
 impl Value {

@@ -3,8 +3,8 @@
 use std::cmp::Ordering;
 
 use super::scalar;
-use crate::Result;
 use crate::graph::{BinaryOp, DType, Nms, Scalar, ScatterOp, Tensor};
+use crate::{Result, sorting};
 
 fn compare(left: Scalar, right: Scalar) -> Ordering {
     match (left, right) {
@@ -30,12 +30,10 @@ fn position_rows(shape: &[usize], mut list: impl FnMut(usize) -> Vec<usize>) -> 
 pub(super) fn sort(input: &Tensor, descending: bool, shape: &[usize]) -> Result<Tensor> {
     let len = input.shape()[1];
     position_rows(shape, |row| {
-        let mut positions: Vec<usize> = (0..len).collect();
-        positions.sort_by(|a, b| {
+        sorting::positions(len, &|a, b| {
             let order = compare(input.get(row * len + a), input.get(row * len + b));
             if descending { order.reverse() } else { order }
-        });
-        positions
+        })
     })
 }
 

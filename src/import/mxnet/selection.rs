@@ -1,11 +1,11 @@
 //! The part of a symbol that the wanted outputs need, and what can be refused before any shape is known.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use super::Network;
 use super::symbol::{Entry, Node};
-use crate::Result;
 use crate::import::Request;
+use crate::{Result, sorting};
 
 /// Only variables that are meant to be trained carry these.
 const TRAINING_MARKS: [&str; 3] = ["__init__", "__lr_mult__", "__wd_mult__"];
@@ -71,7 +71,9 @@ impl<'a> Selection<'a> {
             let operator = node.operator.as_deref()?;
             Some(node.attributes.text("op_type").map_or(operator.into(), |kind| format!("{operator} ({kind})")))
         });
-        names.collect::<BTreeSet<_>>().into_iter().collect()
+        let mut names = sorting::sorted(names.collect(), String::cmp);
+        names.dedup();
+        names
     }
 
     pub fn ensure_supported(&self) -> Result<()> {
@@ -88,7 +90,7 @@ impl<'a> Selection<'a> {
     /// MXNet would run on uninitialised memory in place of a missing weight.
     pub fn ensure_weights(&self, request: &Request) -> Result<()> {
         let weights = &self.network.weights;
-        let listed: BTreeSet<&str> = request.shapes.iter().map(|(name, _)| &**name).collect();
+        let listed: HashSet<&str> = request.shapes.iter().map(|(name, _)| &**name).collect();
         let missing = self.nodes().filter(|&(id, node)| {
             let is_trained = || TRAINING_MARKS.iter().any(|mark| node.attributes.has(mark));
             let is_given = || weights.get(&node.name).is_some() || listed.contains(&*node.name);

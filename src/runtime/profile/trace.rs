@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::Log;
 use crate::backend::Activity;
+use crate::sorting;
 
 /// Spans on one track must not overlap, so each kind of activity gets as many lanes as it needs.
 #[derive(Default)]
@@ -42,7 +43,7 @@ pub(super) fn render(log: &Log) -> String {
         let offset_us = (timeline.start - origin.unwrap_or(timeline.start)).as_secs_f64() * 1e6;
         spans.extend(timeline.spans.iter().map(|span| (offset_us + span.start_us, timeline, span)));
     }
-    spans.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let spans = sorting::sorted(spans, |a, b| a.0.total_cmp(&b.0));
     let first_us = spans.first().map_or(0.0, |span| span.0);
 
     let mut text = String::from("{\"traceEvents\":[");

@@ -2,6 +2,7 @@
 
 use super::order;
 use crate::graph::{Layout, Map, Node};
+use crate::sorting;
 
 /// The most elements of a tile.
 pub const TILE: usize = 1024;
@@ -107,7 +108,7 @@ impl Tiling {
                 loops.push((axis < kept, Loop { count: size.div_ceil(extent), size, extent, role, strides }));
             }
         }
-        loops.sort_by_key(|&(is_kept, _)| is_kept);
+        let loops = sorting::sorted(loops, |a, b| a.0.cmp(&b.0));
         let count = |kept: bool| loops.iter().filter(|(is_kept, _)| *is_kept == kept).map(|(_, l)| l.count).product();
         let (groups, tiles_per_group): (usize, usize) = (count(true), count(false));
         let loops: Vec<Loop> = loops.into_iter().map(|(_, along)| along).collect();

@@ -68,7 +68,10 @@ pub(super) fn find(name: &str) -> Option<&'static Operator> {
     static BY_NAME: OnceLock<BTreeMap<&str, &Operator>> = OnceLock::new();
     let by_name = BY_NAME.get_or_init(|| {
         let operators = families().into_iter().flat_map(|(_, operators)| operators);
-        operators.flat_map(|operator| operator.names().map(move |name| (name, operator))).collect()
+        // Not a hash table, which leak checkers doubt at exit; and not collected, which would bring a sort of its own.
+        let mut by_name = BTreeMap::new();
+        by_name.extend(operators.flat_map(|operator| operator.names().map(move |name| (name, operator))));
+        by_name
     });
     // Sparse arrays are made dense on loading, so the sparse spelling of an operator means the dense one.
     by_name.get(name).or_else(|| by_name.get(name.strip_prefix("_sparse_")?)).copied()
