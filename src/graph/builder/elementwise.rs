@@ -21,6 +21,7 @@ impl Value {
     }
 
     /// A cast that does not round to float16: for intermediate results, and to give operands one type.
+    #[inline(never)]
     pub fn convert(&self, dtype: DType) -> Result<Value> {
         if dtype.widened() == self.dtype.widened() {
             return Ok(self.clone().labelled(dtype));
@@ -45,6 +46,8 @@ impl Value {
     }
 
     /// Comparisons give booleans.
+    // Out of line, since lowerings call it in hundreds of places.
+    #[inline(never)]
     pub fn binary(&self, op: BinaryOp, other: impl Operand) -> Result<Value> {
         self.combine(op, &other.into_value(self)?)
     }
@@ -81,6 +84,7 @@ impl Value {
     }
 
     /// This value where `condition` is not zero, else `other`.
+    #[inline(never)]
     pub fn keep_where(&self, condition: &Value, other: impl Operand) -> Result<Value> {
         let other = other.into_value(self)?;
         self.expect_dtype_of(&other)?;
@@ -88,6 +92,7 @@ impl Value {
     }
 
     /// This value where `condition` is zero, else `other`.
+    #[inline(never)]
     pub fn replace_where(&self, condition: &Value, other: impl Operand) -> Result<Value> {
         other.into_value(self)?.keep_where(condition, self)
     }

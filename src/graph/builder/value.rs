@@ -65,12 +65,14 @@ impl Value {
     }
 
     /// The size of an axis, which must exist.
+    #[inline(never)]
     pub fn size(&self, axis: usize) -> Result<usize> {
         let size = self.shape().get(axis).copied();
         size.ok_or_else(|| error!(InvalidModel, "axis {axis} is out of range for shape {:?}", self.shape()))
     }
 
     /// An axis that counts from the end if it is negative.
+    #[inline(never)]
     pub fn axis(&self, axis: i64) -> Result<usize> {
         let (rank, shape) = (self.rank() as i64, self.shape());
         ensure!((-rank..rank).contains(&axis), InvalidModel, "axis {axis} is out of range for shape {shape:?}");

@@ -42,6 +42,7 @@ impl Attributes {
         }
     }
 
+    #[inline(never)]
     pub fn get<T: Parse>(&self, key: &str, default: T) -> Result<T> {
         Ok(self.optional(key)?.unwrap_or(default))
     }
@@ -51,11 +52,13 @@ impl Attributes {
         if self.has(key) { self.optional(key) } else { Ok(Some(default)) }
     }
 
+    #[inline(never)]
     pub fn required<T: Parse>(&self, key: &str) -> Result<T> {
         self.optional(key)?.ok_or_else(|| missing(key))
     }
 
     /// A tuple, which is empty if the attribute is absent.
+    #[inline(never)]
     pub fn list<T: Parse>(&self, key: &str) -> Result<Vec<T>> {
         self.get(key, Vec::new())
     }

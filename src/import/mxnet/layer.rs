@@ -34,12 +34,14 @@ fn in_type(operand: &Value, dtype: DType) -> Result<Value> {
 }
 
 impl Layer<'_> {
+    #[inline(never)]
     pub fn input(&self, position: usize) -> Result<&Value> {
         let count = self.inputs.len();
         self.inputs.get(position).ok_or_else(|| error!(InvalidModel, "it has {count} inputs, and needs more"))
     }
 
     /// The first input.
+    #[inline(never)]
     pub fn data(&self) -> Result<&Value> {
         self.input(0)
     }
