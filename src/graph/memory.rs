@@ -43,8 +43,19 @@ impl Bytes {
         Ok(Self { block, start: address.next_multiple_of(alignment) - address, len })
     }
 
+    /// As [`Bytes::zeroed`], for bytes that are all about to be written.
+    pub fn for_filling(len: usize) -> Result<Self> {
+        #[allow(unused_mut, reason = "only Linux has a choice of pages")]
+        let mut bytes = Self::zeroed(len)?;
+        #[cfg(target_os = "linux")]
+        if let Block::Pages(pages) = &mut bytes.block {
+            make_resident(pages, bytes.start..bytes.start + len);
+        }
+        Ok(bytes)
+    }
+
     pub fn copy_of(source: &[u8]) -> Result<Self> {
-        let mut bytes = Self::zeroed(source.len())?;
+        let mut bytes = Self::for_filling(source.len())?;
         bytes.copy_from_slice(source);
         Ok(bytes)
     }
@@ -56,6 +67,35 @@ impl Bytes {
 
     pub fn elements_mut<T: bytemuck::Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(self)
+    }
+}
+
+/// Faults in pages of whichever size comes quicker. A huge page usually takes a tenth of the time of as many small ones,
+/// but five times as long where the system must first compact its memory, or get it back from a hypervisor.
+#[cfg(target_os = "linux")]
+fn make_resident(pages: &mut MmapMut, std::ops::Range { mut start, end }: std::ops::Range<usize>) {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use std::time::{Duration, Instant};
+
+    use memmap2::Advice;
+
+    const SLOW_FAULT: Duration = Duration::from_millis(2);
+    const BYTES_BEFORE_RETRY: usize = 128 << 20;
+    static BYTES_IN_SMALL_PAGES: AtomicUsize = AtomicUsize::new(0);
+
+    while start + HUGE_PAGE <= end && BYTES_IN_SMALL_PAGES.load(Relaxed) == 0 {
+        let before = Instant::now();
+        pages[start] = 0;
+        std::hint::black_box(&mut *pages);
+        if before.elapsed() > SLOW_FAULT {
+            BYTES_IN_SMALL_PAGES.store(BYTES_BEFORE_RETRY, Relaxed);
+        }
+        start += HUGE_PAGE;
+    }
+    let _ = BYTES_IN_SMALL_PAGES.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(end - start)));
+    // The last advice lets the system merge the small pages at its leisure.
+    for advice in [Advice::NoHugePage, Advice::PopulateWrite, Advice::HugePage] {
+        let _ = pages.advise_range(advice, start, end - start);
     }
 }
 

@@ -138,7 +138,7 @@ fn copy_aligned(file: &[u8], arrays: &[Array]) -> Result<(Storage, Vec<usize>)> 
         start
     };
     let starts: Vec<usize> = arrays.iter().map(&mut place).collect();
-    let mut block = Bytes::zeroed(end)?;
+    let mut block = Bytes::for_filling(end)?;
     for (array, &start) in arrays.iter().zip(&starts).filter(|(array, _)| array.is_plain()) {
         block[start..][..array.values.len()].copy_from_slice(&file[array.values.clone()]);
     }
