@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::{Arithmetic, PANEL, Panels, Rows, paired};
 use crate::Result;
-use crate::backend::cpu::kernel::part;
 use crate::backend::cpu::simd::{Simd, with_isa};
 use crate::backend::cpu::threads::Team;
 use crate::graph::{Bytes, element_count};
@@ -101,7 +100,7 @@ impl Matrices {
     /// Has `fill` put each weight once; those that it leaves out are zeros.
     pub fn pack(shape: Shape, simd: Simd, team: &Team, fill: impl FnOnce(&Packer)) -> Result<Self> {
         let floats = shape.matrix_floats();
-        let mut bytes = Bytes::zeroed(element_count(&[shape.count, floats, 4])?)?;
+        let mut bytes = Bytes::for_filling(element_count(&[shape.count, floats, 4])?)?;
         let mut lines = Vec::new();
         lines.try_reserve_exact(shape.depth).map_err(|_| error!(OutOfMemory, "out of memory while packing weights"))?;
         lines.extend((0..shape.depth).map(|row| match shape.arithmetic {
@@ -154,20 +153,16 @@ impl Matrices {
     /// # Safety
     /// The rows are valid, `scratch` has [`Shape::prepared_floats`] for each, and the arithmetic runs on `simd`.
     pub unsafe fn prepare<'a>(&self, simd: Simd, matrix: usize, rows: Rows<'a>, scratch: *mut f32) -> Rows<'a> {
-        let Shape { arithmetic, depth, .. } = self.shape;
-        let tiles = if arithmetic == Arithmetic::Plain { 0 } else { rows.count.div_ceil(arithmetic.tile_rows(simd)) };
-        for range in (0..tiles).map(|tile| part(rows.count, tiles, tile)) {
-            let source = Rows::new(rows.start.wrapping_add(range.start * rows.pitch), rows.pitch, range.len());
-            let tile = scratch.wrapping_add(range.start * self.shape.prepared_floats());
+        let prepared = self.prepared(rows, scratch);
+        match (self.shape.arithmetic, simd) {
+            (Arithmetic::Plain, _) => {}
+            #[cfg(target_arch = "x86_64")]
             // SAFETY: passed on to the caller.
-            unsafe {
-                match arithmetic {
-                    #[cfg(target_arch = "x86_64")]
-                    Arithmetic::Bf16 => super::bf16::prepare(simd, source, depth, tile),
-                    _ => with_isa!(simd, |isa| paired::prepare(isa, source, self.matrix(matrix), depth, tile)),
-                }
-            }
+            (_, Simd::Avx512(isa)) => unsafe {
+                super::prepared::prepare(isa, &self.shape, self.matrix(matrix), rows, scratch);
+            },
+            (arithmetic, _) => unreachable!("{arithmetic:?} needs AVX-512 for matrix {matrix}"),
         }
-        self.prepared(rows, scratch)
+        prepared
     }
 }

@@ -1,10 +1,11 @@
 //! The ordinary register tile: a few rows, each broadcast against several vectors of columns.
 
-use super::{Lookahead, PANEL, Strip, each_of_tile, specialize};
+use super::grid::{Grid, Lookahead, Streams};
+use super::{PANEL, each_of_tile, specialize};
 use crate::backend::cpu::simd::{Isa, Vector, outlined};
 
 /// The most panels of a tile.
-pub const MAX_PANELS: usize = 4;
+const MAX_PANELS: usize = 4;
 
 /// Vectors of sums that leave registers for a row of weights and a broadcast.
 const fn accumulators(lanes: usize) -> usize {
@@ -20,95 +21,108 @@ pub const fn tile_rows(lanes: usize) -> usize {
     if accumulators(lanes) == 8 { 2 } else { 6 }
 }
 
-/// Of the widest tile that has several rows.
-const fn tile_columns(lanes: usize) -> usize {
-    if lanes == PANEL { MAX_PANELS * PANEL } else { PANEL }
-}
-
-/// Whether all tiles of one height go in one call, panel by panel: where one tile spans the columns, or narrow tiles
-/// have such short sums that a call for each would cost a tenth of their time.
-pub const fn joins_tiles(lanes: usize, columns: usize, depth: usize) -> bool {
-    columns <= tile_columns(lanes) || lanes < PANEL && depth <= 128
-}
-
-/// As many prefetches as a step of the widest tile has time for.
-pub const fn streams(lanes: usize) -> usize {
-    if lanes == PANEL { 3 } else { 1 }
-}
-
-/// # Safety
-/// As for [`super::multiply`].
-#[inline(always)]
-pub unsafe fn multiply<I: Isa>(isa: I, strip: &Strip<'_>) {
-    let per_panel = PANEL / I::LANES;
-    // Narrow vectors fill the registers with one panel, unless there is a single row.
-    let most = if I::LANES == PANEL || strip.rows.count == 1 { MAX_PANELS.min(8 / per_panel) } else { 1 };
-    let (mut panel, panels) = (0, strip.panels.columns.div_ceil(PANEL));
-    let mut ahead = strip.ahead;
-    while panel < panels {
-        let left = panels - panel;
-        // Three and two panels are quicker than four and one.
-        let count = if most == 4 && left == 5 { 3 } else { left.min(most) };
-        let is_half_empty = strip.panels.columns - panel * PANEL <= PANEL / 2;
-        let vectors = if is_half_empty { per_panel.div_ceil(2) } else { count * per_panel };
-        specialize!(strip.rows.count => R in [1, 2, 3, 4, 5, 6] {
-            specialize!(vectors => V in [1, 2, 3, 4, 6, 8] {
-                if const { is_tile(I::LANES, R, V) } {
-                    outlined!(isa, for index in 0..strip.tiles {
-                        // SAFETY: passed on to the caller.
-                        unsafe { tile::<I, R, V>(isa, strip, index, panel, ahead) };
-                    });
-                }
-            })
-        });
-        ahead.advance(count * strip.panels.depth);
-        panel += count;
+/// Narrow vectors fill the registers with one panel, unless there is a single row.
+pub const fn tile_panels(lanes: usize, rows: usize) -> usize {
+    match lanes {
+        4 if rows == 1 => MAX_PANELS / 2,
+        _ if lanes == PANEL || rows == 1 => MAX_PANELS,
+        _ => 1,
     }
 }
 
 /// Whether [`multiply`] ever asks for this tile; no code is made for the others.
 const fn is_tile(lanes: usize, rows: usize, vectors: usize) -> bool {
     let columns = vectors * lanes;
-    let widest = if rows == 1 { MAX_PANELS * PANEL } else { tile_columns(lanes) };
-    rows <= tile_rows(lanes) && (columns.is_multiple_of(PANEL) || columns == PANEL / 2) && columns <= widest
+    let fits = columns <= PANEL * tile_panels(lanes, rows);
+    rows <= tile_rows(lanes) && (columns.is_multiple_of(PANEL) || columns == PANEL / 2) && fits
+}
+
+/// # Safety
+/// As for [`super::multiply`].
+#[inline(always)]
+pub unsafe fn multiply<I: Isa>(isa: I, grid: &Grid<'_>, ahead: &mut Lookahead) {
+    let per_panel = PANEL / I::LANES;
+    let vectors = if grid.panels.columns <= PANEL / 2 { per_panel.div_ceil(2) } else { grid.width * per_panel };
+    specialize!(grid.rows.count => R in [1, 2, 3, 4, 5, 6] {
+        specialize!(vectors => V in [1, 2, 3, 4, 6, 8] {
+            if const { is_tile(I::LANES, R, V) } {
+                // SAFETY: passed on to the caller.
+                outlined!(isa, unsafe {
+                    // As many prefetches as a step has time for.
+                    if const { I::LANES == PANEL && V > 2 } {
+                        tiles::<I, R, V, 3>(isa, grid, ahead);
+                    } else {
+                        tiles::<I, R, V, 1>(isa, grid, ahead);
+                    }
+                });
+            } else {
+                unreachable!("no tile of {R} rows and {V} vectors");
+            }
+        })
+    });
 }
 
 #[inline(always)]
-unsafe fn tile<I: Isa, const R: usize, const V: usize>(
+unsafe fn tiles<I: Isa, const R: usize, const V: usize, const STREAMS: usize>(
     isa: I,
-    strip: &Strip<'_>,
-    index: usize,
-    panel: usize,
-    mut ahead: Lookahead,
+    grid: &Grid<'_>,
+    ahead: &mut Lookahead,
 ) {
-    let (rows, panels, sink) = (strip.rows, strip.panels, strip.sink.at(index * R, panel * PANEL));
-    ahead.at = ahead.at.wrapping_byte_add(index * streams(I::LANES) * ahead.apart);
-    // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
-    unsafe {
+    let (Grid { rows, panels, .. }, mut streams) = (*grid, ahead.streams::<STREAMS>(grid.width));
+    let run_length = panels.depth / rows.runs.len();
+    for (row, panel) in grid.places() {
+        let sink = grid.sink.at(row, panel * PANEL);
         sink.prefetch(R, V * I::LANES);
-        let mut right = panels.start.add(panel * panels.pitch);
-        let mut sums = [[isa.zero(); V]; R];
-        each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
-        for &run in rows.runs {
-            let mut left = rows.start.add(index * R * rows.pitch + run);
-            for _ in 0..strip.run_length {
-                let mut weights = [isa.zero(); V];
-                for (vector, weights) in weights.iter_mut().enumerate() {
-                    let column = vector * I::LANES;
-                    *weights = isa.load(right.add(column / PANEL * panels.pitch + column % PANEL));
+        // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
+        unsafe {
+            let mut right = panels.start.add(panel * panels.pitch);
+            let mut sums = [[isa.zero(); V]; R];
+            each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
+            // Too few sums would each wait for their own last result, so every other step goes to a second set.
+            let mut others = [[isa.zero(); V]; R];
+            let alternates = I::LANES == PANEL && R * V < 8;
+            for &run in rows.runs {
+                let (mut left, mut steps) = (rows.start.add(row * rows.pitch + run), run_length);
+                while steps > 0 {
+                    step(isa, &mut sums, (left, rows.pitch), (right, panels.pitch), &mut streams);
+                    (left, right, steps) = (left.add(1), right.add(PANEL), steps - 1);
+                    if alternates && steps > 0 {
+                        step(isa, &mut others, (left, rows.pitch), (right, panels.pitch), &mut streams);
+                        (left, right, steps) = (left.add(1), right.add(PANEL), steps - 1);
+                    }
                 }
-                each_of_tile!(R, V, |row, vector| {
-                    sums[row][vector] =
-                        isa.splat(*left.add(row * rows.pitch)).mul_add(weights[vector], sums[row][vector]);
-                });
-                // A row or two read so fast that the hardware's own prefetching does best.
-                if R > 2 {
-                    ahead.fetch(0..streams(I::LANES));
-                    ahead.advance(V * I::LANES / PANEL);
-                }
-                (left, right) = (left.add(1), right.add(PANEL));
             }
+            if alternates {
+                each_of_tile!(R, V, |row, vector| sums[row][vector] = sums[row][vector] + others[row][vector]);
+            }
+            sink.store_tile(isa, sums, R, panels.columns - panel * PANEL);
         }
-        sink.store_tile(isa, sums, R, panels.columns - panel * PANEL);
+    }
+    ahead.resume_after(streams);
+}
+
+/// Adds the products of one column of rows with one row of panels. Each comes with its pitch.
+#[inline(always)]
+unsafe fn step<I: Isa, const R: usize, const V: usize, const STREAMS: usize>(
+    isa: I,
+    sums: &mut [[I::Vector; V]; R],
+    (left, row_pitch): (*const f32, usize),
+    (right, panel_pitch): (*const f32, usize),
+    streams: &mut Streams<STREAMS>,
+) {
+    let mut weights = [isa.zero(); V];
+    // SAFETY: passed on to the caller.
+    unsafe {
+        for (vector, weights) in weights.iter_mut().enumerate() {
+            let column = vector * I::LANES;
+            *weights = isa.load(right.add(column / PANEL * panel_pitch + column % PANEL));
+        }
+        each_of_tile!(R, V, |row, vector| {
+            sums[row][vector] = isa.splat(*left.add(row * row_pitch)).mul_add(weights[vector], sums[row][vector]);
+        });
+    }
+    // A row or two read so fast that the hardware's own prefetching does best.
+    if R > 2 {
+        streams.step();
     }
 }

@@ -1,7 +1,7 @@
 //! Sixteen lanes and 32 registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
-use std::mem::transmute;
 
 use super::{Isa, Vector, intrinsics, operators};
 
@@ -21,22 +21,82 @@ impl Avx512 {
     }
 }
 
+// The bfloat16 instructions are written out, so that kernels with and without them can share their generic code.
 impl F32x16 {
     /// The lanes of `self` and then of `high` as bfloat16, two to a lane.
+    ///
+    /// # Safety
+    /// The CPU has AVX-512 BF16.
     #[inline]
-    #[target_feature(enable = "avx512f,avx512bf16")]
-    pub fn to_bf16_with(self, high: Self) -> Self {
-        // SAFETY: both types are 64 plain bytes.
-        Self(unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(high.0, self.0)) })
+    #[target_feature(enable = "avx512f")]
+    pub unsafe fn to_bf16_with(self, high: Self) -> Self {
+        let both;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            asm!("vcvtne2ps2bf16 {}, {}, {}", lateout(zmm_reg) both, in(zmm_reg) high.0, in(zmm_reg) self.0,
+                options(pure, nomem, nostack, preserves_flags));
+        }
+        Self(both)
     }
 
     /// Adds to each lane the two products of the bfloat16 pairs in that lane of `a` and `b`.
+    ///
+    /// # Safety
+    /// The CPU has AVX-512 BF16.
     #[inline]
-    #[target_feature(enable = "avx512f,avx512bf16")]
-    pub fn add_bf16_products(self, a: Self, b: Self) -> Self {
-        // SAFETY: both types are 64 plain bytes.
-        let (a, b) = unsafe { (transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0)) };
-        Self(_mm512_dpbf16_ps(self.0, a, b))
+    #[target_feature(enable = "avx512f")]
+    pub unsafe fn add_bf16_products(mut self, a: Self, b: Self) -> Self {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) self.0, in(zmm_reg) a.0, in(zmm_reg) b.0,
+                options(pure, nomem, nostack, preserves_flags));
+        }
+        self
+    }
+
+    /// The sum of each vector's lanes, in the first eight lanes and again in the last.
+    #[inline(always)]
+    pub fn sums_of_eight([a, b, c, d, e, f, g, h]: [Self; 8]) -> Self {
+        // SAFETY: a vector exists only on a CPU that has its instructions.
+        unsafe {
+            macro_rules! fold {
+                ($low:expr, $high:expr, $a:expr, $b:expr) => {{
+                    let (a, b) = ($a, $b);
+                    _mm512_add_ps($low(a, b), $high(a, b))
+                }};
+            }
+            macro_rules! fold_four {
+                ($a:ident, $b:ident, $c:ident, $d:ident) => {
+                    fold!(
+                        _mm512_shuffle_ps::<0x44>,
+                        _mm512_shuffle_ps::<0xee>,
+                        fold!(_mm512_unpacklo_ps, _mm512_unpackhi_ps, $a.0, $b.0),
+                        fold!(_mm512_unpacklo_ps, _mm512_unpackhi_ps, $c.0, $d.0)
+                    )
+                };
+            }
+            let (first, second) = (fold_four!(a, b, c, d), fold_four!(e, f, g, h));
+            let halves = fold!(_mm512_shuffle_f32x4::<0x88>, _mm512_shuffle_f32x4::<0xdd>, first, second);
+            Self(fold!(_mm512_shuffle_f32x4::<0x88>, _mm512_shuffle_f32x4::<0xdd>, halves, halves))
+        }
+    }
+
+    /// For positive, normal lanes.
+    #[inline(always)]
+    pub fn power_of_two_near_root(self) -> Self {
+        // SAFETY: a vector exists only on a CPU that has its instructions.
+        unsafe {
+            let doubled = _mm512_add_epi32(_mm512_castps_si512(self.0), _mm512_set1_epi32(128 << 23));
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_srli_epi32::<24>(doubled))))
+        }
+    }
+
+    #[inline(always)]
+    pub fn inverse_of_power_of_two(self) -> Self {
+        // SAFETY: a vector exists only on a CPU that has its instructions.
+        unsafe {
+            Self(_mm512_castsi512_ps(_mm512_sub_epi32(_mm512_set1_epi32(254 << 23), _mm512_castps_si512(self.0))))
+        }
     }
 }
 
@@ -48,6 +108,7 @@ fn first_lanes(count: usize) -> __mmask16 {
 impl Isa for Avx512 {
     type Vector = F32x16;
     const LANES: usize = 16;
+    const HAS_MASKS: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {

@@ -28,6 +28,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     type Vector: Vector;
     /// Floats in a vector.
     const LANES: usize;
+    /// Whether loading or storing part of a vector costs no more than the whole.
+    const HAS_MASKS: bool = false;
 
     /// Calls `body`, an `#[inline(always)]` closure, in a function of its own that may use these instructions.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;

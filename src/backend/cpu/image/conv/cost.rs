@@ -70,7 +70,7 @@ impl Machine {
         // For one row: across a panel, and to prepare it. A tile of few rows waits for its own sums.
         let (across, prepare) = match shape.arithmetic {
             Arithmetic::Plain => (depth * (4.0 / tile / shape.panels().min(4) as f32).max(1.0) + 3.0, 0.0),
-            Arithmetic::Paired => (depth * (0.68 + 0.6 / tile).max(3.2 / tile) + 5.0, 24.0 + depth * 0.33),
+            Arithmetic::Paired => (depth * (0.7f32).max(0.5 + 1.2 / tile).max(2.7 / tile) + 5.0, 14.0 + depth * 0.33),
             Arithmetic::Bf16 => (depth * 0.52f32.max(3.0 / tile) + 3.0, 4.0 + depth * 0.12),
         };
         let compute = (shape.count * rows) as f32 * (across * shape.panels() as f32 + prepare) * self.line_cycles;

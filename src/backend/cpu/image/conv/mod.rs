@@ -122,7 +122,9 @@ impl Problem<'_> {
         }
         // Narrow groups leave the loops of gathers, transforms and products too short for their usual pace.
         let pace = if sizes.groups > 1 { 1.0 + 12.0 / sizes.channels() as f32 } else { 1.0 };
-        for &arithmetic in machine.arithmetics.iter().filter(|_| self.input_strides.is_none()) {
+        for &arithmetic in
+            machine.arithmetics.iter().filter(|it| self.input_strides.is_none() && it.suits(sizes.filters()))
+        {
             candidates.push((Algorithm::Product(arithmetic), pace * Product::cycles(&sizes, arithmetic, machine)));
             candidates.extend(winograd::choices(geometry, arithmetic).map(|points| {
                 (Algorithm::Winograd(arithmetic, points), pace * winograd::cycles(&sizes, arithmetic, points, machine))

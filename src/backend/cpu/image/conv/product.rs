@@ -75,12 +75,14 @@ impl Product {
         }
         // Sliced rows are gathered anew for each part of the columns.
         let wanted = if shape.count > groups { tasks.min(threads) } else { tasks };
-        let column_parts = wanted.div_ceil(blocks * groups).min(shape.panels().div_ceil(Self::panels_together(&shape)));
+        let column_parts = wanted.div_ceil(blocks * groups).min(Self::column_units(&shape).1);
         Self { parts, block_rows: block_rows(&shape).min(pixels), blocks, column_parts }
     }
 
-    fn panels_together(shape: &Shape) -> usize {
-        if shape.arithmetic == Arithmetic::Plain { 4 } else { 1 }
+    /// The columns that tasks keep together, and how often they fit. The last unit takes in a panel that is left over.
+    fn column_units(shape: &Shape) -> (usize, usize) {
+        let panels = if shape.arithmetic == Arithmetic::Plain { 4 } else { 2 };
+        (panels * PANEL, (shape.panels() - 1).div_ceil(panels).max(1))
     }
 
     fn gathered_pitch(&self) -> usize {
@@ -219,14 +221,14 @@ impl Layer for Product {
 
     unsafe fn run(&self, images: &Images, context: &Context<'_>) {
         let sizes = &self.parts.sizes;
-        let unit = PANEL * Self::panels_together(self.parts.weights.shape());
+        let (unit, count) = Self::column_units(self.parts.weights.shape());
         context.parallel(self.blocks * sizes.groups * self.column_parts, |task, scratch| {
             let rows = task / self.column_parts;
-            let units = part(sizes.filters().div_ceil(unit), self.column_parts, task % self.column_parts);
+            let units = part(count, self.column_parts, task % self.column_parts);
             let block = Block {
                 pixels: part(sizes.geometry.pixels(), self.blocks, rows / sizes.groups),
                 group: rows % sizes.groups,
-                columns: units.start * unit..sizes.filters().min(units.end * unit),
+                columns: units.start * unit..if units.end == count { sizes.filters() } else { units.end * unit },
             };
             // SAFETY: passed on to the caller.
             unsafe { self.block(images, &block, scratch.start(), !scratch.needs(rows)) };
