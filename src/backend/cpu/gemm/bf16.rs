@@ -2,8 +2,8 @@
 //!
 //! Each 32-bit word holds two neighbours along the depth. A tile holds a cache line of each of its rows in turn.
 
-use super::grid::Streams;
-use super::prepared::{F32x16, Operands, STREAMS};
+use super::grid::Lookahead;
+use super::prepared::{F32x16, Operands};
 use super::{PANEL, Rows, Sink, each_of_tile};
 use crate::backend::cpu::simd::{Avx512, Isa, Simd, Vector};
 
@@ -43,7 +43,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     isa: Avx512,
     operands: Operands,
     sink: &Sink,
-    streams: &mut Streams<STREAMS>,
+    ahead: &mut Lookahead,
 ) -> [[F32x16; V]; R] {
     let Operands { tile, rows, first_row, mut right, panel_pitch, depth } = operands;
     let (mut sums, mut weights) = ([[isa.zero(); V]; R], [isa.zero(); V]);
@@ -54,7 +54,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
         while words > 0 {
             let width = words.min(CHUNK);
             for index in 0..width {
-                streams.step();
+                ahead.step::<true>();
                 each_of_tile!(1, V, |_row, vector| weights[vector] = isa.load(right.add(vector * panel_pitch)));
                 each_of_tile!(R, V, |row, vector| {
                     let left = isa.splat(*chunk.add(row * CHUNK + index));

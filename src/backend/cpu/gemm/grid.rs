@@ -1,6 +1,6 @@
 //! The register tiles of one call to a kernel, and the fetching of weights that goes on beside them.
 
-use super::{Panels, Rows, Sink};
+use super::{PANEL, Panels, Rows, Sink};
 use crate::backend::cpu::simd::prefetch;
 
 /// Tiles of one size: `tiles` below each other, each of `rows.count` rows, and `groups` side by side, each of `width`
@@ -16,67 +16,55 @@ pub struct Grid<'a> {
 }
 
 impl Grid<'_> {
-    /// The first row and the first panel of each tile. One flat loop leaves the registers to the tiles' own loops.
+    /// Calls `visit(left, right, sink, columns)` for each tile, with the columns that exist from its first on.
     #[inline(always)]
-    pub fn places(&self) -> impl Iterator<Item = (usize, usize)> {
-        let (height, width, end, mut next) = (self.rows.count, self.width, self.width * self.groups, (0, 0));
-        (0..self.tiles * self.groups).map(
-            #[inline(always)]
-            move |_| {
-                let (row, panel) = next;
-                next = if panel + width == end { (row + height, 0) } else { (row, panel + width) };
-                (row, panel)
-            },
-        )
+    pub fn for_each_tile(&self, mut visit: impl FnMut(*const f32, *const f32, &Sink, usize)) {
+        let Self { rows, panels, width, .. } = *self;
+        let (mut left, mut first_sink) = (rows.start, self.sink);
+        for _ in 0..self.tiles {
+            let (mut right, mut column) = (panels.start, 0);
+            for _ in 0..self.groups {
+                // Hiding the column keeps the compiler from spending its registers on a running address for each row.
+                visit(left, right, &first_sink.at(0, std::hint::black_box(column)), panels.columns - column);
+                (right, column) = (right.wrapping_add(width * panels.pitch), column + width * PANEL);
+            }
+            (left, first_sink) = (left.wrapping_add(rows.count * rows.pitch), first_sink.at(rows.count, 0));
+        }
     }
 }
 
-/// Fetches a stretch of memory in several streams at once. One stream leaves most of a core's bandwidth unused, since
-/// the hardware runs only a few lines ahead of each.
+/// Fetches a stretch of memory a little at each step of the kernels. Where that takes more than a cache line for each
+/// step, it uses several streams, since the hardware runs only a few lines ahead of each.
 #[derive(Clone, Copy)]
 pub struct Lookahead {
     at: *const f32,
-    bytes: usize,
-    /// How often the kernels go through as many bytes of the present weights.
-    passes: usize,
-}
-
-impl Lookahead {
-    pub fn over(at: *const f32, floats: usize, passes: usize) -> Self {
-        Self { at, bytes: 4 * floats, passes }
-    }
-
-    /// For a kernel whose steps each read so many cache lines of weights.
-    #[inline(always)]
-    pub fn streams<const COUNT: usize>(&self, lines: usize) -> Streams<COUNT> {
-        let doubled = lines >= 2 * COUNT && self.passes == 1;
-        let count = COUNT << usize::from(doubled);
-        let step = ((64 * lines) as u32).div_ceil((count * self.passes) as u32).min(64) as usize;
-        Streams { at: self.at, apart: self.bytes / count, step, doubled }
-    }
-
-    #[inline(always)]
-    pub fn resume_after<const COUNT: usize>(&mut self, streams: Streams<COUNT>) {
-        self.at = streams.at;
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Streams<const COUNT: usize> {
-    at: *const f32,
+    streams: usize,
     /// Bytes between the streams, and from step to step.
     apart: usize,
     step: usize,
-    /// Whether there are twice as many, since weights must arrive as fast as memory can deliver them.
-    doubled: bool,
 }
 
-impl<const COUNT: usize> Streams<COUNT> {
+impl Lookahead {
+    pub fn new(at: *const f32, floats: usize, steps: usize) -> Self {
+        let pace = (4 * floats).div_ceil(steps.max(1));
+        let (streams, apart, step) = match pace {
+            ..=64 => (1, 0, pace),
+            65..=192 => (3, 4 * floats / 3, pace.div_ceil(3)),
+            _ => (6, 4 * floats / 6, pace.div_ceil(6).min(64)),
+        };
+        Self { at, streams, apart, step }
+    }
+
+    /// A kernel whose steps are too short for `SEVERAL` streams never needs them either.
     #[inline(always)]
-    pub fn step(&mut self) {
-        (0..COUNT).for_each(|stream| prefetch(self.at.wrapping_byte_add(stream * self.apart)));
-        if self.doubled {
-            (COUNT..2 * COUNT).for_each(|stream| prefetch(self.at.wrapping_byte_add(stream * self.apart)));
+    pub fn step<const SEVERAL: bool>(&mut self) {
+        let fetch = |stream: usize| prefetch(self.at.wrapping_byte_add(stream * self.apart));
+        fetch(0);
+        if SEVERAL && self.streams > 1 {
+            (1..3).for_each(fetch);
+            if self.streams > 3 {
+                (3..6).for_each(fetch);
+            }
         }
         self.at = self.at.wrapping_byte_add(self.step);
     }

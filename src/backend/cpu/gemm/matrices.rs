@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Arithmetic, PANEL, Panels, Rows, paired};
+use super::{Arithmetic, Next, PANEL, Panels, Rows, paired};
 use crate::Result;
 use crate::backend::cpu::simd::{Simd, with_isa};
 use crate::backend::cpu::threads::Team;
@@ -136,7 +136,7 @@ impl Matrices {
     pub fn panels(&self, matrix: usize, columns: Range<usize>) -> Panels {
         let (Shape { arithmetic, depth, .. }, pitch) = (self.shape, self.shape.panel_lines() * PANEL);
         let start = self.matrix(matrix).wrapping_add(self.shape.factor_floats() + columns.start / PANEL * pitch);
-        let next = start.wrapping_add(columns.len().div_ceil(PANEL) * pitch);
+        let next = Next::Panels(start.wrapping_add(columns.len().div_ceil(PANEL) * pitch));
         Panels { arithmetic, start, pitch, depth, columns: columns.len(), next }
     }
 

@@ -58,7 +58,7 @@ impl Arithmetic {
         }
     }
 
-    /// The panels of the usual tile, in a product with so many rows.
+    /// The panels of the usual tile, a power of two, in a product with so many rows.
     pub fn tile_panels(self, simd: Simd, rows: usize) -> usize {
         match self {
             Self::Plain => plain::tile_panels(simd.lanes(), rows),
@@ -75,7 +75,7 @@ impl Arithmetic {
     /// A tile of one panel does the least for each load, so wider ones take in a panel that would be left over.
     fn next_tiles(self, usual: usize, left: usize) -> (usize, usize) {
         let takes_three = usual > 2 || self != Self::Plain;
-        match (left / usual, left % usual) {
+        match (left >> usual.ilog2(), left & (usual - 1)) {
             (0, _) => (left, 1),
             (1, 1) if takes_three => (3, 1),
             (whole, 1) if takes_three => (usual, whole - 1),
@@ -118,8 +118,17 @@ pub struct Panels {
     pub pitch: usize,
     pub depth: usize,
     pub columns: usize,
-    /// The panels that the thread will want after these.
-    pub next: *const f32,
+    /// What the thread will want after these.
+    pub next: Next,
+}
+
+/// Memory that is fetched into the cache during a product.
+#[derive(Clone, Copy)]
+pub enum Next {
+    /// The start of further panels of the same size.
+    Panels(*const f32),
+    /// So many floats from there on.
+    Floats(*const f32, usize),
 }
 
 macro_rules! each_of_tile {
@@ -158,12 +167,22 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
     let (height, taller) = (rows.count / tiles, rows.count % tiles);
     let heights = [(0, height + 1, taller), (taller * (height + 1), height, tiles - taller)];
     let usual = arithmetic.tile_panels(simd, rows.count);
-    let block = (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(usual);
+    let steps = match arithmetic {
+        Arithmetic::Plain => panels.depth,
+        Arithmetic::Paired => panels.depth.div_ceil(3),
+        Arithmetic::Bf16 => panels.depth.div_ceil(2),
+    };
     let (mut first, total) = (0, panels.columns.div_ceil(PANEL));
+    let is_small = total * panels.pitch <= BLOCK_FLOATS;
+    let block = if is_small { total } else { (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(usual) };
     while first < total {
         let end = if first + block + 1 < total { first + block } else { total };
-        let next = if end < total { panels.start.wrapping_add(end * panels.pitch) } else { panels.next };
-        let mut ahead = Lookahead::over(next, (end - first) * panels.pitch, tiles);
+        let (next, floats) = match panels.next {
+            _ if end < total => (panels.start.wrapping_add(end * panels.pitch), (end - first) * panels.pitch),
+            Next::Panels(next) => (next, (end - first) * panels.pitch),
+            Next::Floats(next, floats) => (next, floats),
+        };
+        let mut ahead = Lookahead::new(next, floats, tiles * steps * ((end - first) >> usual.ilog2()).max(1));
         while first < end {
             let (width, groups) = arithmetic.next_tiles(usual, end - first);
             let (start, columns) = (panels.start.wrapping_add(first * panels.pitch), panels.columns - first * PANEL);

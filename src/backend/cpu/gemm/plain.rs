@@ -1,6 +1,6 @@
 //! The ordinary register tile: a few rows, each broadcast against several vectors of columns.
 
-use super::grid::{Grid, Lookahead, Streams};
+use super::grid::{Grid, Lookahead};
 use super::{PANEL, each_of_tile, specialize};
 use crate::backend::cpu::simd::{Isa, Vector, outlined};
 
@@ -47,14 +47,7 @@ pub unsafe fn multiply<I: Isa>(isa: I, grid: &Grid<'_>, ahead: &mut Lookahead) {
         specialize!(vectors => V in [1, 2, 3, 4, 6, 8] {
             if const { is_tile(I::LANES, R, V) } {
                 // SAFETY: passed on to the caller.
-                outlined!(isa, unsafe {
-                    // As many prefetches as a step has time for.
-                    if const { I::LANES == PANEL && V > 2 } {
-                        tiles::<I, R, V, 3>(isa, grid, ahead);
-                    } else {
-                        tiles::<I, R, V, 1>(isa, grid, ahead);
-                    }
-                });
+                outlined!(isa, unsafe { tiles::<I, R, V>(isa, grid, ahead) });
             } else {
                 unreachable!("no tile of {R} rows and {V} vectors");
             }
@@ -63,52 +56,48 @@ pub unsafe fn multiply<I: Isa>(isa: I, grid: &Grid<'_>, ahead: &mut Lookahead) {
 }
 
 #[inline(always)]
-unsafe fn tiles<I: Isa, const R: usize, const V: usize, const STREAMS: usize>(
-    isa: I,
-    grid: &Grid<'_>,
-    ahead: &mut Lookahead,
-) {
-    let (Grid { rows, panels, .. }, mut streams) = (*grid, ahead.streams::<STREAMS>(grid.width));
+unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>, lookahead: &mut Lookahead) {
+    let (Grid { rows, panels, .. }, mut ahead) = (*grid, *lookahead);
     let run_length = panels.depth / rows.runs.len();
-    for (row, panel) in grid.places() {
-        let sink = grid.sink.at(row, panel * PANEL);
-        sink.prefetch(R, V * I::LANES);
-        // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
-        unsafe {
-            let mut right = panels.start.add(panel * panels.pitch);
-            let mut sums = [[isa.zero(); V]; R];
-            each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
-            // Too few sums would each wait for their own last result, so every other step goes to a second set.
-            let mut others = [[isa.zero(); V]; R];
-            let alternates = I::LANES == PANEL && R * V < 8;
-            for &run in rows.runs {
-                let (mut left, mut steps) = (rows.start.add(row * rows.pitch + run), run_length);
-                while steps > 0 {
-                    step(isa, &mut sums, (left, rows.pitch), (right, panels.pitch), &mut streams);
-                    (left, right, steps) = (left.add(1), right.add(PANEL), steps - 1);
-                    if alternates && steps > 0 {
-                        step(isa, &mut others, (left, rows.pitch), (right, panels.pitch), &mut streams);
-                        (left, right, steps) = (left.add(1), right.add(PANEL), steps - 1);
+    // Too few sums would each wait for their own last result, so every other step goes to a second set.
+    let alternates = I::LANES == PANEL && R * V < 8;
+    grid.for_each_tile(
+        #[inline(always)]
+        |first_row, mut right, sink, columns| {
+            sink.prefetch(R, V * I::LANES);
+            let (mut sums, mut others) = ([[isa.zero(); V]; R], [[isa.zero(); V]; R]);
+            // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
+            unsafe {
+                each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
+                for &run in rows.runs {
+                    let (mut left, end) = (first_row.add(run), right.add(run_length * PANEL));
+                    while right != end {
+                        step(isa, &mut sums, (left, rows.pitch), (right, panels.pitch), &mut ahead);
+                        (left, right) = (left.add(1), right.add(PANEL));
+                        if alternates && right != end {
+                            step(isa, &mut others, (left, rows.pitch), (right, panels.pitch), &mut ahead);
+                            (left, right) = (left.add(1), right.add(PANEL));
+                        }
                     }
                 }
+                if alternates {
+                    each_of_tile!(R, V, |row, vector| sums[row][vector] = sums[row][vector] + others[row][vector]);
+                }
+                sink.store_rows(isa, sums, columns);
             }
-            if alternates {
-                each_of_tile!(R, V, |row, vector| sums[row][vector] = sums[row][vector] + others[row][vector]);
-            }
-            sink.store_tile(isa, sums, R, panels.columns - panel * PANEL);
-        }
-    }
-    ahead.resume_after(streams);
+        },
+    );
+    *lookahead = ahead;
 }
 
 /// Adds the products of one column of rows with one row of panels. Each comes with its pitch.
 #[inline(always)]
-unsafe fn step<I: Isa, const R: usize, const V: usize, const STREAMS: usize>(
+unsafe fn step<I: Isa, const R: usize, const V: usize>(
     isa: I,
     sums: &mut [[I::Vector; V]; R],
     (left, row_pitch): (*const f32, usize),
     (right, panel_pitch): (*const f32, usize),
-    streams: &mut Streams<STREAMS>,
+    ahead: &mut Lookahead,
 ) {
     let mut weights = [isa.zero(); V];
     // SAFETY: passed on to the caller.
@@ -122,7 +111,9 @@ unsafe fn step<I: Isa, const R: usize, const V: usize, const STREAMS: usize>(
         });
     }
     // A row or two read so fast that the hardware's own prefetching does best.
-    if R > 2 {
-        streams.step();
+    match (R, V * I::LANES / PANEL) {
+        (..=2, _) => {}
+        (_, ..=1) => ahead.step::<false>(),
+        _ => ahead.step::<true>(),
     }
 }

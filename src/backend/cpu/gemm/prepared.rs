@@ -3,14 +3,11 @@
 //! A tile is eight rows by two panels: Zen 5 loads two vectors in a cycle, broadcasts included, and this is the least
 //! tile whose loads keep up with paired arithmetic. Three panels go four rows at a time, for lack of registers.
 
-use super::grid::{Grid, Lookahead, Streams};
+use super::grid::{Grid, Lookahead};
 use super::{Arithmetic, PANEL, PREPARED_ROWS, Rows, Shape, bf16, paired, specialize};
 use crate::backend::cpu::simd::{Avx512, Isa, outlined};
 
 pub type F32x16 = <Avx512 as Isa>::Vector;
-
-/// The prefetches of one step.
-pub const STREAMS: usize = 3;
 
 /// Some rows of a prepared tile, and the panels that they are multiplied by.
 #[derive(Clone, Copy)]
@@ -30,22 +27,35 @@ pub struct Operands {
 /// As for [`super::Matrices::prepare`].
 pub unsafe fn prepare(isa: Avx512, shape: &Shape, matrix: *const f32, rows: Rows<'_>, scratch: *mut f32) {
     let (tiles, pitch) = (rows.count.div_ceil(PREPARED_ROWS), shape.prepared_floats());
-    let (height, taller, mut first) = (rows.count / tiles, rows.count % tiles, 0);
-    outlined!(
-        isa,
-        for tile in 0..tiles {
-            let count = height + usize::from(tile < taller);
-            let source = Rows::new(rows.start.wrapping_add(first * rows.pitch), rows.pitch, count);
-            // SAFETY: passed on to the caller.
-            unsafe {
-                match shape.arithmetic {
-                    Arithmetic::Paired => paired::prepare(isa, source, matrix, shape.depth, scratch.add(first * pitch)),
-                    _ => bf16::prepare(isa, source, shape.depth, scratch.add(first * pitch)),
+    let (height, taller, depth) = (rows.count / tiles, rows.count % tiles, shape.depth);
+    let places = (0..tiles).map(move |tile| {
+        let (first, count) = (tile * height + tile.min(taller), height + usize::from(tile < taller));
+        (Rows::new(rows.start.wrapping_add(first * rows.pitch), rows.pitch, count), scratch.wrapping_add(first * pitch))
+    });
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if shape.arithmetic == Arithmetic::Bf16 {
+            return outlined!(
+                isa,
+                for (rows, tile) in places {
+                    bf16::prepare(isa, rows, depth, tile);
+                }
+            );
+        }
+        // Each half ends in a long wait for its sums, which the other half of a neighbouring tile fills.
+        outlined!(isa, {
+            let (mut places, mut filled) = (places, None::<paired::Tile>);
+            for _ in 0..=tiles {
+                let mut next = None;
+                if let Some((rows, start)) = places.next() {
+                    next.insert(paired::Tile { start, rows: rows.count, depth }).fill(isa, rows, matrix);
+                }
+                if let Some(tile) = std::mem::replace(&mut filled, next) {
+                    tile.normalize(isa);
                 }
             }
-            first += count;
-        }
-    );
+        });
+    }
 }
 
 /// # Safety
@@ -77,25 +87,25 @@ unsafe fn tiles<const R: usize, const V: usize, const PAIRED: bool>(
     isa: Avx512,
     grid: &Grid<'_>,
     first_row: usize,
-    ahead: &mut Lookahead,
+    lookahead: &mut Lookahead,
 ) {
-    let Grid { rows, panels, .. } = *grid;
-    let mut streams: Streams<STREAMS> = ahead.streams(if PAIRED { 3 * V } else { V });
-    for (row, panel) in grid.places() {
-        let sink = grid.sink.at(row + first_row, panel * PANEL);
-        sink.prefetch(R, V * PANEL);
-        // SAFETY: the caller vouches for the prepared tile and for the panels.
-        unsafe {
-            let (tile, right) = (rows.start.add(row * rows.pitch), panels.start.add(panel * panels.pitch));
+    let (Grid { rows, panels, .. }, mut ahead) = (*grid, *lookahead);
+    Grid { sink: grid.sink.at(first_row, 0), ..*grid }.for_each_tile(
+        #[inline(always)]
+        |tile, right, sink, columns| {
+            sink.prefetch(R, V * PANEL);
             let operands =
                 Operands { tile, rows: rows.count, first_row, right, panel_pitch: panels.pitch, depth: panels.depth };
-            let sums = if PAIRED {
-                paired::sums::<R, V>(isa, operands, &sink, &mut streams)
-            } else {
-                bf16::sums::<R, V>(isa, operands, &sink, &mut streams)
-            };
-            sink.store_tile(isa, sums, R, panels.columns - panel * PANEL);
-        }
-    }
-    ahead.resume_after(streams);
+            // SAFETY: the caller vouches for the prepared tile and for the panels.
+            unsafe {
+                let sums = if PAIRED {
+                    paired::sums::<R, V>(isa, operands, sink, &mut ahead)
+                } else {
+                    bf16::sums::<R, V>(isa, operands, sink, &mut ahead)
+                };
+                sink.store_rows(isa, sums, columns);
+            }
+        },
+    );
+    *lookahead = ahead;
 }

@@ -15,13 +15,24 @@ pub struct Sink {
     pub residual_pitch: usize,
     pub low: f32,
     pub high: f32,
+    /// Whether the output and the residual are likely to be in the core's own cache.
+    pub is_cached: bool,
 }
 
 impl Sink {
     /// Stores sums as they are.
     pub fn new(output: *mut f32, pitch: usize) -> Self {
         let (null, infinity) = (std::ptr::null(), f32::INFINITY);
-        Self { output, pitch, bias: null, residual: null, residual_pitch: 0, low: -infinity, high: infinity }
+        Self {
+            output,
+            pitch,
+            bias: null,
+            residual: null,
+            residual_pitch: 0,
+            low: -infinity,
+            high: infinity,
+            is_cached: true,
+        }
     }
 
     /// The part that starts at this row and column.
@@ -40,6 +51,9 @@ impl Sink {
     /// Fetches the places of a tile while its sums are still being formed.
     #[inline(always)]
     pub(super) fn prefetch(&self, rows: usize, columns: usize) {
+        if self.is_cached {
+            return;
+        }
         prefetch_tile(self.output, self.pitch, rows, columns);
         if !self.residual.is_null() && self.residual != self.output {
             prefetch_tile(self.residual, self.residual_pitch, rows, columns);
@@ -68,6 +82,22 @@ impl Sink {
             let clamped = sums.at_least(isa.splat(self.low)).at_most(isa.splat(self.high));
             clamped.store_up_to(self.output.add(row * self.pitch + column), count);
         }
+    }
+
+    /// As [`Sink::store_tile`], for a tile that has all its rows, and with masks some of each vector.
+    ///
+    /// # Safety
+    /// As for [`Sink::store`].
+    #[inline(always)]
+    pub(super) unsafe fn store_rows<I: Isa, const R: usize, const V: usize>(
+        &self,
+        isa: I,
+        tile: [[I::Vector; V]; R],
+        columns: usize,
+    ) {
+        let columns = if I::HAS_MASKS { columns.max((V - 1) * I::LANES + 1) } else { columns };
+        // SAFETY: passed on to the caller.
+        unsafe { self.store_tile(isa, tile, R, columns) }
     }
 
     /// Finishes and stores a register tile whose sums include their bias, or as many rows and columns of it as exist.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Arithmetic, PANEL, Panels, Rows};
+use super::{Arithmetic, Next, PANEL, Panels, Rows};
 use crate::backend::cpu::simd::{Simd, copy, with_isa};
 use crate::graph::Layout;
 
@@ -81,7 +81,8 @@ impl Strided {
     /// The panels that [`Strided::pack`] leaves in `scratch`.
     pub fn panels(&self, scratch: *const f32) -> Panels {
         let [depth, columns] = self.shape;
-        Panels { arithmetic: Arithmetic::Plain, start: scratch, pitch: depth * PANEL, depth, columns, next: scratch }
+        let next = Next::Floats(scratch, 0);
+        Panels { arithmetic: Arithmetic::Plain, start: scratch, pitch: depth * PANEL, depth, columns, next }
     }
 
     /// Columns past the last are left as they were; their sums are never stored.

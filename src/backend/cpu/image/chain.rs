@@ -5,13 +5,11 @@
 
 use std::ops::Range;
 
-use super::{Geometry, Images, Layer};
+use super::{CACHED_IMAGE_BYTES, Geometry, Images, Layer};
 use crate::backend::cpu::kernel::{Context, Kernel, Target};
 
 /// The most layers of a chain.
 const MAX_STAGES: usize = 6;
-/// An image no larger than this for each thread stays in the cache anyway.
-const CACHED_IMAGE_BYTES: usize = 280 << 10;
 /// The most weights that stay in the cache from band to band.
 const CACHED_WEIGHT_BYTES: usize = 320 << 10;
 /// Pixels in a band of the last layer: enough to fill register tiles.
@@ -104,6 +102,7 @@ impl Chain {
             input: context.input::<f32>(0).wrapping_add(self.input_offset),
             ring: usize::MAX,
             output: context.output(),
+            writes_ring: stage < self.rings.len(),
             residual: residual.unwrap_or(std::ptr::null()),
         }
     }

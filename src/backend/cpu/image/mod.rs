@@ -12,6 +12,9 @@ pub use pooling::Pooling;
 use super::kernel::Context;
 use crate::graph::Window;
 
+/// An image no larger than this for each thread stays in the cache from layer to layer.
+const CACHED_IMAGE_BYTES: usize = 280 << 10;
+
 /// The sizes of a layer. Pairs are height and width.
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
@@ -71,6 +74,7 @@ pub struct Images {
     /// Row `y` of each input image lies in the place of row `y % ring`. Only layers that [`Layer::reads_rings`] heed it.
     pub ring: usize,
     pub output: *mut f32,
+    pub writes_ring: bool,
     /// Null, or dense. It may be the output.
     pub residual: *const f32,
 }

@@ -18,7 +18,7 @@
 mod tile;
 
 #[cfg(target_arch = "x86_64")]
-pub use tile::{prepare, sums};
+pub use tile::{Tile, sums};
 
 use std::ops::Range;
 

@@ -1,129 +1,150 @@
 //! Prepares the rows of a tile for paired arithmetic, and forms its sums.
 
-use super::super::grid::Streams;
-use super::super::prepared::{F32x16, Operands, STREAMS};
+use super::super::grid::Lookahead;
+use super::super::prepared::{F32x16, Operands};
 use super::super::{PANEL, PREPARED_ROWS, Rows, Sink, each_of_tile};
 use super::{CHUNK, HEADER, ORDINARY_SQUARES, WIDTH, balance, chunk_width};
 use crate::backend::cpu::simd::{Avx512, Isa, Vector, outlined};
 
-/// The rows of a tile, of which the last stands in for any that are missing.
-#[derive(Clone, Copy)]
-struct Source {
-    rows: [*const f32; PREPARED_ROWS],
-    factors: *const f32,
-    depth: usize,
-}
-
-impl Source {
-    /// Calls `visit(chunk, row, [x, y, z])` for each chunk of each row, multiplied by its factors.
-    #[inline(always)]
-    unsafe fn for_each_chunk(&self, isa: Avx512, mut visit: impl FnMut(usize, usize, [F32x16; 3])) {
-        for chunk in 0..self.depth.div_ceil(CHUNK) {
-            let (start, width) = (chunk * CHUNK, chunk_width(self.depth, chunk * CHUNK));
-            for (row, source) in self.rows.into_iter().enumerate() {
-                let mut triple = [isa.zero(); 3];
-                for (index, value) in triple.iter_mut().enumerate() {
-                    let at = start + index * width;
-                    let count = width.min(self.depth.saturating_sub(at));
-                    // SAFETY: the caller vouches for `depth` activations, and for factors up to a whole chunk.
-                    *value = unsafe {
-                        isa.load_partial(source.wrapping_add(at), count)
-                            * isa.load(self.factors.add(start + index * WIDTH))
-                    };
+/// Copies a row into its chunks, multiplied by the factors, and gives sums of their squares.
+#[inline(always)]
+unsafe fn spread(isa: Avx512, row: *const f32, factors: *const f32, depth: usize, chunks: Chunks) -> F32x16 {
+    let (mut squares, mut target, mut start) = ([isa.zero(); 3], chunks.first, 0);
+    // SAFETY: the caller vouches for `depth` activations, and for factors and chunks up to a whole one.
+    unsafe {
+        macro_rules! chunk {
+            (|$member:ident| $load:expr) => {
+                for ($member, squares) in squares.iter_mut().enumerate() {
+                    let value = $load * isa.load(factors.add(start + $member * WIDTH));
+                    value.store(target.add($member * WIDTH));
+                    *squares = value.mul_add(value, *squares);
                 }
-                visit(chunk, row, triple);
-            }
+            };
         }
-    }
-
-    /// Of each row, after `adjust`.
-    #[inline(always)]
-    unsafe fn mean_squares(&self, isa: Avx512, adjust: impl Fn(F32x16) -> F32x16) -> F32x16 {
-        let mut sums = [isa.zero(); PREPARED_ROWS];
-        // SAFETY: passed on to the caller.
-        unsafe {
-            self.for_each_chunk(
-                isa,
-                #[inline(always)]
-                |_, row, triple| {
-                    for value in triple {
-                        sums[row] = adjust(value).mul_add(adjust(value), sums[row]);
-                    }
-                },
-            );
+        while start + CHUNK <= depth {
+            chunk!(|member| isa.load(row.add(start + member * WIDTH)));
+            (start, target) = (start + CHUNK, target.wrapping_add(chunks.pitch));
         }
-        F32x16::sums_of_eight(sums) * isa.splat((self.depth as f32).recip())
-    }
-
-    /// The scale of each row and its inverse, where some row is zero or its mean square has left the range of floats.
-    #[cold]
-    #[inline(never)]
-    unsafe fn unusual_scales(&self, isa: Avx512, squares: [f32; WIDTH]) -> [[f32; WIDTH]; 2] {
-        let (mut scales, mut known) = ([[0.0; WIDTH]; 2], (0.0, [0.0; WIDTH]));
-        for row in 0..PREPARED_ROWS {
-            (scales[0][row], scales[1][row]) = balance(squares[row], |gain| {
-                if known.0 != gain {
-                    known.0 = gain;
-                    // SAFETY: passed on to the caller.
-                    outlined!(isa, unsafe {
-                        let gained = self.mean_squares(
-                            isa,
-                            #[inline(always)]
-                            |value| value * isa.splat(gain),
-                        );
-                        gained.write(&mut known.1);
-                    });
-                }
-                known.1[row]
+        let rest = depth % CHUNK;
+        let width = chunk_width(rest, 0);
+        if rest > 0 {
+            chunk!(|member| {
+                let count = width.min(rest.saturating_sub(member * width));
+                isa.load_partial(row.wrapping_add(start + member * width), count)
             });
         }
-        scales
+    }
+    squares[0] + squares[1] + squares[2]
+}
+
+/// The chunks of one row within its tile.
+#[derive(Clone, Copy)]
+struct Chunks {
+    first: *mut f32,
+    pitch: usize,
+    count: usize,
+}
+
+impl Chunks {
+    #[inline(always)]
+    fn starts(self) -> impl Iterator<Item = *mut f32> {
+        (0..self.count).map(move |chunk| self.first.wrapping_add(chunk * self.pitch))
+    }
+
+    /// Scales them, and gives sums of `x y`.
+    #[inline(always)]
+    unsafe fn scale(self, isa: Avx512, factor: f32) -> F32x16 {
+        let (factor, mut products) = (isa.splat(factor), isa.zero());
+        for chunk in self.starts() {
+            let mut members = [isa.zero(); 3];
+            for (member, value) in members.iter_mut().enumerate() {
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    *value = isa.load(chunk.add(member * WIDTH)) * factor;
+                    value.store(chunk.add(member * WIDTH));
+                }
+            }
+            products = members[0].mul_add(members[1], products);
+        }
+        products
+    }
+
+    /// The scale and its inverse for a row that is zero, or whose mean square has left the range of floats.
+    #[inline(always)]
+    unsafe fn balance(self, isa: Avx512, mean_square: f32, depth: usize) -> (f32, f32) {
+        let with_gain = |gain: f32| {
+            let mut squares = isa.zero();
+            outlined!(isa, {
+                for members in self.starts().flat_map(|chunk| (0..3).map(move |at| chunk.wrapping_add(at * WIDTH))) {
+                    // SAFETY: passed on to the caller.
+                    let value = unsafe { isa.load(members) } * isa.splat(gain);
+                    squares = value.mul_add(value, squares);
+                }
+                squares.sum() / depth as f32
+            })
+        };
+        balance(mean_square, with_gain)
     }
 }
 
-/// Prepares one tile.
-///
-/// # Safety
-/// The rows are `depth` long, and `tile` has room for them.
-#[inline(always)]
-pub unsafe fn prepare(isa: Avx512, rows: Rows<'_>, factors: *const f32, depth: usize, tile: *mut f32) {
-    let last = rows.count - 1;
-    let source =
-        Source { rows: std::array::from_fn(|row| rows.start.wrapping_add(row.min(last) * rows.pitch)), factors, depth };
-    // SAFETY: passed on to the caller.
-    unsafe {
-        let squares = source.mean_squares(
-            isa,
-            #[inline(always)]
-            |value| value,
-        );
-        let mut scales = [[0.0; WIDTH]; 2];
-        let (least, most) = (isa.splat(ORDINARY_SQUARES.start), isa.splat(ORDINARY_SQUARES.end));
-        if least.less_equal(squares) & squares.less(most) == !0 {
-            let roots = squares.power_of_two_near_root();
-            roots.write(&mut scales[0]);
-            roots.inverse_of_power_of_two().write(&mut scales[1]);
-        } else {
-            squares.write(&mut scales[0]);
-            scales = source.unusual_scales(isa, scales[0]);
+/// The rows of a tile that is being prepared.
+#[derive(Clone, Copy)]
+pub struct Tile {
+    pub start: *mut f32,
+    pub rows: usize,
+    pub depth: usize,
+}
+
+impl Tile {
+    #[inline(always)]
+    fn chunks(self, row: usize) -> Chunks {
+        let first = self.start.wrapping_add(WIDTH + row * CHUNK);
+        Chunks { first, pitch: self.rows * CHUNK, count: self.depth.div_ceil(CHUNK) }
+    }
+
+    /// The first half of preparing: takes in the rows, and leaves the sums of their squares in the header.
+    ///
+    /// # Safety
+    /// The rows are `depth` long, and the tile has room for them.
+    #[inline(always)]
+    pub unsafe fn fill(self, isa: Avx512, rows: Rows<'_>, factors: *const f32) {
+        let mut squares = [isa.splat(1.0); PREPARED_ROWS];
+        // SAFETY: passed on to the caller.
+        unsafe {
+            for (row, sum) in squares[..self.rows].iter_mut().enumerate() {
+                *sum = spread(isa, rows.start.add(row * rows.pitch), factors, self.depth, self.chunks(row));
+            }
+            F32x16::sums_of_eight(squares).store(self.start);
         }
-        let mut products = [isa.zero(); PREPARED_ROWS];
-        source.for_each_chunk(
-            isa,
-            #[inline(always)]
-            |chunk, row, [x, y, z]| {
-                let inverse = isa.splat(scales[1][row]);
-                let (x, y) = (x * inverse, y * inverse);
-                let target = tile.add(WIDTH + (chunk * rows.count + row.min(last)) * CHUNK);
-                products[row] = x.mul_add(y, products[row]);
-                x.store(target);
-                y.store(target.add(WIDTH));
-                (z * inverse).store(target.add(2 * WIDTH));
-            },
-        );
-        let roots = isa.read(&scales[0]);
-        roots.store(tile);
-        (F32x16::sums_of_eight(products) * roots).negated().store_partial(tile.add(PREPARED_ROWS), PREPARED_ROWS);
+    }
+
+    /// The second half: scales the rows, and completes the header.
+    ///
+    /// # Safety
+    /// The tile has been filled.
+    #[inline(always)]
+    pub unsafe fn normalize(self, isa: Avx512) {
+        let (mut sums, mut inverses) = ([isa.zero(); PREPARED_ROWS], [0.0; WIDTH]);
+        let (least, most) = (isa.splat(ORDINARY_SQUARES.start), isa.splat(ORDINARY_SQUARES.end));
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let squares = isa.load(self.start) * isa.splat((self.depth as f32).recip());
+            let mut scales = squares.power_of_two_near_root();
+            scales.inverse_of_power_of_two().write(&mut inverses);
+            if least.less_equal(squares) & squares.less(most) != !0 {
+                let mut lanes = [0.0; WIDTH];
+                squares.write(&mut lanes);
+                for row in 0..self.rows {
+                    (lanes[row], inverses[row]) = self.chunks(row).balance(isa, lanes[row], self.depth);
+                    lanes[PREPARED_ROWS + row] = lanes[row];
+                }
+                scales = isa.read(&lanes);
+            }
+            for (row, sum) in sums[..self.rows].iter_mut().enumerate() {
+                *sum = self.chunks(row).scale(isa, inverses[row]);
+            }
+            F32x16::select(0xff, scales, (F32x16::sums_of_eight(sums) * scales).negated()).store(self.start);
+        }
     }
 }
 
@@ -136,7 +157,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     isa: Avx512,
     operands: Operands,
     sink: &Sink,
-    streams: &mut Streams<STREAMS>,
+    ahead: &mut Lookahead,
 ) -> [[F32x16; V]; R] {
     let Operands { tile, rows, first_row, right: header, panel_pitch, depth } = operands;
     // SAFETY: passed on to the caller.
@@ -154,7 +175,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
         while triples > 0 {
             let width = triples.min(WIDTH);
             for index in 0..width {
-                streams.step();
+                ahead.step::<true>();
                 let left = |row: usize, member: usize| *chunk.add(row * CHUNK + member * WIDTH + index);
                 let (a, b) = (line(right), line(right.add(PANEL)));
                 each_of_tile!(R, V, |row, vector| {

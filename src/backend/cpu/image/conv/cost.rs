@@ -1,5 +1,6 @@
 //! Estimates, in cycles of one core, that the choice of an algorithm rests on.
 
+use super::Sizes;
 use crate::backend::cpu::gemm::{Arithmetic, PANEL, Shape};
 use crate::backend::cpu::kernel::Target;
 use crate::backend::{CpuIsa, Precision};
@@ -8,7 +9,7 @@ use crate::backend::{CpuIsa, Precision};
 const MEMORY_RATE: f32 = 5.5;
 const SHARED_CACHE_RATE: f32 = 14.0;
 /// The weights of a network that still fit that cache after Winograd's transform has enlarged them.
-const CACHED_NETWORK_BYTES: usize = 6 << 20;
+const CACHED_NETWORK_BYTES: usize = 3 << 20;
 
 /// The cycles of each run that a byte of memory is worth in a large network. It falls to nothing in a small one.
 const CYCLES_PER_BYTE: f32 = 0.3;
@@ -70,10 +71,13 @@ impl Machine {
         // For one row: across a panel, and to prepare it. A tile of few rows waits for its own sums.
         let (across, prepare) = match shape.arithmetic {
             Arithmetic::Plain => (depth * (4.0 / tile / shape.panels().min(4) as f32).max(1.0) + 3.0, 0.0),
-            Arithmetic::Paired => (depth * (0.7f32).max(0.5 + 1.2 / tile).max(2.7 / tile) + 5.0, 14.0 + depth * 0.33),
+            Arithmetic::Paired => (depth * 0.7f32.max(0.5 + 1.2 / tile).max(2.7 / tile) + 5.0, 55.0 + depth * 0.6),
             Arithmetic::Bf16 => (depth * 0.52f32.max(3.0 / tile) + 3.0, 4.0 + depth * 0.12),
         };
-        let compute = (shape.count * rows) as f32 * (across * shape.panels() as f32 + prepare) * self.line_cycles;
+        // The tiles that take in an odd panel are short, and lose half a panel's time.
+        let panels = shape.panels() as f32
+            + if shape.arithmetic == Arithmetic::Paired { 0.5 * (shape.panels() % 2) as f32 } else { 0.0 };
+        let compute = (shape.count * rows) as f32 * (across * panels + prepare) * self.line_cycles;
         let bytes = shape.bytes() as f32;
         let again = if bytes > 600e3 { (rows.div_ceil(block) - 1) as f32 } else { 0.0 };
         let later_rate = if bytes > 12e6 { MEMORY_RATE } else { SHARED_CACHE_RATE };
@@ -82,6 +86,11 @@ impl Machine {
         let first = compute * block as f32 / rows as f32;
         overlapped(first, bytes / self.weight_rate) + overlapped(compute - first, again * bytes / later_rate)
     }
+}
+
+/// Narrow groups leave the loops of gathers, transforms and products too short for their usual pace.
+pub(super) fn slowdown_of_groups(sizes: &Sizes) -> f32 {
+    if sizes.groups > 1 { 1.0 + 12.0 / sizes.channels() as f32 } else { 1.0 }
 }
 
 /// AMD's cores with AVX-512 add in two pipes beside the two that multiply.

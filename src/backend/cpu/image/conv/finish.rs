@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::backend::cpu::gemm::{PANEL, Sink};
-use crate::backend::cpu::image::{Geometry, Images};
+use crate::backend::cpu::image::{CACHED_IMAGE_BYTES, Geometry, Images};
 use crate::backend::cpu::simd::{Isa, Simd, Vector, math, with_isa};
 use crate::graph::{Activation, Bytes, Epilogue, Tensor};
 
@@ -18,6 +18,7 @@ pub struct Finish {
     activation: Option<Activation>,
     filters: usize,
     pitch: usize,
+    is_small: bool,
 }
 
 impl Finish {
@@ -32,7 +33,9 @@ impl Finish {
             other => ((f32::NEG_INFINITY, f32::INFINITY), other),
         };
         let (bias, slopes) = (epilogue.bias.as_ref().map(padded).transpose()?, epilogue.slopes.clone());
-        Ok(Self { bias, bounds, slopes, activation, filters: geometry.filters, pitch: geometry.output_pitch })
+        let (filters, pitch) = (geometry.filters, geometry.output_pitch);
+        let is_small = 4 * geometry.pixels() * filters <= CACHED_IMAGE_BYTES;
+        Ok(Self { bias, bounds, slopes, activation, filters, pitch, is_small })
     }
 
     /// A row for each pixel of the output.
@@ -46,6 +49,7 @@ impl Finish {
             residual_pitch: self.filters,
             low: self.bounds.0,
             high: self.bounds.1,
+            is_cached: self.is_small || images.writes_ring,
         }
     }
 

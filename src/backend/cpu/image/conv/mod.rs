@@ -120,8 +120,7 @@ impl Problem<'_> {
         if MatrixVector::suits(self) {
             candidates.push((Algorithm::MatrixVector, 0.8 * Product::cycles(&sizes, Arithmetic::Plain, machine)));
         }
-        // Narrow groups leave the loops of gathers, transforms and products too short for their usual pace.
-        let pace = if sizes.groups > 1 { 1.0 + 12.0 / sizes.channels() as f32 } else { 1.0 };
+        let pace = cost::slowdown_of_groups(&sizes);
         for &arithmetic in
             machine.arithmetics.iter().filter(|it| self.input_strides.is_none() && it.suits(sizes.filters()))
         {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Filters, Machine, Parts};
 use crate::Result;
-use crate::backend::cpu::gemm::{self, Arithmetic, Matrices, Rows, Shape};
+use crate::backend::cpu::gemm::{self, Arithmetic, Matrices, Next, Rows, Shape};
 use crate::backend::cpu::image::{Geometry, Images, Layer, inside};
 
 /// Output rows that are computed from one copy.
@@ -114,7 +114,7 @@ impl Layer for Planar {
         let Parts { target, weights, finish, .. } = &self.parts;
         let Geometry { output: [height, width], window: [vertical, horizontal], filters, .. } = *self.geometry();
         let mut panels = weights.panels(0, 0..filters);
-        panels.next = panels.start;
+        panels.next = Next::Floats(panels.start, 0);
         while !rows.is_empty() {
             let y = rows.start % height;
             let count = rows.len().min(height - y).min(BAND_ROWS);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Filters, Machine, Parts, Sizes};
 use crate::Result;
-use crate::backend::cpu::gemm::{self, Arithmetic, Matrices, PANEL, Rows, Shape, Sink};
+use crate::backend::cpu::gemm::{self, Arithmetic, Matrices, Next, PANEL, Rows, Shape, Sink};
 use crate::backend::cpu::image::{Geometry, Images, Layer};
 use crate::backend::cpu::kernel::{Context, part};
 use crate::backend::cpu::simd::{Isa, copy, with_isa};
@@ -15,7 +15,7 @@ use crate::backend::cpu::simd::{Isa, copy, with_isa};
 const SLICE_FLOATS: usize = 2304;
 /// Floats of a block of rows, which stays in the second-level cache while the weights stream past.
 const BLOCK_FLOATS: usize = 64 << 10;
-/// Weights up to this size stay in the cache themselves, so blocks can be small enough for the first level.
+/// Weights up to this size stay in the cache themselves, so small blocks cost no traffic.
 const RESIDENT_BYTES: usize = 160 << 10;
 
 pub struct Product {
@@ -35,7 +35,7 @@ fn shape(sizes: &Sizes, arithmetic: Arithmetic) -> Shape {
 }
 
 fn block_rows(shape: &Shape) -> usize {
-    let floats = if shape.bytes() <= RESIDENT_BYTES { 3 << 10 } else { BLOCK_FLOATS };
+    let floats = if shape.bytes() <= RESIDENT_BYTES { BLOCK_FLOATS / 4 } else { BLOCK_FLOATS };
     let fewest = if shape.bytes() <= RESIDENT_BYTES || shape.depth > 8 * SLICE_FLOATS { 16 } else { 64 };
     let rows = (floats / shape.depth).clamp(fewest, 256);
     rows.next_multiple_of(if shape.arithmetic == Arithmetic::Plain { 12 } else { 16 })
@@ -153,9 +153,13 @@ impl Product {
             }
             if slice + 1 < slices {
                 (sink.low, sink.high) = (f32::NEG_INFINITY, f32::INFINITY);
-                panels.next = weights.panels(matrix + 1, at.columns.clone()).start;
+                panels.next = Next::Panels(weights.panels(matrix + 1, at.columns.clone()).start);
             } else if at.group + 1 == sizes.groups && at.columns.end == sizes.filters() {
-                panels.next = weights.panels(0, at.columns.clone()).start;
+                panels.next = if pitch == 0 && weights.shape().bytes() <= RESIDENT_BYTES {
+                    Next::Floats(images.input.wrapping_add(pixels.end * channels), pixels.len() * channels)
+                } else {
+                    Next::Panels(weights.panels(0, at.columns.clone()).start)
+                };
             }
             // SAFETY: the caller vouches for the images and the scratch space.
             unsafe {

@@ -25,13 +25,15 @@ impl Blocking {
             (sizes.geometry.batch * tiling.tiles(), shape.depth.max(shape.columns).next_multiple_of(PANEL));
         // Each block reads all weights, so large ones call for large blocks even if those leave the cache.
         let (fewest, most) = match shape.bytes() / sizes.groups {
-            ..300_000 => (16, 16),
+            ..300_000 => (16, 48),
             300_000..3_000_000 => (16, 64),
             3_000_000..12_000_000 => (32, 64),
             _ => (64, 64),
         };
         let fitting = (BLOCK_FLOATS / (tiling.points() * pitch)).clamp(fewest, most);
-        let mut blocks = total.div_ceil(fitting - fitting % 16);
+        // Whole register tiles, where they are few.
+        let whole = if shape.arithmetic == Arithmetic::Plain { (fitting + 2) / 6 * 6 } else { fitting - fitting % 8 };
+        let mut blocks = total.div_ceil(whole);
         let uneven = !(blocks * sizes.groups).is_multiple_of(threads) && blocks * sizes.groups < 8 * threads;
         let shared = uneven && total / blocks.next_multiple_of(threads) < fewest * 3 / 4;
         if uneven && !shared {

@@ -20,7 +20,7 @@ use self::blocking::Blocking;
 use self::tiling::{Run, Tiling};
 use self::transforms::CHUNK;
 use super::Parts;
-use crate::backend::cpu::gemm::{self, Arithmetic, PANEL, Rows, Sink};
+use crate::backend::cpu::gemm::{self, Arithmetic, Next, PANEL, Rows, Sink};
 use crate::backend::cpu::image::{Geometry, Images, Layer};
 use crate::backend::cpu::kernel::{Context, part};
 
@@ -82,7 +82,9 @@ impl Winograd {
         // Whole panels, since the slots have room for them.
         let columns = 0..sizes.filters().next_multiple_of(PANEL);
         let mut panels = weights.panels(matrix, columns.clone());
-        panels.next = weights.panels((matrix + 1) % weights.shape().count, columns).start;
+        panels.next = Next::Panels(
+            weights.panels(if matrix + 1 < weights.shape().count { matrix + 1 } else { 0 }, columns).start,
+        );
         // SAFETY: passed on to the caller.
         unsafe {
             let rows = weights.prepare(target.simd, matrix, rows, prepared);

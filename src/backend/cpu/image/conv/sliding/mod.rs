@@ -3,9 +3,12 @@
 //! Vectors run along the filters, and neighbouring outputs share loads. A depthwise filter meets its channel in the same
 //! lane; a group's channels are broadcast one by one.
 
+mod sweep;
+
 use std::ops::Range;
 use std::sync::Arc;
 
+use self::sweep::sweep;
 use super::{Filters, Machine, Parts, Sizes};
 use crate::Result;
 use crate::backend::cpu::gemm::{Arithmetic, Matrices, PANEL, Shape, Sink};
@@ -20,8 +23,12 @@ const MOST_GROUP_CHANNELS: usize = 16;
 
 pub struct Sliding {
     parts: Parts,
-    /// Empty for a depthwise layer.
-    shares: Vec<Share>,
+    kind: Kind,
+}
+
+enum Kind {
+    Depthwise,
+    Grouped(Vec<Share>),
 }
 
 /// One vector of a grouped layer's filters.
@@ -86,7 +93,7 @@ impl Sliding {
         let geometry = &filters.sizes.geometry;
         let shape =
             Shape { arithmetic: Arithmetic::Plain, count: 1, depth: geometry.taps(), columns: geometry.filters };
-        Ok(Self { parts: parts(filters.pack_in_order(shape)?)?, shares: Vec::new() })
+        Ok(Self { parts: parts(filters.pack_in_order(shape)?)?, kind: Kind::Depthwise })
     }
 
     pub(super) fn grouped(
@@ -95,7 +102,7 @@ impl Sliding {
         parts: impl FnOnce(Arc<Matrices>) -> Result<Parts>,
     ) -> Result<Self> {
         let parts = parts(filters.pack_in_order(grouped_shape(&filters.sizes))?)?;
-        Ok(Self { shares: shares(&parts.sizes, groups, parts.target.simd.lanes()).collect(), parts })
+        Ok(Self { kind: Kind::Grouped(shares(&parts.sizes, groups, parts.target.simd.lanes()).collect()), parts })
     }
 
     #[inline(always)]
@@ -104,9 +111,23 @@ impl Sliding {
         let unrolled = window.dilation == 1;
         // SAFETY: passed on to the caller.
         unsafe {
+            if let Kind::Grouped(shares) = &self.kind {
+                return match window.stride {
+                    1 => outlined!(isa, self.broadcasting::<I, 1, 9>(isa, line, shares)),
+                    _ => outlined!(isa, self.broadcasting::<I, 2, 15>(isa, line, shares)),
+                };
+            }
+            let sweeps = unrolled && self.geometry().channels.is_multiple_of(I::LANES) && line.sink.residual.is_null();
             match (window.size, window.stride) {
-                (_, 1) if !self.shares.is_empty() => outlined!(isa, self.broadcasting::<I, 1, 9>(isa, line)),
-                _ if !self.shares.is_empty() => outlined!(isa, self.broadcasting::<I, 2, 15>(isa, line)),
+                (3, 1) if sweeps && line.rows.len() == 3 => {
+                    outlined!(isa, sweep::<I, 3, 1>(isa, self.geometry(), line))
+                }
+                (3, 1) if sweeps && line.rows.len() == 2 => {
+                    outlined!(isa, sweep::<I, 2, 1>(isa, self.geometry(), line))
+                }
+                (3, 2) if sweeps && line.rows.len() == 3 => {
+                    outlined!(isa, sweep::<I, 3, 2>(isa, self.geometry(), line))
+                }
                 (3, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 1, 9>(isa, line)),
                 (3, 2) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 2, 15>(isa, line)),
                 (5, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 1, 11>(isa, line)),
@@ -169,14 +190,19 @@ impl Sliding {
 
     /// For groups under windows 3 wide, of which a run covers `SPAN` pixels.
     #[inline(always)]
-    unsafe fn broadcasting<I: Isa, const STRIDE: usize, const SPAN: usize>(&self, isa: I, line: &Line<'_>) {
+    unsafe fn broadcasting<I: Isa, const STRIDE: usize, const SPAN: usize>(
+        &self,
+        isa: I,
+        line: &Line<'_>,
+        shares: &[Share],
+    ) {
         let Geometry { input, output, window, channels, .. } = *self.geometry();
         let channel_pitch = self.geometry().taps() * PANEL;
         for x in (0..output[1]).step_by(RUN) {
             let (first, sink) = (window[1].source(x, 0), line.sink.at(x, 0));
             let valid = inside(first, 1, SPAN, input[1]);
             let mask = (1u32 << valid.end) - (1 << valid.start);
-            for share in &self.shares {
+            for share in shares {
                 // SAFETY: only pixels inside the image are read, and only those inside the output are written.
                 unsafe {
                     let mut sums = [sink.bias(isa, share.filters.start); RUN];
@@ -266,7 +292,7 @@ unsafe fn store_run<I: Isa>(isa: I, sink: &Sink, sums: [I::Vector; RUN], pixels:
 
 impl Layer for Sliding {
     fn name(&self) -> String {
-        if self.shares.is_empty() { "conv depthwise" } else { "conv grouped" }.into()
+        if matches!(self.kind, Kind::Depthwise) { "conv depthwise" } else { "conv grouped" }.into()
     }
 
     fn geometry(&self) -> &Geometry {

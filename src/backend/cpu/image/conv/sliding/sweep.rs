@@ -1,0 +1,57 @@
+//! Depthwise windows three pixels wide, swept along a row for one vector of channels at a time.
+//!
+//! The weights stay in registers for the whole row. Each column of the input is loaded once, and goes into the up to
+//! three outputs that it belongs to.
+
+use super::Line;
+use crate::backend::cpu::gemm::PANEL;
+use crate::backend::cpu::image::Geometry;
+use crate::backend::cpu::simd::{Isa, Vector};
+
+/// # Safety
+/// The line has `ROWS` rows and no residual, its windows are dense, and its channels are whole vectors.
+#[inline(always)]
+pub unsafe fn sweep<I: Isa, const ROWS: usize, const STRIDE: usize>(isa: I, geometry: &Geometry, line: &Line<'_>) {
+    let (&Geometry { input: [_, width], output: [_, outputs], channels, .. }, sink) = (geometry, line.sink);
+    let (first, low, high) = (geometry.window[1].source(0, 0), isa.splat(sink.low), isa.splat(sink.high));
+    for channel in (0..channels).step_by(I::LANES) {
+        // SAFETY: only pixels inside the image are read, and only those inside the output are written.
+        unsafe {
+            let packed = line.weights.add(channel / PANEL * line.panel_pitch + channel % PANEL);
+            let (mut weights, bias) = ([[isa.zero(); 3]; ROWS], sink.bias(isa, channel));
+            for (tap, weight) in weights.as_flattened_mut().iter_mut().enumerate() {
+                *weight = isa.load(packed.add(tap * PANEL));
+            }
+            let rows: [_; ROWS] = std::array::from_fn(|row| line.rows[row].add(channel));
+            let (mut x, mut target) = (first, sink.output.add(channel));
+            // Adds the next column to some sums, each with the weights of its own tap.
+            macro_rules! add_column {
+                ($($sum:ident $tap:literal),+) => {
+                    if (x as usize) < width {
+                        for (row, weights) in rows.iter().zip(&weights) {
+                            let value = isa.load(row.add(x as usize * channels));
+                            $($sum = value.mul_add(weights[$tap], $sum);)+
+                        }
+                    }
+                    x += 1;
+                };
+            }
+            let (mut this, mut next) = (bias, bias);
+            add_column!(this 0);
+            if STRIDE == 1 {
+                add_column!(this 1, next 0);
+            }
+            for _ in 0..outputs {
+                let mut later = bias;
+                if STRIDE == 1 {
+                    add_column!(this 2, next 1, later 0);
+                } else {
+                    add_column!(this 1);
+                    add_column!(this 2, next 0);
+                }
+                this.at_least(low).at_most(high).store(target);
+                (this, next, target) = (next, later, target.wrapping_add(sink.pitch));
+            }
+        }
+    }
+}
