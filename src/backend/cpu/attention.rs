@@ -2,8 +2,8 @@
 
 use super::gemm::{self, PANEL, Rows, Sink, Strided};
 use super::kernel::{Context, Kernel, Scratch, Target, part};
-use super::rows::softmax;
-use super::simd::{Isa, Simd, Vector, with_isa};
+use super::rows::{SUMMED_AT_ONCE, keep_first};
+use super::simd::{Isa, Simd, Vector, math, with_isa};
 use crate::graph::{Layout, Node};
 
 const BLOCK_QUERIES: usize = 24;
@@ -38,25 +38,47 @@ impl Attention {
         self.layouts[0].shape[2].div_ceil(BLOCK_QUERIES)
     }
 
-    /// Turns one row of products into weights.
+    /// Scales and masks one row of products, and gives the greatest score.
     #[inline(always)]
-    unsafe fn weigh<I: Isa>(&self, isa: I, scores: *mut f32, keys: usize, mask: Option<(*const f32, isize)>) {
-        // SAFETY: the caller vouches for both rows, and for the scores up to a whole panel.
+    unsafe fn score<I: Isa>(&self, isa: I, row: *mut f32, keys: usize, mask: Option<(*const f32, isize)>) -> f32 {
+        let (mut scale, mut greatest) = (isa.splat(self.scale), isa.splat(f32::NEG_INFINITY));
+        // SAFETY: the caller vouches for both rows, and for the products up to a whole panel.
         unsafe {
-            let mut at = 0;
-            while at < keys {
+            if let Some((mask, stride)) = mask.filter(|&(_, stride)| stride != 1) {
+                (0..keys)
+                    .for_each(|key| *row.add(key) = *row.add(key) * self.scale + *mask.offset(key as isize * stride));
+                scale = isa.splat(1.0);
+            }
+            for at in (0..keys).step_by(I::LANES) {
                 let added = match mask {
                     Some((mask, 1)) => isa.load_up_to(mask.add(at), keys - at),
                     _ => isa.zero(),
                 };
-                isa.load(scores.add(at)).mul_add(isa.splat(self.scale), added).store(scores.add(at));
-                at += I::LANES;
+                let scores = keep_first(isa, isa.load(row.add(at)).mul_add(scale, added), keys - at, f32::NEG_INFINITY);
+                scores.store(row.add(at));
+                greatest = greatest.at_least(scores);
             }
-            if let Some((mask, stride)) = mask.filter(|&(_, stride)| stride != 1) {
-                (0..keys).for_each(|key| *scores.add(key) += *mask.offset(key as isize * stride));
-            }
-            softmax(isa, scores, scores, keys, false);
         }
+        greatest.greatest()
+    }
+
+    /// Turns one row of scores into weights, and gives their sum.
+    #[inline(always)]
+    unsafe fn weigh<I: Isa>(isa: I, row: *mut f32, keys: usize, greatest: f32) -> f32 {
+        let mut total = 0.0;
+        for first in (0..keys).step_by(SUMMED_AT_ONCE) {
+            let mut sums = isa.zero();
+            for at in (first..keys.min(first + SUMMED_AT_ONCE)).step_by(I::LANES) {
+                // SAFETY: the caller vouches for the scores up to a whole panel.
+                unsafe {
+                    let weights = math::exp_bounded(isa.load(row.add(at)) - isa.splat(greatest));
+                    weights.store(row.add(at));
+                    sums = sums + weights;
+                }
+            }
+            total += sums.sum();
+        }
+        total
     }
 
     unsafe fn block(&self, context: &Context<'_>, item: usize, scratch: &mut Scratch) {
@@ -77,10 +99,22 @@ impl Attention {
                 values.pack(self.simd, packed_values);
             }
             gemm::multiply(self.simd, queries.as_left(copy), keys.panels(packed_keys), Sink::new(scores, pitch));
-            with_isa!(self.simd, |isa| for row in 0..rows.len() {
-                self.weigh(isa, scores.add(row * pitch), count, mask.map(|mask| (mask.at(row, 0), mask.strides[1])));
+            // Each pass takes all rows, so that none waits for a result of its own.
+            let results = &mut [0.0; BLOCK_QUERIES][..rows.len()];
+            with_isa!(self.simd, |isa| {
+                for (row, greatest) in results.iter_mut().enumerate() {
+                    let mask = mask.map(|mask| (mask.at(row, 0), mask.strides[1]));
+                    *greatest = self.score(isa, scores.add(row * pitch), count, mask);
+                }
+                for (row, result) in results.iter_mut().enumerate() {
+                    *result = Self::weigh(isa, scores.add(row * pitch), count, *result);
+                }
             });
             gemm::multiply(self.simd, Rows::new(scores, pitch, rows.len()), values.panels(packed_values), sink);
+            for (row, total) in results.iter().enumerate() {
+                let (mixed, share) = (std::slice::from_raw_parts_mut(sink.at(row, 0).output, width), total.recip());
+                mixed.iter_mut().for_each(|value| *value *= share);
+            }
         }
     }
 }

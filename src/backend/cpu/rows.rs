@@ -5,8 +5,8 @@ use super::simd::{Isa, MAX_LANES, Simd, Vector, math, with_isa};
 use crate::backend::RowFunction;
 use crate::graph::Node;
 
-/// Floats that are summed in single precision before the sum goes into a double.
-const BLOCK: usize = 2048;
+/// Floats that go into one running sum, whose rounding errors would otherwise grow with a long row.
+pub const SUMMED_AT_ONCE: usize = 2048;
 
 /// The vector of `row` that starts at `at`, with `filler` past its end.
 #[inline(always)]
@@ -16,7 +16,7 @@ unsafe fn load_or<I: Isa>(isa: I, row: *const f32, at: usize, len: usize, filler
 }
 
 #[inline(always)]
-fn keep_first<I: Isa>(isa: I, values: I::Vector, count: usize, filler: f32) -> I::Vector {
+pub fn keep_first<I: Isa>(isa: I, values: I::Vector, count: usize, filler: f32) -> I::Vector {
     const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
     if count >= I::LANES {
         return values;
@@ -29,7 +29,7 @@ macro_rules! sum {
     ($isa:ident, $len:expr, |$at:ident| $term:expr) => {{
         let (mut total, mut $at) = (0.0f64, 0);
         while $at < $len {
-            let (mut sums, end) = ($isa.zero(), $len.min($at + BLOCK));
+            let (mut sums, end) = ($isa.zero(), $len.min($at + SUMMED_AT_ONCE));
             while $at < end {
                 sums = sums + keep_first($isa, $term, $len - $at, 0.0);
                 $at += I::LANES;
@@ -56,7 +56,7 @@ macro_rules! fill {
 /// # Safety
 /// `len` floats are readable at `source` and writable at `target`, and the two are the same or do not overlap.
 #[inline(always)]
-pub unsafe fn softmax<I: Isa>(isa: I, source: *const f32, target: *mut f32, len: usize, log: bool) {
+unsafe fn softmax<I: Isa>(isa: I, source: *const f32, target: *mut f32, len: usize, log: bool) {
     // SAFETY: passed on to the caller.
     unsafe {
         let (mut greatest, mut at) = (isa.splat(f32::NEG_INFINITY), 0);

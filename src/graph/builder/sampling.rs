@@ -39,6 +39,14 @@ impl Value {
         (1..width).try_fold(term(0)?, |sum, tap| sum.add(term(tap)?))
     }
 
+    /// Resamples several axes, listed from the outermost. An inner axis is gathered element by element, so it is
+    /// resampled while the tensor is small: last if it shrinks, and first if it grows.
+    pub fn resample_axes(&self, axes: &[(usize, Taps)]) -> Result<Value> {
+        let grows = |(axis, Taps { width, taps }): &&(usize, Taps)| taps.len() > width * self.shape()[*axis];
+        let mut order = axes.iter().filter(|axis| !grows(axis)).chain(axes.iter().rev().filter(grows));
+        order.try_fold(self.clone(), |x, (axis, taps)| x.resample(*axis, taps))
+    }
+
     /// Interpolates linearly along each listed axis, at fractional coordinates shaped as for [`Self::gather`].
     /// Elements outside the tensor count as zeros.
     pub fn sample_linear(&self, coordinates: &[(usize, &Value)]) -> Result<Value> {

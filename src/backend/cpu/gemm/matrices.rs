@@ -137,7 +137,7 @@ impl Matrices {
         let (Shape { arithmetic, depth, .. }, pitch) = (self.shape, self.shape.panel_lines() * PANEL);
         let start = self.matrix(matrix).wrapping_add(self.shape.factor_floats() + columns.start / PANEL * pitch);
         let next = Next::Panels(start.wrapping_add(columns.len().div_ceil(PANEL) * pitch));
-        Panels { arithmetic, start, pitch, depth, columns: columns.len(), next }
+        Panels { arithmetic, start, pitch, depth, columns: columns.len(), are_cached: false, next }
     }
 
     /// The rows that [`Matrices::prepare`] returns for these arguments.

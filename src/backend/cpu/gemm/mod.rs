@@ -118,6 +118,8 @@ pub struct Panels {
     pub pitch: usize,
     pub depth: usize,
     pub columns: usize,
+    /// Whether some cache is likely to hold them.
+    pub are_cached: bool,
     /// What the thread will want after these.
     pub next: Next,
 }
@@ -173,11 +175,14 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
         Arithmetic::Bf16 => panels.depth.div_ceil(2),
     };
     let (mut first, total) = (0, panels.columns.div_ceil(PANEL));
+    // A single tile leaves no time for prefetches, and its own loads keep up unless it must wait for main memory.
+    let is_streaming = tiles == 1 && (arithmetic == Arithmetic::Plain || panels.are_cached);
     let is_small = total * panels.pitch <= BLOCK_FLOATS;
     let block = if is_small { total } else { (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(usual) };
     while first < total {
         let end = if first + block + 1 < total { first + block } else { total };
         let (next, floats) = match panels.next {
+            _ if is_streaming => (panels.start, 0),
             _ if end < total => (panels.start.wrapping_add(end * panels.pitch), (end - first) * panels.pitch),
             Next::Panels(next) => (next, (end - first) * panels.pitch),
             Next::Floats(next, floats) => (next, floats),

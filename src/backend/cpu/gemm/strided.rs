@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Arithmetic, Next, PANEL, Panels, Rows};
-use crate::backend::cpu::simd::{Simd, copy, with_isa};
+use crate::backend::cpu::simd::{Block, Simd, copy, transpose, with_isa};
 use crate::graph::Layout;
 
 #[derive(Clone, Copy)]
@@ -62,17 +62,20 @@ impl Strided {
         Rows::new(scratch, depth, rows)
     }
 
-    /// Copies element by element, a few columns at a time so that both sides stay in the cache.
+    /// Copies into plain rows, a few columns at a time so that both sides stay in the cache.
     unsafe fn copy_across(&self, target: *mut f32, pitch: usize) {
+        if self.strides[0] == 1 {
+            let source = Block { start: self.start, pitch: self.strides[1] };
+            // SAFETY: passed on to the caller.
+            return unsafe {
+                transpose(source, Block { start: target, pitch: pitch as isize }, self.shape[1], self.shape[0])
+            };
+        }
         for first in (0..self.shape[1]).step_by(4) {
-            let count = (self.shape[1] - first).min(4);
             for row in 0..self.shape[0] {
-                // SAFETY: passed on to the caller.
-                let element = |column: usize| unsafe { *target.add(row * pitch + column) = *self.at(row, column) };
-                if count == 4 {
-                    (0..4).for_each(|at| element(first + at))
-                } else {
-                    (first..first + count).for_each(element)
+                for column in first..self.shape[1].min(first + 4) {
+                    // SAFETY: passed on to the caller.
+                    unsafe { *target.add(row * pitch + column) = *self.at(row, column) };
                 }
             }
         }
@@ -82,7 +85,15 @@ impl Strided {
     pub fn panels(&self, scratch: *const f32) -> Panels {
         let [depth, columns] = self.shape;
         let next = Next::Floats(scratch, 0);
-        Panels { arithmetic: Arithmetic::Plain, start: scratch, pitch: depth * PANEL, depth, columns, next }
+        Panels {
+            arithmetic: Arithmetic::Plain,
+            start: scratch,
+            pitch: depth * PANEL,
+            depth,
+            columns,
+            are_cached: true,
+            next,
+        }
     }
 
     /// Columns past the last are left as they were; their sums are never stored.

@@ -5,7 +5,7 @@ use half::f16;
 use super::Source;
 use super::registers::Register;
 use super::tiling::{Access, Tile};
-use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
+use crate::backend::cpu::simd::{Block, Isa, Simd, Vector, transpose, with_isa};
 use crate::graph::DType;
 
 /// Rows shorter than this are quicker element by element.
@@ -93,6 +93,12 @@ impl Operand<'_> {
                     let (from, to) = (first.cast::<f32>().offset(start), target.data.cast::<f32>().add(row * columns));
                     if stride == 1 { copy_row(isa, from, to, columns) } else { fill_row(isa, *from, to, columns) }
                 });
+            } else if self.source.dtype == DType::F32 && is_transposed(starts, stride) {
+                for (row, rows) in adjacent_rows(starts) {
+                    let from = Block { start: first.cast::<f32>().offset(starts[row]), pitch: stride };
+                    let to = Block { start: target.data.cast::<f32>().add(row * columns), pitch: columns as isize };
+                    transpose(from, to, columns, rows);
+                }
             } else {
                 for_dtype!(self.source.dtype, load_elements(first, starts, stride, columns, target));
             }
@@ -179,11 +185,22 @@ unsafe fn fill_row<I: Isa>(isa: I, value: f32, target: *mut f32, len: usize) {
     }
 }
 
+/// Whether it is the columns of a tile that lie in one piece in the buffer.
+fn is_transposed(starts: &[isize], stride: isize) -> bool {
+    stride.abs() > 1 && starts.starts_with(&[0, 1, 2, 3])
+}
+
+/// The first and the number of each run of rows that start at neighbouring elements.
+fn adjacent_rows(starts: &[isize]) -> impl Iterator<Item = (usize, usize)> {
+    let runs = starts.chunk_by(|&before, &after| after == before + 1);
+    runs.scan(0, |next, run| Some((std::mem::replace(next, *next + run.len()), run.len())))
+}
+
 /// Calls `visit` with each element's index in a register and its position in the buffer. It goes down the columns
 /// where rows are short, or where that keeps to one cache line for longer.
 #[inline(always)]
 fn each_element(starts: &[isize], stride: isize, columns: usize, mut visit: impl FnMut(usize, isize)) {
-    if columns < SHORT_ROW || stride.abs() > 1 && starts.get(SHORT_ROW) == Some(&(SHORT_ROW as isize)) {
+    if columns < SHORT_ROW || is_transposed(starts, stride) {
         for column in 0..columns {
             let along = column as isize * stride;
             starts.iter().enumerate().for_each(|(row, start)| visit(row * columns + column, start + along));
@@ -219,6 +236,13 @@ pub unsafe fn store(simd: Simd, value: Register, access: &Access, tile: &Tile, d
             with_isa!(simd, |isa| for (row, &start) in starts.iter().enumerate() {
                 copy_row(isa, value.data.cast::<f32>().add(row * columns), first.cast::<f32>().offset(start), columns);
             });
+        } else if dtype == DType::F32 && is_transposed(starts, access.column_stride) {
+            for (row, rows) in adjacent_rows(starts) {
+                let from =
+                    Block { start: value.data.cast::<f32>().add(row * columns).cast_const(), pitch: columns as isize };
+                let to = Block { start: first.cast::<f32>().offset(starts[row]), pitch: access.column_stride };
+                transpose(from, to, rows, columns);
+            }
         } else {
             for_dtype!(dtype, store_elements(value, starts, access.column_stride, columns, first));
         }

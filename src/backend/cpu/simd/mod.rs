@@ -12,11 +12,13 @@ pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod transpose;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
+pub use transpose::{Block, transpose};
 
 use crate::backend::CpuIsa;
 

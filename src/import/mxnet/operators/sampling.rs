@@ -58,11 +58,12 @@ fn resized_size(n: &Layer, axis: usize, [size_key, scale_key]: [&str; 2]) -> Res
 }
 
 fn resize(n: &Layer) -> Result<Value> {
-    let (mut x, aligned) = (n.data()?.clone(), n.get("align_corners", true)?);
+    let (x, aligned) = (n.data()?, n.get("align_corners", true)?);
     let [batch, channels, _, _] = x.dims()?;
     let sizes = [resized_size(n, 2, ["height", "scale_height"])?, resized_size(n, 3, ["width", "scale_width"])?];
     element_count(&[batch, channels, sizes[0], sizes[1]])?;
-    for (axis, outputs) in [(3, sizes[1]), (2, sizes[0])] {
+    let mut axes = Vec::new();
+    for (axis, outputs) in [(2, sizes[0]), (3, sizes[1])] {
         let inputs = x.size(axis)?;
         if inputs == outputs {
             continue;
@@ -73,9 +74,9 @@ fn resize(n: &Layer) -> Result<Value> {
             let source = if aligned { scale * output as f32 } else { (scale * (output as f32 + 0.5) - 0.5).max(0.0) };
             (source as i64 + tap as i64, if tap == 0 { 1.0 - source.fract() } else { source.fract() }.into())
         })?;
-        x = x.resample(axis, &taps)?;
+        axes.push((axis, taps));
     }
-    x.convert(n.data()?.dtype())
+    x.resample_axes(&axes)?.convert(x.dtype())
 }
 
 /// A grid is `[batch, 2, height, width]`: x, then y, each from -1 to 1 across the image.

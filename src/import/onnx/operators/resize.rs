@@ -191,14 +191,15 @@ fn resize(call: &Call) -> Result<Value> {
     if element_count(&shape)? == 0 {
         return call.builder.full(x.dtype(), &shape, 0);
     }
-    let mut result = x.clone();
+    let (mut result, mut filtered) = (x.clone(), Vec::new());
     for axis in &axes {
         let early_round = if axis.scale() < 1.0 { f32::ceil } else { f32::floor };
-        result = match filter.mode {
-            Mode::Nearest => nearest(&result, axis, if is_early(call) { early_round } else { round })?,
-            Mode::Linear | Mode::Cubic => result.resample(axis.index, &filter.taps(axis)?)?,
-        };
+        match filter.mode {
+            Mode::Nearest => result = nearest(&result, axis, if is_early(call) { early_round } else { round })?,
+            Mode::Linear | Mode::Cubic => filtered.push((axis.index, filter.taps(axis)?)),
+        }
     }
+    result = result.resample_axes(&filtered)?;
     for axis in axes.iter().filter(|axis| axis.transform == Transform::CropAndResize) {
         let is_inside = |position| i64::from((0.0..=axis.input as f64 - 1.0).contains(&axis.source(position)));
         let inside = call.builder.tabulate(DType::Bool, &[axis.output], is_inside)?;

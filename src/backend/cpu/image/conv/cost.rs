@@ -24,8 +24,8 @@ pub struct Machine {
     pub(super) arithmetics: Vec<Arithmetic>,
     /// Cycles for multiply-adds across one panel.
     line_cycles: f32,
-    /// Bytes of weights that reach a core in a cycle when a run first needs them.
-    weight_rate: f32,
+    /// Whether the network's weights stay in the cache from run to run.
+    pub(super) caches_weights: bool,
     cycles_per_byte: f32,
 }
 
@@ -42,14 +42,13 @@ impl Machine {
             CpuIsa::Neon => 2.0,
             CpuIsa::Scalar => 3.0,
         };
-        let weight_rate = if network_bytes <= CACHED_NETWORK_BYTES { SHARED_CACHE_RATE } else { MEMORY_RATE };
         let cycles_per_byte = CYCLES_PER_BYTE * (network_bytes as f32 / LARGE_NETWORK_BYTES).min(1.0).powi(2);
         Self {
             cycles_per_byte,
             target,
             arithmetics: usable.map(|(arithmetic, _)| arithmetic).collect(),
             line_cycles,
-            weight_rate,
+            caches_weights: network_bytes <= CACHED_NETWORK_BYTES,
         }
     }
 
@@ -80,11 +79,12 @@ impl Machine {
         let compute = (shape.count * rows) as f32 * (across * panels + prepare) * self.line_cycles;
         let bytes = shape.bytes() as f32;
         let again = if bytes > 600e3 { (rows.div_ceil(block) - 1) as f32 } else { 0.0 };
+        let first_rate = if self.caches_weights { SHARED_CACHE_RATE } else { MEMORY_RATE };
         let later_rate = if bytes > 12e6 { MEMORY_RATE } else { SHARED_CACHE_RATE };
         // Fetching overlaps computing, though not perfectly, and the first block cannot hide behind later ones.
         let overlapped = |compute: f32, fetch: f32| compute.max(fetch) + 0.25 * compute.min(fetch);
         let first = compute * block as f32 / rows as f32;
-        overlapped(first, bytes / self.weight_rate) + overlapped(compute - first, again * bytes / later_rate)
+        overlapped(first, bytes / first_rate) + overlapped(compute - first, again * bytes / later_rate)
     }
 }
 

@@ -95,6 +95,7 @@ struct Parts {
     target: Target,
     sizes: Sizes,
     weights: Arc<Matrices>,
+    weights_are_cached: bool,
     finish: Finish,
     cycles: usize,
 }
@@ -162,7 +163,9 @@ impl Problem<'_> {
         let sizes = if algorithm == Algorithm::Depthwise { Sizes { groups: 1, ..self.sizes() } } else { self.sizes() };
         let filters = Filters::new(self, sizes, algorithm, workshop);
         let (target, finish) = (workshop.machine.target, || Finish::new(&self.conv.epilogue, &self.geometry));
-        let parts = |weights| Ok::<_, Error>(Parts { target, sizes, weights, finish: finish()?, cycles });
+        let weights_are_cached = workshop.machine.caches_weights;
+        let parts =
+            |weights| Ok::<_, Error>(Parts { target, sizes, weights, weights_are_cached, finish: finish()?, cycles });
         Ok(match algorithm {
             Algorithm::MatrixVector => Box::new(MatrixVector::new(self, target.simd, finish()?, cycles)),
             Algorithm::Depthwise => Box::new(Sliding::depthwise(&filters, parts)?),

@@ -148,6 +148,7 @@ impl Product {
                 _ => Rows::new(scratch, pitch, pixels.len()),
             };
             let (mut sink, mut panels) = (whole, weights.panels(matrix, at.columns.clone()));
+            panels.are_cached = self.parts.weights_are_cached;
             if slice > 0 {
                 sink = Sink { bias: std::ptr::null(), residual: sink.output, residual_pitch: sink.pitch, ..sink };
             }

@@ -178,10 +178,38 @@ fn narrow_groups_match_the_definition() {
 }
 
 #[test]
+fn depthwise_windows_match_the_definition_in_whole_vectors_and_on_dilated_grids() {
+    let rng = &mut Rng::with_seed(7);
+    for (size, stride, dilation) in [(3, 1, 1), (3, 2, 1), (3, 1, 2), (3, 1, 5), (5, 1, 2), (7, 1, 3), (3, 2, 2)] {
+        for (width, channels) in [(1, 16), (2, 32), (9, 16), (24, 48), (17, 20)] {
+            let (pad_before, pad_after) = (rng.usize(..=size * dilation), rng.usize(..=size * dilation));
+            let window = [square(3, stride)[0], Window { size, stride, dilation, pad_before, pad_after }];
+            let shape = [1, 5, width, channels];
+            let (case, input) = (Case::conv(rng, &shape, window, channels, channels), random(rng, &shape, -1.0, 2.0));
+            check_algorithms(rng, case, &input);
+        }
+    }
+}
+
+#[test]
+fn every_tile_of_rows_and_panels_matches_the_definition() {
+    let rng = &mut Rng::with_seed(8);
+    for (rows, filters) in (1..=17).flat_map(|rows| [8, 17, 32, 45, 64, 80, 97].map(|filters| (rows, filters))) {
+        let shape = [1, 1, rows, pick(rng, &[1, 2, 31, 48, 49, 97])];
+        // Rows of zeros have no scale of their own.
+        let is_zero: Vec<bool> = (0..rows).map(|_| rng.u8(..8) == 0).collect();
+        let value = |index: usize| if is_zero[index / shape[3]] { 0.0 } else { f64::from(rng.f32() + 0.5) };
+        let input = Tensor::from_fn(DType::F32, &shape, value).unwrap();
+        let case = Case::conv(rng, &shape, square(1, 1), 1, filters);
+        check_algorithms(rng, case, &input);
+    }
+}
+
+#[test]
 fn deep_rows_and_many_blocks_match_the_definition() {
     let rng = &mut Rng::with_seed(2);
     for (shape, size, filters) in
-        [([1, 5, 5, 520], 3, 20), ([1, 1, 17, 4800], 1, 40), ([1, 1, 1, 1001], 1, 211), ([1, 9, 31, 200], 1, 230)]
+        [([1, 5, 5, 520], 3, 20), ([1, 1, 17, 4800], 1, 40), ([1, 1, 1, 1001], 1, 931), ([1, 9, 31, 200], 1, 230)]
     {
         let (case, input) = (Case::conv(rng, &shape, square(size, 1), 1, filters), random(rng, &shape, 0.0, 1.0));
         check_algorithms(rng, case, &input);

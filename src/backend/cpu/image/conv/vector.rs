@@ -10,8 +10,8 @@ use crate::backend::cpu::kernel::Context;
 use crate::backend::cpu::simd::{Isa, Simd, Vector, prefetch, with_isa};
 use crate::graph::Tensor;
 
-/// Weights below this many may stay in a core's own cache, where aligned panels are quicker.
-const FEWEST_WEIGHTS: usize = 200 << 10;
+/// Weights below this many may stay in the cache, where aligned panels are quicker.
+const FEWEST_WEIGHTS: usize = 900 << 10;
 /// Filters that are read together, as so many streams from memory.
 const STREAMS: usize = 4;
 
@@ -54,13 +54,19 @@ impl MatrixVector {
             let (mut sums, mut at) = ([isa.zero(); STREAMS], 0);
             // SAFETY: the caller vouches for the pixel and these filters of the output.
             unsafe {
-                while at < depth {
-                    let input = isa.load_up_to(images.input.add(at), depth - at);
+                while at + I::LANES <= depth {
+                    let input = isa.load(images.input.add(at));
                     for (sum, row) in sums.iter_mut().zip(rows) {
                         prefetch(row.wrapping_add(at + 16 * PANEL));
-                        *sum = isa.load_up_to(row.add(at), depth - at).mul_add(input, *sum);
+                        *sum = isa.load(row.add(at)).mul_add(input, *sum);
                     }
                     at += I::LANES;
+                }
+                if at < depth {
+                    let input = isa.load_partial(images.input.add(at), depth - at);
+                    for (sum, row) in sums.iter_mut().zip(rows) {
+                        *sum = isa.load_partial(row.add(at), depth - at).mul_add(input, *sum);
+                    }
                 }
                 for (stream, sum) in sums.into_iter().enumerate().take((filters.end - first).div_ceil(apart)) {
                     let sum = isa.splat(sum.sum() * scales.map_or(1.0, |scales| scales[filter(stream)]));

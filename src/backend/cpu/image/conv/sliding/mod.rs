@@ -59,13 +59,37 @@ fn shares(sizes: &Sizes, groups: usize, lanes: usize) -> impl Iterator<Item = Sh
     })
 }
 
-/// One output row.
+/// One output row, or of a dilated one the pixels that share their inputs.
 struct Line<'a> {
     /// The input rows under its windows, and the weights of the first of them.
     rows: &'a [*const f32],
     weights: *const f32,
     panel_pitch: usize,
+    columns: Columns,
     sink: Sink,
+}
+
+/// The pixels of each input row that a line reads, as if they were all.
+#[derive(Clone, Copy)]
+struct Columns {
+    /// Floats to the first, and from one to the next.
+    offset: usize,
+    pitch: usize,
+    count: usize,
+    /// The one under the first tap of the first window.
+    first: isize,
+    outputs: usize,
+}
+
+impl Columns {
+    /// For every `grids`th output from `grid` on. There are several only with that dilation and a stride of 1.
+    fn new(geometry: &Geometry, grid: usize, grids: usize) -> Self {
+        let &Geometry { input: [_, width], output: [_, outputs], channels, .. } = geometry;
+        let source = geometry.window[1].source(grid, 0);
+        let (first, start) = (source.div_euclid(grids as isize), source.rem_euclid(grids as isize) as usize);
+        let (count, outputs) = (width.saturating_sub(start).div_ceil(grids), (outputs - grid).div_ceil(grids));
+        Self { offset: start * channels, pitch: grids * channels, count, first, outputs }
+    }
 }
 
 impl Sliding {
@@ -105,10 +129,16 @@ impl Sliding {
         Ok(Self { kind: Kind::Grouped(shares(&parts.sizes, groups, parts.target.simd.lanes()).collect()), parts })
     }
 
+    /// A dilated window is a dense one over each of so many interleaved grids.
+    fn grids(&self) -> usize {
+        let window = &self.geometry().window[1];
+        if window.stride == 1 && matches!(window.size, 3 | 5 | 7) { window.dilation } else { 1 }
+    }
+
     #[inline(always)]
     unsafe fn line<I: Isa>(&self, isa: I, line: &Line<'_>) {
         let window = &self.geometry().window[1];
-        let unrolled = window.dilation == 1;
+        let unrolled = window.dilation == self.grids();
         // SAFETY: passed on to the caller.
         unsafe {
             if let Kind::Grouped(shares) = &self.kind {
@@ -120,13 +150,13 @@ impl Sliding {
             let sweeps = unrolled && self.geometry().channels.is_multiple_of(I::LANES) && line.sink.residual.is_null();
             match (window.size, window.stride) {
                 (3, 1) if sweeps && line.rows.len() == 3 => {
-                    outlined!(isa, sweep::<I, 3, 1>(isa, self.geometry(), line))
+                    outlined!(isa, sweep::<I, 3, 1>(isa, self.geometry().channels, line))
                 }
                 (3, 1) if sweeps && line.rows.len() == 2 => {
-                    outlined!(isa, sweep::<I, 2, 1>(isa, self.geometry(), line))
+                    outlined!(isa, sweep::<I, 2, 1>(isa, self.geometry().channels, line))
                 }
                 (3, 2) if sweeps && line.rows.len() == 3 => {
-                    outlined!(isa, sweep::<I, 3, 2>(isa, self.geometry(), line))
+                    outlined!(isa, sweep::<I, 3, 2>(isa, self.geometry().channels, line))
                 }
                 (3, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 1, 9>(isa, line)),
                 (3, 2) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 2, 15>(isa, line)),
@@ -145,10 +175,10 @@ impl Sliding {
         isa: I,
         line: &Line<'_>,
     ) {
-        let Geometry { input, output, window, channels, .. } = *self.geometry();
-        for x in (0..output[1]).step_by(RUN) {
-            let (first, sink) = (window[1].source(x, 0), line.sink.at(x, 0));
-            let valid = inside(first, 1, SPAN, input[1]);
+        let (channels, columns) = (self.geometry().channels, line.columns);
+        for x in (0..columns.outputs).step_by(RUN) {
+            let (first, sink) = (columns.first + (x * STRIDE) as isize, line.sink.at(x, 0));
+            let valid = inside(first, 1, SPAN, columns.count);
             let mask = (1u32 << valid.end) - (1 << valid.start);
             for channel in (0..channels).step_by(I::LANES) {
                 let count = channels - channel;
@@ -159,11 +189,13 @@ impl Sliding {
                     macro_rules! accumulate {
                         (|$pixel:ident, $source:ident| $load:expr) => {
                             for &row in line.rows {
-                                let mut $source = row.wrapping_offset(first * channels as isize).wrapping_add(channel);
+                                let mut $source = row
+                                    .wrapping_offset(first * columns.pitch as isize)
+                                    .wrapping_add(columns.offset + channel);
                                 let mut values = [isa.zero(); SPAN];
                                 for ($pixel, value) in values.iter_mut().enumerate() {
                                     *value = $load;
-                                    $source = $source.wrapping_add(channels);
+                                    $source = $source.wrapping_add(columns.pitch);
                                 }
                                 slide::<I, SIZE, STRIDE, SPAN>(isa, &values, weights, &mut sums);
                                 weights = weights.add(SIZE * PANEL);
@@ -182,7 +214,7 @@ impl Sliding {
                             isa.zero()
                         });
                     }
-                    store_run(isa, &sink, sums, output[1] - x, channel, count);
+                    store_run(isa, &sink, sums, columns.outputs - x, channel, count);
                 }
             }
         }
@@ -319,6 +351,7 @@ impl Layer for Sliding {
     unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
         let (Parts { target, weights, finish, .. }, geometry) = (&self.parts, self.geometry());
         let ([height, width], panels) = (geometry.output, weights.panels(0, 0..weights.shape().columns));
+        let grids = self.grids();
         for row in rows {
             let taps = geometry.taps_inside(0, row % height);
             // SAFETY: passed on to the caller.
@@ -328,13 +361,14 @@ impl Layer for Sliding {
                     *source =
                         images.input_row(geometry, row / height, geometry.window[0].source(row % height, tap) as usize);
                 }
-                let line = Line {
-                    rows: sources,
-                    weights: panels.start.add(taps.start * geometry.window[1].size * PANEL),
-                    panel_pitch: panels.pitch,
-                    sink: finish.sink(images).at(row * width, 0),
-                };
-                with_isa!(target.simd, |isa| self.line(isa, &line));
+                let weights = panels.start.add(taps.start * geometry.window[1].size * PANEL);
+                for grid in 0..grids.min(width) {
+                    let sink = finish.sink(images).at(row * width + grid, 0);
+                    let sink = Sink { pitch: grids * sink.pitch, residual_pitch: grids * sink.residual_pitch, ..sink };
+                    let columns = Columns::new(geometry, grid, grids);
+                    let line = Line { rows: sources, weights, panel_pitch: panels.pitch, columns, sink };
+                    with_isa!(target.simd, |isa| self.line(isa, &line));
+                }
                 finish.complete(target.simd, images, (row * width..(row + 1) * width).into(), 0..geometry.filters);
             }
         }

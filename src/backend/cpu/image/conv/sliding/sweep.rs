@@ -3,17 +3,16 @@
 //! The weights stay in registers for the whole row. Each column of the input is loaded once, and goes into the up to
 //! three outputs that it belongs to.
 
-use super::Line;
+use super::{Columns, Line};
 use crate::backend::cpu::gemm::PANEL;
-use crate::backend::cpu::image::Geometry;
 use crate::backend::cpu::simd::{Isa, Vector};
 
 /// # Safety
-/// The line has `ROWS` rows and no residual, its windows are dense, and its channels are whole vectors.
+/// The line has `ROWS` rows and no residual, and the channels are whole vectors.
 #[inline(always)]
-pub unsafe fn sweep<I: Isa, const ROWS: usize, const STRIDE: usize>(isa: I, geometry: &Geometry, line: &Line<'_>) {
-    let (&Geometry { input: [_, width], output: [_, outputs], channels, .. }, sink) = (geometry, line.sink);
-    let (first, low, high) = (geometry.window[1].source(0, 0), isa.splat(sink.low), isa.splat(sink.high));
+pub unsafe fn sweep<I: Isa, const ROWS: usize, const STRIDE: usize>(isa: I, channels: usize, line: &Line<'_>) {
+    let (Columns { offset, pitch, count, first, outputs }, sink) = (line.columns, line.sink);
+    let (low, high) = (isa.splat(sink.low), isa.splat(sink.high));
     for channel in (0..channels).step_by(I::LANES) {
         // SAFETY: only pixels inside the image are read, and only those inside the output are written.
         unsafe {
@@ -22,14 +21,14 @@ pub unsafe fn sweep<I: Isa, const ROWS: usize, const STRIDE: usize>(isa: I, geom
             for (tap, weight) in weights.as_flattened_mut().iter_mut().enumerate() {
                 *weight = isa.load(packed.add(tap * PANEL));
             }
-            let rows: [_; ROWS] = std::array::from_fn(|row| line.rows[row].add(channel));
+            let rows: [_; ROWS] = std::array::from_fn(|row| line.rows[row].wrapping_add(offset + channel));
             let (mut x, mut target) = (first, sink.output.add(channel));
             // Adds the next column to some sums, each with the weights of its own tap.
             macro_rules! add_column {
                 ($($sum:ident $tap:literal),+) => {
-                    if (x as usize) < width {
+                    if (x as usize) < count {
                         for (row, weights) in rows.iter().zip(&weights) {
-                            let value = isa.load(row.add(x as usize * channels));
+                            let value = isa.load(row.add(x as usize * pitch));
                             $($sum = value.mul_add(weights[$tap], $sum);)+
                         }
                     }
