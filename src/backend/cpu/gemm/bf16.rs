@@ -45,12 +45,12 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     sink: &Sink,
     ahead: &mut Lookahead,
 ) -> [[F32x16; V]; R] {
-    let Operands { tile, rows, first_row, mut right, panel_pitch, depth } = operands;
+    let Operands { tile, mut right, panel_pitch, depth } = operands;
     let (mut sums, mut weights) = ([[isa.zero(); V]; R], [isa.zero(); V]);
     // SAFETY: passed on to the caller.
     unsafe {
         each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * PANEL));
-        let (mut chunk, mut words) = (tile.add(first_row * CHUNK), depth.div_ceil(2));
+        let (mut chunk, mut words) = (tile, depth.div_ceil(2));
         while words > 0 {
             let width = words.min(CHUNK);
             for index in 0..width {
@@ -62,7 +62,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
                 });
                 right = right.add(PANEL);
             }
-            (chunk, words) = (chunk.wrapping_add(rows * CHUNK), words - width);
+            (chunk, words) = (chunk.wrapping_add(R * CHUNK), words - width);
         }
     }
     sums

@@ -137,7 +137,16 @@ impl Matrices {
         let (Shape { arithmetic, depth, .. }, pitch) = (self.shape, self.shape.panel_lines() * PANEL);
         let start = self.matrix(matrix).wrapping_add(self.shape.factor_floats() + columns.start / PANEL * pitch);
         let next = Next::Panels(start.wrapping_add(columns.len().div_ceil(PANEL) * pitch));
-        Panels { arithmetic, start, pitch, depth, columns: columns.len(), are_cached: false, next }
+        Panels {
+            arithmetic,
+            start,
+            pitch,
+            depth,
+            columns: columns.len(),
+            in_matrix: self.shape.panels(),
+            are_cached: false,
+            next,
+        }
     }
 
     /// The rows that [`Matrices::prepare`] returns for these arguments.
@@ -159,7 +168,8 @@ impl Matrices {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: passed on to the caller.
             (_, Simd::Avx512(isa)) => unsafe {
-                super::prepared::prepare(isa, &self.shape, self.matrix(matrix), rows, scratch);
+                let cut = super::Cut::new(self.shape.arithmetic, simd, rows.count, self.shape.panels());
+                super::prepared::prepare(isa, &self.shape, cut, self.matrix(matrix), rows, scratch);
             },
             (arithmetic, _) => unreachable!("{arithmetic:?} needs AVX-512 for matrix {matrix}"),
         }

@@ -2,6 +2,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod bf16;
+mod cut;
 mod grid;
 mod matrices;
 mod paired;
@@ -11,6 +12,7 @@ mod prepared;
 mod sink;
 mod strided;
 
+pub use cut::Cut;
 pub use matrices::{Matrices, Packer, Shape};
 pub use sink::Sink;
 pub use strided::Strided;
@@ -50,36 +52,17 @@ impl Arithmetic {
         }
     }
 
-    /// The most rows of a register tile.
-    pub fn tile_rows(self, simd: Simd) -> usize {
-        match self {
-            Self::Plain => plain::tile_rows(simd.lanes()),
-            Self::Paired | Self::Bf16 => PREPARED_ROWS,
-        }
-    }
-
-    /// The panels of the usual tile, a power of two, in a product with so many rows.
-    pub fn tile_panels(self, simd: Simd, rows: usize) -> usize {
-        match self {
-            Self::Plain => plain::tile_panels(simd.lanes(), rows),
-            Self::Paired | Self::Bf16 => 2,
-        }
-    }
-
     /// Whether it has a tile for so few columns.
     pub fn suits(self, columns: usize) -> bool {
         self == Self::Plain || columns > PANEL
     }
 
-    /// The width in panels of the next tiles, and how many of them lie side by side, when so many panels are left.
-    /// A tile of one panel does the least for each load, so wider ones take in a panel that would be left over.
-    fn next_tiles(self, usual: usize, left: usize) -> (usize, usize) {
-        let takes_three = usual > 2 || self != Self::Plain;
-        match (left >> usual.ilog2(), left & (usual - 1)) {
-            (0, _) => (left, 1),
-            (1, 1) if takes_three => (3, 1),
-            (whole, 1) if takes_three => (usual, whole - 1),
-            (whole, _) => (usual, whole),
+    /// The steps in which a kernel goes through a panel of this depth.
+    fn steps(self, depth: usize) -> usize {
+        match self {
+            Self::Plain => depth,
+            Self::Paired => depth.div_ceil(3),
+            Self::Bf16 => depth.div_ceil(2),
         }
     }
 
@@ -118,6 +101,8 @@ pub struct Panels {
     pub pitch: usize,
     pub depth: usize,
     pub columns: usize,
+    /// The panels of the whole matrix.
+    pub in_matrix: usize,
     /// Whether some cache is likely to hold them.
     pub are_cached: bool,
     /// What the thread will want after these.
@@ -164,21 +149,12 @@ pub(super) use specialize;
 /// All three describe valid memory of matching sizes, and the arithmetic runs on `simd` and suits the columns.
 pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
     let arithmetic = panels.arithmetic;
-    // The same tiles as `part` gives, by which rows are prepared.
-    let tiles = rows.count.div_ceil(arithmetic.tile_rows(simd));
-    let (height, taller) = (rows.count / tiles, rows.count % tiles);
-    let heights = [(0, height + 1, taller), (taller * (height + 1), height, tiles - taller)];
-    let usual = arithmetic.tile_panels(simd, rows.count);
-    let steps = match arithmetic {
-        Arithmetic::Plain => panels.depth,
-        Arithmetic::Paired => panels.depth.div_ceil(3),
-        Arithmetic::Bf16 => panels.depth.div_ceil(2),
-    };
+    let cut = Cut::new(arithmetic, simd, rows.count, panels.in_matrix);
     let (mut first, total) = (0, panels.columns.div_ceil(PANEL));
     // A single tile leaves no time for prefetches, and its own loads keep up unless it must wait for main memory.
-    let is_streaming = tiles == 1 && (arithmetic == Arithmetic::Plain || panels.are_cached);
+    let is_streaming = cut.tiles == 1 && (arithmetic == Arithmetic::Plain || panels.are_cached);
     let is_small = total * panels.pitch <= BLOCK_FLOATS;
-    let block = if is_small { total } else { (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(usual) };
+    let block = if is_small { total } else { (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(cut.width) };
     while first < total {
         let end = if first + block + 1 < total { first + block } else { total };
         let (next, floats) = match panels.next {
@@ -187,15 +163,16 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
             Next::Panels(next) => (next, (end - first) * panels.pitch),
             Next::Floats(next, floats) => (next, floats),
         };
-        let mut ahead = Lookahead::new(next, floats, tiles * steps * ((end - first) >> usual.ilog2()).max(1));
+        let steps = cut.tiles * arithmetic.steps(panels.depth) * ((end - first) / cut.width).max(1);
+        let mut ahead = Lookahead::new(next, floats, steps);
         while first < end {
-            let (width, groups) = arithmetic.next_tiles(usual, end - first);
+            let (width, groups) = cut.next_columns(end - first);
             let (start, columns) = (panels.start.wrapping_add(first * panels.pitch), panels.columns - first * PANEL);
-            for (row, count, tiles) in heights.into_iter().filter(|&(.., tiles)| tiles > 0) {
+            for (tile, tiles) in cut.heights() {
                 let grid = Grid {
-                    rows: Rows { start: rows.start.wrapping_add(row * rows.pitch), count, ..rows },
+                    rows: Rows { start: rows.start.wrapping_add(tile.start * rows.pitch), count: tile.len(), ..rows },
                     panels: Panels { start, columns, ..panels },
-                    sink: sink.at(row, first * PANEL),
+                    sink: sink.at(tile.start, first * PANEL),
                     tiles,
                     width,
                     groups,

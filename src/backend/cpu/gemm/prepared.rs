@@ -1,21 +1,18 @@
 //! The register tiles of the arithmetics that prepare their rows, which all need AVX-512.
-//!
-//! A tile is eight rows by two panels: Zen 5 loads two vectors in a cycle, broadcasts included, and this is the least
-//! tile whose loads keep up with paired arithmetic. Three panels go four rows at a time, for lack of registers.
 
 use super::grid::{Grid, Lookahead};
-use super::{Arithmetic, PANEL, PREPARED_ROWS, Rows, Shape, bf16, paired, specialize};
+use super::{Arithmetic, Cut, PANEL, Rows, Shape, bf16, paired, specialize};
 use crate::backend::cpu::simd::{Avx512, Isa, outlined};
 
 pub type F32x16 = <Avx512 as Isa>::Vector;
 
-/// Some rows of a prepared tile, and the panels that they are multiplied by.
+/// The registers that the factors of a paired step leave.
+const MOST_SUMS: usize = 21;
+
+/// A prepared tile, and the panels that it is multiplied by.
 #[derive(Clone, Copy)]
 pub struct Operands {
     pub tile: *const f32,
-    /// Of the whole tile, and the first one to use.
-    pub rows: usize,
-    pub first_row: usize,
     pub right: *const f32,
     pub panel_pitch: usize,
     pub depth: usize,
@@ -25,11 +22,10 @@ pub struct Operands {
 ///
 /// # Safety
 /// As for [`super::Matrices::prepare`].
-pub unsafe fn prepare(isa: Avx512, shape: &Shape, matrix: *const f32, rows: Rows<'_>, scratch: *mut f32) {
-    let (tiles, pitch) = (rows.count.div_ceil(PREPARED_ROWS), shape.prepared_floats());
-    let (height, taller, depth) = (rows.count / tiles, rows.count % tiles, shape.depth);
-    let places = (0..tiles).map(move |tile| {
-        let (first, count) = (tile * height + tile.min(taller), height + usize::from(tile < taller));
+pub unsafe fn prepare(isa: Avx512, shape: &Shape, cut: Cut, matrix: *const f32, rows: Rows<'_>, scratch: *mut f32) {
+    let (pitch, depth) = (shape.prepared_floats(), shape.depth);
+    let places = (0..cut.tiles).map(move |tile| {
+        let (first, count) = (cut.rows(tile).start, cut.rows(tile).len());
         (Rows::new(rows.start.wrapping_add(first * rows.pitch), rows.pitch, count), scratch.wrapping_add(first * pitch))
     });
     // SAFETY: passed on to the caller.
@@ -45,7 +41,7 @@ pub unsafe fn prepare(isa: Avx512, shape: &Shape, matrix: *const f32, rows: Rows
         // Each half ends in a long wait for its sums, which the other half of a neighbouring tile fills.
         outlined!(isa, {
             let (mut places, mut filled) = (places, None::<paired::Tile>);
-            for _ in 0..=tiles {
+            for _ in 0..=cut.tiles {
                 let mut next = None;
                 if let Some((rows, start)) = places.next() {
                     next.insert(paired::Tile { start, rows: rows.count, depth }).fill(isa, rows, matrix);
@@ -61,41 +57,33 @@ pub unsafe fn prepare(isa: Avx512, shape: &Shape, matrix: *const f32, rows: Rows
 /// # Safety
 /// As for [`super::multiply`].
 pub unsafe fn multiply(isa: Avx512, grid: &Grid<'_>, ahead: &mut Lookahead) {
-    macro_rules! tiles {
-        ($rows:expr, $first_row:expr, $vectors:literal) => {
-            // SAFETY: passed on to the caller.
-            match grid.panels.arithmetic {
-                Arithmetic::Paired => {
-                    outlined!(isa, unsafe { tiles::<$rows, $vectors, true>(isa, grid, $first_row, ahead) })
-                }
-                _ => outlined!(isa, unsafe { tiles::<$rows, $vectors, false>(isa, grid, $first_row, ahead) }),
+    specialize!(grid.rows.count => R in [1, 2, 3, 4, 5, 6, 7, 8] {
+        specialize!(grid.width => V in [2, 3] {
+            if const { R * V > MOST_SUMS } {
+                unreachable!("no tile of {R} rows and {V} panels");
+            } else if grid.panels.arithmetic == Arithmetic::Paired {
+                // SAFETY: passed on to the caller.
+                outlined!(isa, unsafe { tiles::<R, V, true>(isa, grid, ahead) });
+            } else {
+                // SAFETY: passed on to the caller.
+                outlined!(isa, unsafe { tiles::<R, V, false>(isa, grid, ahead) });
             }
-        };
-    }
-    if grid.width == 2 {
-        return specialize!(grid.rows.count => R in [1, 2, 3, 4, 5, 6, 7, 8] tiles!(R, 0, 2));
-    }
-    assert_eq!(grid.width, 3);
-    let half = if grid.rows.count > PREPARED_ROWS / 2 { grid.rows.count / 2 } else { 0 };
-    for rows in [0..half, half..grid.rows.count].into_iter().filter(|rows| !rows.is_empty()) {
-        specialize!(rows.len() => R in [1, 2, 3, 4] tiles!(R, rows.start, 3));
-    }
+        })
+    });
 }
 
 #[inline(always)]
 unsafe fn tiles<const R: usize, const V: usize, const PAIRED: bool>(
     isa: Avx512,
     grid: &Grid<'_>,
-    first_row: usize,
     lookahead: &mut Lookahead,
 ) {
-    let (Grid { rows, panels, .. }, mut ahead) = (*grid, *lookahead);
-    Grid { sink: grid.sink.at(first_row, 0), ..*grid }.for_each_tile(
+    let (panels, mut ahead) = (grid.panels, *lookahead);
+    grid.for_each_tile(
         #[inline(always)]
         |tile, right, sink, columns| {
             sink.prefetch(R, V * PANEL);
-            let operands =
-                Operands { tile, rows: rows.count, first_row, right, panel_pitch: panels.pitch, depth: panels.depth };
+            let operands = Operands { tile, right, panel_pitch: panels.pitch, depth: panels.depth };
             // SAFETY: the caller vouches for the prepared tile and for the panels.
             unsafe {
                 let sums = if PAIRED {

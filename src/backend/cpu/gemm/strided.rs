@@ -91,6 +91,7 @@ impl Strided {
             pitch: depth * PANEL,
             depth,
             columns,
+            in_matrix: columns.div_ceil(PANEL),
             are_cached: true,
             next,
         }

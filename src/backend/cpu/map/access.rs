@@ -93,7 +93,7 @@ impl Operand<'_> {
                     let (from, to) = (first.cast::<f32>().offset(start), target.data.cast::<f32>().add(row * columns));
                     if stride == 1 { copy_row(isa, from, to, columns) } else { fill_row(isa, *from, to, columns) }
                 });
-            } else if self.source.dtype == DType::F32 && is_transposed(starts, stride) {
+            } else if self.source.dtype == DType::F32 && is_transposed(starts, stride, columns) {
                 for (row, rows) in adjacent_rows(starts) {
                     let from = Block { start: first.cast::<f32>().offset(starts[row]), pitch: stride };
                     let to = Block { start: target.data.cast::<f32>().add(row * columns), pitch: columns as isize };
@@ -186,8 +186,8 @@ unsafe fn fill_row<I: Isa>(isa: I, value: f32, target: *mut f32, len: usize) {
 }
 
 /// Whether it is the columns of a tile that lie in one piece in the buffer.
-fn is_transposed(starts: &[isize], stride: isize) -> bool {
-    stride.abs() > 1 && starts.starts_with(&[0, 1, 2, 3])
+fn is_transposed(starts: &[isize], stride: isize, columns: usize) -> bool {
+    stride.abs() > 1 && columns >= SHORT_ROW && starts.starts_with(&[0, 1, 2, 3])
 }
 
 /// The first and the number of each run of rows that start at neighbouring elements.
@@ -200,7 +200,7 @@ fn adjacent_rows(starts: &[isize]) -> impl Iterator<Item = (usize, usize)> {
 /// where rows are short, or where that keeps to one cache line for longer.
 #[inline(always)]
 fn each_element(starts: &[isize], stride: isize, columns: usize, mut visit: impl FnMut(usize, isize)) {
-    if columns < SHORT_ROW || is_transposed(starts, stride) {
+    if columns < SHORT_ROW || is_transposed(starts, stride, columns) {
         for column in 0..columns {
             let along = column as isize * stride;
             starts.iter().enumerate().for_each(|(row, start)| visit(row * columns + column, start + along));
@@ -236,7 +236,7 @@ pub unsafe fn store(simd: Simd, value: Register, access: &Access, tile: &Tile, d
             with_isa!(simd, |isa| for (row, &start) in starts.iter().enumerate() {
                 copy_row(isa, value.data.cast::<f32>().add(row * columns), first.cast::<f32>().offset(start), columns);
             });
-        } else if dtype == DType::F32 && is_transposed(starts, access.column_stride) {
+        } else if dtype == DType::F32 && is_transposed(starts, access.column_stride, columns) {
             for (row, rows) in adjacent_rows(starts) {
                 let from =
                     Block { start: value.data.cast::<f32>().add(row * columns).cast_const(), pitch: columns as isize };

@@ -159,7 +159,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     sink: &Sink,
     ahead: &mut Lookahead,
 ) -> [[F32x16; V]; R] {
-    let Operands { tile, rows, first_row, right: header, panel_pitch, depth } = operands;
+    let Operands { tile, right: header, panel_pitch, depth } = operands;
     // SAFETY: passed on to the caller.
     unsafe {
         let line = {
@@ -171,7 +171,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
             }
         };
         let (mut sums, mut right) = ([line(header); R], header.add(HEADER * PANEL));
-        let (mut chunk, mut triples) = (tile.add(WIDTH + first_row * CHUNK), depth.div_ceil(3));
+        let (mut chunk, mut triples) = (tile.add(WIDTH), depth.div_ceil(3));
         while triples > 0 {
             let width = triples.min(WIDTH);
             for index in 0..width {
@@ -188,11 +188,11 @@ pub unsafe fn sums<const R: usize, const V: usize>(
                 });
                 right = right.add(3 * PANEL);
             }
-            (chunk, triples) = (chunk.wrapping_add(rows * CHUNK), triples - width);
+            (chunk, triples) = (chunk.wrapping_add(R * CHUNK), triples - width);
         }
-        let (scales, of_rows) = (line(header.add(PANEL)), tile.add(first_row));
+        let scales = line(header.add(PANEL));
         each_of_tile!(R, V, |row, vector| {
-            let (scale, offset) = (isa.splat(*of_rows.add(row)), isa.splat(*of_rows.add(PREPARED_ROWS + row)));
+            let (scale, offset) = (isa.splat(*tile.add(row)), isa.splat(*tile.add(PREPARED_ROWS + row)));
             let bias = sink.bias(isa, vector * PANEL);
             sums[row][vector] = sums[row][vector].mul_add(scale, offset).mul_add(scales[vector], bias);
         });

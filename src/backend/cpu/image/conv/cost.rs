@@ -1,7 +1,7 @@
 //! Estimates, in cycles of one core, that the choice of an algorithm rests on.
 
 use super::Sizes;
-use crate::backend::cpu::gemm::{Arithmetic, PANEL, Shape};
+use crate::backend::cpu::gemm::{Arithmetic, Cut, PANEL, Shape};
 use crate::backend::cpu::kernel::Target;
 use crate::backend::{CpuIsa, Precision};
 
@@ -42,11 +42,13 @@ impl Machine {
             CpuIsa::Neon => 2.0,
             CpuIsa::Scalar => 3.0,
         };
-        let cycles_per_byte = CYCLES_PER_BYTE * (network_bytes as f32 / LARGE_NETWORK_BYTES).min(1.0).powi(2);
+        let arithmetics: Vec<_> = usable.map(|(arithmetic, _)| arithmetic).collect();
+        let packed_bytes = network_bytes >> usize::from(arithmetics.contains(&Arithmetic::Bf16));
+        let cycles_per_byte = CYCLES_PER_BYTE * (packed_bytes as f32 / LARGE_NETWORK_BYTES).min(1.0).powi(2);
         Self {
             cycles_per_byte,
             target,
-            arithmetics: usable.map(|(arithmetic, _)| arithmetic).collect(),
+            arithmetics,
             line_cycles,
             caches_weights: network_bytes <= CACHED_NETWORK_BYTES,
         }
@@ -66,17 +68,14 @@ impl Machine {
     pub(super) fn product_cycles(&self, shape: &Shape, rows: usize, block: usize) -> f32 {
         let depth = shape.depth as f32;
         let block = block.min(rows);
-        let tile = block as f32 / block.div_ceil(shape.arithmetic.tile_rows(self.target.simd)) as f32;
+        let tile = block as f32 / Cut::new(shape.arithmetic, self.target.simd, block, shape.panels()).tiles as f32;
         // For one row: across a panel, and to prepare it. A tile of few rows waits for its own sums.
         let (across, prepare) = match shape.arithmetic {
             Arithmetic::Plain => (depth * (4.0 / tile / shape.panels().min(4) as f32).max(1.0) + 3.0, 0.0),
             Arithmetic::Paired => (depth * 0.7f32.max(0.5 + 1.2 / tile).max(2.7 / tile) + 5.0, 55.0 + depth * 0.6),
             Arithmetic::Bf16 => (depth * 0.52f32.max(3.0 / tile) + 3.0, 4.0 + depth * 0.12),
         };
-        // The tiles that take in an odd panel are short, and lose half a panel's time.
-        let panels = shape.panels() as f32
-            + if shape.arithmetic == Arithmetic::Paired { 0.5 * (shape.panels() % 2) as f32 } else { 0.0 };
-        let compute = (shape.count * rows) as f32 * (across * panels + prepare) * self.line_cycles;
+        let compute = (shape.count * rows) as f32 * (across * shape.panels() as f32 + prepare) * self.line_cycles;
         let bytes = shape.bytes() as f32;
         let again = if bytes > 600e3 { (rows.div_ceil(block) - 1) as f32 } else { 0.0 };
         let first_rate = if self.caches_weights { SHARED_CACHE_RATE } else { MEMORY_RATE };

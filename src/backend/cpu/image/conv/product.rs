@@ -18,6 +18,9 @@ const BLOCK_FLOATS: usize = 64 << 10;
 /// Weights up to this size stay in the cache themselves, so small blocks cost no traffic.
 const RESIDENT_BYTES: usize = 160 << 10;
 
+/// The fewest panels of a task, unless threads would be idle.
+const PART_PANELS: usize = 6;
+
 pub struct Product {
     parts: Parts,
     block_rows: usize,
@@ -75,7 +78,9 @@ impl Product {
         }
         // Sliced rows are gathered anew for each part of the columns.
         let wanted = if shape.count > groups { tasks.min(threads) } else { tasks };
-        let column_parts = wanted.div_ceil(blocks * groups).min(Self::column_units(&shape).1);
+        // Parts beyond one for each thread must leave room for whole tiles, and for fetching ahead.
+        let most = (shape.panels() / PART_PANELS / threads).max(1) * threads;
+        let column_parts = wanted.div_ceil(blocks * groups).min(most).min(Self::column_units(&shape).1);
         Self { parts, block_rows: block_rows(&shape).min(pixels), blocks, column_parts }
     }
 

@@ -1,0 +1,57 @@
+//! Cuts a product into register tiles.
+//!
+//! The arithmetics that prepare their rows use seven rows by three panels, or eight by two. Zen 5 loads two vectors in a
+//! cycle, broadcasts included, and smaller tiles would have paired arithmetic wait for its loads.
+
+use std::ops::Range;
+
+use super::{Arithmetic, PREPARED_ROWS, plain};
+use crate::backend::cpu::simd::Simd;
+
+/// Tiles of nearly equal height, the taller ones first.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    pub tiles: usize,
+    height: usize,
+    taller: usize,
+    /// In panels, of all tiles but the last few.
+    pub width: usize,
+}
+
+impl Cut {
+    /// For a matrix with so many panels in all, since rows are prepared once for any of its parts.
+    pub fn new(arithmetic: Arithmetic, simd: Simd, rows: usize, panels: usize) -> Self {
+        let (tiles, width) = if arithmetic == Arithmetic::Plain {
+            (rows.div_ceil(plain::tile_rows(simd.lanes())), plain::tile_panels(simd.lanes(), rows))
+        } else {
+            let (wide, tall) = (rows.div_ceil(PREPARED_ROWS - 1), rows.div_ceil(PREPARED_ROWS));
+            let is_tall = panels.is_multiple_of(2) && (panels <= 4 || tall < wide && rows < 6 * wide);
+            if is_tall { (tall, 2) } else { (wide, 3) }
+        };
+        Self { tiles, height: rows / tiles, taller: rows % tiles, width }
+    }
+
+    pub fn rows(&self, tile: usize) -> Range<usize> {
+        let start = |tile: usize| tile * self.height + tile.min(self.taller);
+        start(tile)..start(tile + 1)
+    }
+
+    /// The rows of the first tile of each height, and how many such tiles there are.
+    pub fn heights(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
+        let heights = [(self.rows(0), self.taller), (self.rows(self.taller), self.tiles - self.taller)];
+        heights.into_iter().filter(|&(_, tiles)| tiles > 0)
+    }
+
+    /// The width of the next tiles, and how many of them lie side by side, when so many panels are left.
+    /// A tile of one panel does the least for each load, so a panel that would be left over gets company.
+    pub fn next_columns(&self, left: usize) -> (usize, usize) {
+        let (whole, rest) = (left as u32 / self.width as u32, left as u32 % self.width as u32);
+        match (self.width, whole as usize, rest) {
+            (_, 0, _) => (left, 1),
+            (3, 1, 1) => (2, 2),
+            (4, 1, 1) => (3, 1),
+            (3 | 4, whole, 1) => (self.width, whole - 1),
+            (_, whole, _) => (self.width, whole),
+        }
+    }
+}
