@@ -41,16 +41,19 @@ struct Session {
     paused: bool,
 }
 
+static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+
 /// Changes the profiler's state, and has runs follow it.
 fn with_session<T>(change: impl FnOnce(&mut Session) -> T) -> T {
-    static SESSION: Mutex<Option<Session>> = Mutex::new(None);
     let fresh = || Session { profiler: Profiler::new(), file: "profile.json".into(), running: false, paused: false };
-    let (result, recording) = with_locked(&SESSION, |session| {
-        let session = session.get_or_insert_with(fresh);
-        (change(session), (session.running && !session.paused).then(|| session.profiler.clone()))
-    });
-    Profiler::set_global(recording.as_ref());
-    result
+    Profiler::change_global(|global| {
+        with_locked(&SESSION, |session| {
+            let session = session.get_or_insert_with(fresh);
+            let result = change(session);
+            *global = (session.running && !session.paused).then(|| session.profiler.clone());
+            result
+        })
+    })
 }
 
 /// MXNet's other keys choose among kinds of events that a predictor does not have.
@@ -100,4 +103,26 @@ pub extern "C" fn MXDumpProfile(finished: c_int) -> c_int {
         }
         Ok(())
     })
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_follow_the_session_while_threads_switch_it() {
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    for state in (0..4000).map(|round| round % 2).rev() {
+                        assert_eq!(MXSetProfilerState(state), 0);
+                        let (records, runs) = Profiler::change_global(|global| {
+                            (global.is_some(), with_locked(&SESSION, |session| session.as_ref().unwrap().running))
+                        });
+                        assert_eq!(records, runs);
+                    }
+                });
+            }
+        });
+    }
 }

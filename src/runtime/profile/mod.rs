@@ -96,10 +96,16 @@ impl Profiler {
 
     /// Has every predictor that has no profiler of its own record in this one, or in none.
     pub fn set_global(profiler: Option<&Self>) {
+        Self::change_global(|global| *global = profiler.cloned());
+    }
+
+    /// No other change, and no fork, comes between what `change` reads and what it leaves.
+    pub(crate) fn change_global<T>(change: impl FnOnce(&mut Option<Self>) -> T) -> T {
         let _no_fork = delay_forks();
         let mut global = lock(&GLOBAL);
-        *global = profiler.cloned();
+        let result = change(&mut global);
         HAS_GLOBAL.store(global.is_some(), Ordering::Relaxed);
+        result
     }
 
     pub(super) fn global() -> Option<Self> {
