@@ -82,9 +82,9 @@ fn a_sum_takes_the_place_of_its_residual_unless_that_is_still_needed() {
 #[test]
 fn a_large_matrix_meets_one_row_unpacked() {
     let plan = checked_plan(|net| {
-        let shortcut = net.input(&[1, 9]).matmul(&net.weights(&[9, 501]))?;
-        let sum = net.input(&[1, 500]).matmul(&net.weights(&[501, 500]).transposed()?)?.add(&shortcut)?;
-        Ok(vec![sum.matmul(&net.weights(&[501, 3]))?])
+        let shortcut = net.input(&[1, 9]).matmul(&net.weights(&[9, 1901]))?;
+        let sum = net.input(&[1, 500]).matmul(&net.weights(&[1901, 500]).transposed()?)?.add(&shortcut)?;
+        Ok(vec![sum.matmul(&net.weights(&[1901, 3]))?])
     });
     assert!(kernels(&*plan).contains(&"conv matrix-vector"), "{:?}", kernels(&*plan));
 }

@@ -32,6 +32,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Whether loading or storing part of a vector costs no more than the whole.
     const HAS_MASKS: bool = false;
+    /// Whether rarer shapes of kernels are worth code of their own. A fallback keeps the library small instead.
+    const IS_TUNED: bool = true;
 
     /// Calls `body`, an `#[inline(always)]` closure, in a function of its own that may use these instructions.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;

@@ -11,6 +11,7 @@ pub struct Lanes([f32; 4]);
 impl Isa for Portable {
     type Vector = Lanes;
     const LANES: usize = 4;
+    const IS_TUNED: bool = false;
 
     #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {

@@ -132,7 +132,7 @@ impl Sliding {
     /// A dilated window is a dense one over each of so many interleaved grids.
     fn grids(&self) -> usize {
         let window = &self.geometry().window[1];
-        if window.stride == 1 && matches!(window.size, 3 | 5 | 7) { window.dilation } else { 1 }
+        if window.stride == 1 { window.dilation } else { 1 }
     }
 
     #[inline(always)]
@@ -160,9 +160,9 @@ impl Sliding {
                 }
                 (3, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 1, 9>(isa, line)),
                 (3, 2) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 2, 15>(isa, line)),
-                (5, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 1, 11>(isa, line)),
-                (5, 2) if unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 2, 17>(isa, line)),
-                (7, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 7, 1, 13>(isa, line)),
+                (5, 1) if I::IS_TUNED && unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 1, 11>(isa, line)),
+                (5, 2) if I::IS_TUNED && unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 2, 17>(isa, line)),
+                (7, 1) if I::IS_TUNED && unrolled => outlined!(isa, self.lane_by_lane::<I, 7, 1, 13>(isa, line)),
                 _ => outlined!(isa, self.tap_by_tap(isa, line)),
             }
         }
@@ -269,8 +269,9 @@ impl Sliding {
 
     #[inline(always)]
     unsafe fn tap_by_tap<I: Isa>(&self, isa: I, line: &Line<'_>) {
-        let Geometry { input, output, window: [_, window], channels, .. } = *self.geometry();
-        for x in (0..output[1]).step_by(RUN) {
+        let (Geometry { window: [_, window], channels, .. }, columns) = (*self.geometry(), line.columns);
+        let dilation = window.dilation / self.grids();
+        for x in (0..columns.outputs).step_by(RUN) {
             let sink = line.sink.at(x, 0);
             for channel in (0..channels).step_by(I::LANES) {
                 let count = channels - channel;
@@ -282,17 +283,18 @@ impl Sliding {
                         for tap in 0..window.size {
                             let weight = isa.load(weights);
                             for (at, sum) in sums.iter_mut().enumerate() {
-                                let pixel = window.source(x + at, tap) as usize;
-                                if pixel < input[1] {
+                                let pixel =
+                                    ((x + at) * window.stride + tap * dilation).wrapping_add_signed(columns.first);
+                                if pixel < columns.count {
                                     *sum = isa
-                                        .load_up_to(row.add(pixel * channels + channel), count)
+                                        .load_up_to(row.add(columns.offset + pixel * columns.pitch + channel), count)
                                         .mul_add(weight, *sum);
                                 }
                             }
                             weights = weights.add(PANEL);
                         }
                     }
-                    store_run(isa, &sink, sums, output[1] - x, channel, count);
+                    store_run(isa, &sink, sums, columns.outputs - x, channel, count);
                 }
             }
         }
