@@ -57,7 +57,7 @@ fn place_by_birth(blocks: &[Lifetime]) -> Result<(Vec<usize>, usize)> {
         }
         offsets[block] = arena.claim(size(block));
         alive.insert((blocks[block].last, block));
-        let limit = limits::ALLOCATION_BYTES.min(isize::MAX as u64 / 2);
+        let limit = limits::ALLOCATION_BYTES;
         ensure!(
             arena.len as u64 <= limit,
             OutOfMemory,

@@ -15,7 +15,7 @@ pub fn ensure_fits(bytes: usize) -> Result<()> {
     // Not a lock, which a fork could leave shut.
     static CAPACITY: AtomicU64 = AtomicU64::new(0);
     if bytes > SMALL {
-        let limit = limits::ALLOCATION_BYTES.min(isize::MAX as u64 / 2);
+        let limit = limits::ALLOCATION_BYTES;
         if CAPACITY.load(Relaxed) == 0 {
             CAPACITY.store(capacity(|path| read_to_string(path).ok()).unwrap_or(limit).min(limit), Relaxed);
         }

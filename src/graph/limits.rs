@@ -28,7 +28,7 @@ pub const RANK: usize = 32;
 /// Elements of one tensor, and iterations of one primitive's loop nest.
 pub const ELEMENTS: u64 = if cfg!(fuzzing) { 1 << 13 } else { 1 << 40 };
 /// Bytes of one allocation, the arena of a plan included.
-pub const ALLOCATION_BYTES: u64 = 1 << 38;
+pub const ALLOCATION_BYTES: u64 = if usize::BITS < 64 { isize::MAX as u64 / 2 } else { 1 << 38 };
 /// Sample points along each side of a pooled region.
 pub const REGION_SAMPLES: usize = 4096;
 /// Threads that compute one run.

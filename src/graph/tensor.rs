@@ -30,6 +30,7 @@ struct Data {
     storage: Storage,
     range: Range<usize>,
     fingerprint: OnceLock<u128>,
+    is_for_counting: OnceLock<bool>,
 }
 
 impl Tensor {
@@ -49,7 +50,8 @@ impl Tensor {
         if !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
             return Self::from_bytes(dtype, shape, bytes).inspect(|_| storage.set_aside(bytes));
         }
-        let data = Data { storage, range: start..start + len, fingerprint: OnceLock::new() };
+        let data =
+            Data { storage, range: start..start + len, fingerprint: OnceLock::new(), is_for_counting: OnceLock::new() };
         Ok(Self { dtype, shape: shape.to_vec(), data: Arc::new(data) })
     }
 
@@ -152,7 +154,8 @@ impl Tensor {
     /// and a network may rely on their sums being exact.
     pub fn is_for_counting(&self) -> bool {
         let numbers = || self.scalars().map(Scalar::as_f64);
-        numbers().all(|x| x.fract() == 0.0) || numbers().zip(numbers().skip(1)).all(|(a, b)| a == b)
+        let scan = || numbers().all(|x| x.fract() == 0.0) || numbers().zip(numbers().skip(1)).all(|(a, b)| a == b);
+        *self.data.is_for_counting.get_or_init(scan)
     }
 
     /// Lets a mapped file take back its pages, once the elements have been packed into another form.

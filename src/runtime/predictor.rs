@@ -203,7 +203,8 @@ impl Predictor {
         for (index, port) in self.inputs().iter().enumerate() {
             let is_named = shapes.iter().any(|&(name, _)| name == port.name);
             let twin = reshaped.inputs().iter().position(|other| other == port).filter(|_| !is_named);
-            let (Some(twin), value) = (twin, self.queue.input(index)) else { continue };
+            let Some(twin) = twin else { continue };
+            let value = self.queue.input(index);
             if let Source::Output(record, _, source) = &value
                 && let Some(source) = source.upgrade()
             {

@@ -34,7 +34,7 @@ pub unsafe extern "C" fn MXPredGetOutputShape(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetOutputType(handle: PredictorHandle, index: u32, out_dtype: *mut c_int) -> c_int {
     guard(|| {
-        let dtype = find(handle)?.c_output(index)?.dtype;
+        let dtype = find(handle)?.output_port(index as usize)?.dtype.flag();
         // SAFETY: the caller vouches for the pointer.
         unsafe { out(out_dtype, "out_dtype") }?.write(dtype);
         Ok(())

@@ -156,7 +156,7 @@ impl Value {
 
     /// Applies `logic` to each pair of bits. They are spread along a new axis: a product that wraps moves each to the sign.
     pub fn bitwise(&self, other: &Value, logic: fn(&Value, &Value) -> Result<Value>) -> Result<Value> {
-        ensure!(!self.dtype.is_float(), InvalidModel, "expected integers, found {}", self.dtype);
+        self.expect_integers()?;
         let (bits, rank) = (8 * self.dtype.size(), self.rank().max(other.rank()) + 1);
         let powers = |exponent: fn(usize) -> usize| {
             self.builder.tabulate(DType::I64, &[bits], |bit| 1i64 << exponent(bit))?.along(0, rank)
@@ -169,8 +169,13 @@ impl Value {
     }
 
     pub fn bitwise_not(&self) -> Result<Value> {
-        ensure!(!self.dtype.is_float(), InvalidModel, "expected integers, found {}", self.dtype);
+        self.expect_integers()?;
         if self.dtype == DType::Bool { self.not() } else { self.subtracted_from(-1) }
+    }
+
+    pub fn expect_integers(&self) -> Result<()> {
+        ensure!(!self.dtype.is_float(), InvalidModel, "expected integers, found {}", self.dtype);
+        Ok(())
     }
 
     pub fn is_nan(&self) -> Result<Value> {

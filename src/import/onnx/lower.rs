@@ -75,18 +75,19 @@ struct Scope<'a> {
 }
 
 impl Scope<'_> {
+    fn outwards(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |scope| scope.outer)
+    }
+
     fn reads_padding(&self, node: &Node) -> bool {
-        let is_padded = |name: &String| {
-            std::iter::successors(Some(self), |scope| scope.outer).any(|scope| scope.padded.contains(name.as_str()))
-        };
-        node.inputs.iter().any(is_padded)
+        node.inputs.iter().any(|name| self.outwards().any(|scope| scope.padded.contains(name.as_str())))
     }
 
     fn get(&self, name: &str) -> Result<Item> {
         if name.is_empty() {
             return Ok(Item::Absent);
         }
-        let item = std::iter::successors(Some(self), |scope| scope.outer).find_map(|scope| scope.items.get(name));
+        let item = self.outwards().find_map(|scope| scope.items.get(name));
         item.cloned().ok_or_else(|| error!(InvalidModel, "nothing in the model gives the value '{name}'"))
     }
 }

@@ -19,7 +19,7 @@ pub const OPERATORS: Table = &[
     ("BitwiseAnd", One(|call| call.input(0)?.bitwise(call.input(1)?, Value::and))),
     ("BitwiseNot", One(|call| call.input(0)?.bitwise_not())),
     ("BitwiseOr", One(|call| call.input(0)?.bitwise(call.input(1)?, Value::or))),
-    ("BitwiseXor", One(|call| call.input(0)?.bitwise(call.input(1)?, |a, b| a.binary(BinaryOp::NotEqual, b)))),
+    ("BitwiseXor", One(|call| call.input(0)?.bitwise(call.input(1)?, |a, b| a.not_equal(b)))),
     ("Cast", One(|call| cast(call, present(call.dtype("to")?, "to")?))),
     ("CastLike", One(|call| cast(call, call.input(1)?.dtype()))),
     ("Ceil", One(|call| call.input(0)?.ceil())),

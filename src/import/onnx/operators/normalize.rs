@@ -91,9 +91,8 @@ fn layer_norm(call: &Call) -> Result<Vec<Value>> {
     let mut results = vec![x.normalize(&axes, epsilon, true, Some(call.input(1)?), call.optional_input(2)?)?];
     if call.output_count() > 1 {
         let x = x.convert(stash_type.unwrap_or(DType::F32))?;
-        let mean = x.mean(&axes, true)?;
-        let inverse_deviation = x.sub(&mean)?.square()?.mean(&axes, true)?.add(epsilon)?.sqrt()?.reciprocal()?;
-        results.extend([mean, inverse_deviation]);
+        let [mean, variance] = x.mean_and_variance(&axes)?;
+        results.extend([mean, variance.add(epsilon)?.sqrt()?.reciprocal()?]);
     }
     Ok(results)
 }
@@ -113,8 +112,8 @@ fn lp_normalize(call: &Call) -> Result<Value> {
 fn mean_variance_norm(call: &Call) -> Result<Value> {
     let (x, listed) = (call.input(0)?, call.attribute_or("axes", vec![0_i64, 2, 3])?);
     let axes = if listed.is_empty() { x.all_axes() } else { distinct_axes(&listed, x.rank())? };
-    let centered = x.sub(x.mean(&axes, true)?)?;
-    centered.div(centered.square()?.mean(&axes, true)?.sqrt()?.add(call.attribute_or("epsilon", 1e-9)?)?)
+    let [mean, variance] = x.mean_and_variance(&axes)?;
+    x.sub(mean)?.div(variance.sqrt()?.add(call.attribute_or("epsilon", 1e-9)?)?)
 }
 
 fn local_response_norm(call: &Call) -> Result<Value> {

@@ -90,14 +90,9 @@ fn integer_scalar(n: &Layer, function: Binary) -> Result<Value> {
     function(&x, &n.builder.full(x.dtype(), &[], n.get("scalar", 1i64)?)?)?.convert(x.dtype())
 }
 
-fn expect_integers(value: &Value) -> Result<()> {
-    ensure!(!value.dtype().is_float(), InvalidModel, "expected integers, found {}", value.dtype());
-    Ok(())
-}
-
 /// Euclid's algorithm, unrolled for its worst case: under 1.5 steps for each bit.
 fn least_common_multiple(left: &Value, right: &Value) -> Result<Value> {
-    expect_integers(left)?;
+    left.expect_integers()?;
     let (mut divisor, mut remainder) = (left.abs()?, right.abs()?);
     for _ in 0..12 * left.dtype().size() + 1 {
         let next = divisor.binary(BinaryOp::Rem, &remainder)?.keep_where(&remainder, 0)?;
