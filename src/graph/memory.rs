@@ -126,3 +126,17 @@ impl AsRef<[u8]> for Bytes {
         self
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_for_filling_are_aligned_zeros_on_both_sides_of_a_huge_page() {
+        for len in [0, 100, HUGE_PAGE - 1, HUGE_PAGE, 2 * HUGE_PAGE + 5] {
+            let bytes = Bytes::for_filling(len).unwrap();
+            assert_eq!((bytes.len(), bytes.as_ptr().addr() % CACHE_LINE), (len, 0));
+            assert!(bytes.iter().all(|&byte| byte == 0));
+        }
+    }
+}

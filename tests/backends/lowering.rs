@@ -1,7 +1,7 @@
 //! The builder's lowerings against the definitions that they stand for.
 
 use mxpred::Result;
-use mxpred::graph::{DType, Layout, PadMode, PoolKind, Tensor, Value};
+use mxpred::graph::{DType, Layout, PadMode, PoolKind, Taps, Tensor, Value};
 
 use crate::harness::{Net, Subject, assert_close};
 use crate::layers::{images, kernel, pool_kind};
@@ -119,4 +119,24 @@ fn mistakes_name_their_shapes() {
     assert_eq!(message(x.matmul(&x)), "cannot multiply matrices [2, 3] and [2, 3]");
     assert_eq!(message(x.sum(&[2], false)), "axis 2 is out of range for shape [2, 3]");
     assert!(message(x.broadcast_to(&[usize::MAX, 2, 3])).contains("too large for memory"));
+}
+
+#[test]
+fn the_inner_axis_is_resampled_while_the_image_is_small() {
+    let taps = |inputs: usize, outputs: usize| {
+        let taps = (0..2 * outputs).map(|at| ((at / 2 * inputs / outputs + at % 2) as i64, [0.25, 0.75][at % 2]));
+        Taps { width: 2, taps: taps.collect() }
+    };
+    for (from, to, halfway) in [([5, 7], [11, 13], [5, 13]), ([11, 13], [5, 7], [5, 13]), ([5, 13], [11, 7], [5, 7])] {
+        let axes = [0, 1].map(|axis| (axis, taps(from[axis], to[axis])));
+        let net = Net::new(0);
+        let resized = net.input(&from).resample_axes(&axes).unwrap();
+        let lens: Vec<usize> = net.finish(&[resized]).0.nodes.iter().map(|node| node.len()).collect();
+        let other_way = from[0] * from[1] * to[0] * to[1] / (halfway[0] * halfway[1]);
+        assert!(lens.contains(&(halfway[0] * halfway[1])) && !lens.contains(&other_way), "{from:?} to {to:?}");
+        agree(2, |net| {
+            let x = net.input(&from);
+            Ok([x.resample_axes(&axes)?, x.resample(0, &axes[0].1)?.resample(1, &axes[1].1)?])
+        });
+    }
 }

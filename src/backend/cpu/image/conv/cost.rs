@@ -78,7 +78,11 @@ impl Machine {
         let compute = (shape.count * rows) as f32 * (across * shape.panels() as f32 + prepare) * self.line_cycles;
         let bytes = shape.bytes() as f32;
         let again = if bytes > 600e3 { (rows.div_ceil(block) - 1) as f32 } else { 0.0 };
-        let first_rate = if self.caches_weights { SHARED_CACHE_RATE } else { MEMORY_RATE };
+        let first_rate = if self.caches_weights && shape.bytes() <= CACHED_NETWORK_BYTES / 2 {
+            SHARED_CACHE_RATE
+        } else {
+            MEMORY_RATE
+        };
         let later_rate = if bytes > 12e6 { MEMORY_RATE } else { SHARED_CACHE_RATE };
         // Fetching overlaps computing, though not perfectly, and the first block cannot hide behind later ones.
         let overlapped = |compute: f32, fetch: f32| compute.max(fetch) + 0.25 * compute.min(fetch);

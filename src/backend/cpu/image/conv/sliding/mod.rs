@@ -129,10 +129,10 @@ impl Sliding {
         Ok(Self { kind: Kind::Grouped(shares(&parts.sizes, groups, parts.target.simd.lanes()).collect()), parts })
     }
 
-    /// A dilated window is a dense one over each of so many interleaved grids.
+    /// A dilated window is a dense one over each of so many interleaved grids, unless those would be too short.
     fn grids(&self) -> usize {
-        let window = &self.geometry().window[1];
-        if window.stride == 1 { window.dilation } else { 1 }
+        let Geometry { window: [_, window], output: [_, width], .. } = self.geometry();
+        if window.stride == 1 && window.dilation <= width / 3 { window.dilation } else { 1 }
     }
 
     #[inline(always)]
@@ -364,7 +364,7 @@ impl Layer for Sliding {
                         images.input_row(geometry, row / height, geometry.window[0].source(row % height, tap) as usize);
                 }
                 let weights = panels.start.add(taps.start * geometry.window[1].size * PANEL);
-                for grid in 0..grids.min(width) {
+                for grid in 0..grids {
                     let sink = finish.sink(images).at(row * width + grid, 0);
                     let sink = Sink { pitch: grids * sink.pitch, residual_pitch: grids * sink.residual_pitch, ..sink };
                     let columns = Columns::new(geometry, grid, grids);
