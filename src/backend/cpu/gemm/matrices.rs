@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::rounding::round_against_drift;
 use super::{Arithmetic, Next, PANEL, Panels, Rows, paired};
 use crate::Result;
 use crate::backend::cpu::simd::{Simd, with_isa};
@@ -65,6 +66,8 @@ pub struct Packer {
     start: *mut f32,
     /// For each row of a matrix, its cache line in a panel.
     lines: Vec<usize>,
+    /// For bfloat16, the sum of the rounding errors of each column so far, by matrix and panel.
+    drifts: *mut [f32; PANEL],
 }
 
 // SAFETY: the callers of `put` keep to separate panels.
@@ -83,8 +86,10 @@ impl Packer {
         // SAFETY: passed on to the caller.
         let target = unsafe { &mut *self.start.add(offset).cast::<[u32; PANEL]>() };
         if shape.arithmetic == Arithmetic::Bf16 {
-            for (word, weight) in target.iter_mut().zip(weights) {
-                *word |= u32::from(half::bf16::from_f32(weight).to_bits()) << (row % 2 * 16);
+            // SAFETY: passed on to the caller.
+            let drifts = unsafe { &mut *self.drifts.add(matrix * shape.panels() + panel) };
+            for ((word, weight), drift) in target.iter_mut().zip(weights).zip(drifts) {
+                *word |= u32::from(round_against_drift(weight, drift)) << (row % 2 * 16);
             }
         } else {
             *target = bytemuck::cast(weights);
@@ -108,7 +113,9 @@ impl Matrices {
             Arithmetic::Paired => paired::HEADER + paired::slot(shape.depth, row),
             Arithmetic::Bf16 => row / 2,
         }));
-        let packer = Packer { shape, start: bytes.as_mut_ptr().cast(), lines };
+        let rounded_panels = if shape.arithmetic == Arithmetic::Bf16 { shape.count * shape.panels() } else { 0 };
+        let mut drifts = Bytes::zeroed(rounded_panels * 4 * PANEL)?;
+        let packer = Packer { shape, start: bytes.as_mut_ptr().cast(), lines, drifts: drifts.as_mut_ptr().cast() };
         fill(&packer);
         if shape.arithmetic == Arithmetic::Paired {
             team.share(shape.count, &|_, matrices| {

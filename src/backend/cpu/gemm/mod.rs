@@ -9,6 +9,7 @@ mod paired;
 mod plain;
 #[cfg(target_arch = "x86_64")]
 mod prepared;
+mod rounding;
 mod sink;
 mod strided;
 
