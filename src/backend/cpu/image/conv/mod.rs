@@ -126,7 +126,7 @@ impl Problem<'_> {
             machine.arithmetics.iter().filter(|it| self.input_strides.is_none() && it.suits(sizes.filters()))
         {
             candidates.push((Algorithm::Product(arithmetic), pace * Product::cycles(&sizes, arithmetic, machine)));
-            candidates.extend(winograd::choices(geometry, arithmetic).map(|points| {
+            candidates.extend(winograd::choices(geometry, arithmetic, machine.target.simd).map(|points| {
                 (Algorithm::Winograd(arithmetic, points), pace * winograd::cycles(&sizes, arithmetic, points, machine))
             }));
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::points::{self, MOST};
+use super::points::{self, MOST, MOST_UNTUNED};
 use crate::backend::cpu::gemm::{Sink, specialize};
 use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 
@@ -76,6 +76,7 @@ impl Pass {
 
     #[inline(always)]
     unsafe fn forward_lines<I: Isa, const N: usize>(&self, isa: I, mask: u32, target: *mut f32) {
+        assert!(const { I::IS_TUNED || N <= MOST_UNTUNED });
         let Self { source, along, width, .. } = *self;
         for (from, to, _) in self.lines() {
             let mut at = 0;
@@ -105,6 +106,7 @@ impl Pass {
         total: usize,
         sink: Sink,
     ) {
+        assert!(const { I::IS_TUNED || N <= MOST_UNTUNED });
         let Self { source, along, width, .. } = *self;
         let (powers, pairs) = (const { points::powers(N) }, (N - 1) / 2);
         for (from, first, item) in self.lines() {

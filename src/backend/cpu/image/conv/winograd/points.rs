@@ -4,6 +4,8 @@
 
 /// The most points of a transform.
 pub const MOST: usize = 12;
+/// The most that the portable kernels have code for.
+pub const MOST_UNTUNED: usize = 8;
 
 /// Each number of points that has kernels, and about how much it multiplies rounding errors. One point is no transform.
 pub const ERROR_GROWTH: [(usize, f32); 6] = [(1, 1.0), (4, 1.3), (6, 2.3), (8, 4.5), (10, 10.0), (12, 24.0)];

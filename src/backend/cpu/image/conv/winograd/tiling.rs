@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::super::filters::FilterPanel;
 use super::super::{Filters, Sizes};
-use super::points::{self, ERROR_GROWTH, MOST};
+use super::points::{self, ERROR_GROWTH, MOST, MOST_UNTUNED};
 use crate::Result;
+use crate::backend::CpuIsa;
 use crate::backend::cpu::gemm::{Arithmetic, Matrices, PANEL, Packer, Shape};
 use crate::backend::cpu::image::Geometry;
-use crate::backend::cpu::simd::{Isa, Vector, with_isa};
+use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::Window;
 
 /// The tiles along one axis.
@@ -62,10 +63,13 @@ impl Axis {
 }
 
 /// The numbers of points along height and width that are accurate enough in this arithmetic.
-pub fn choices(geometry: &Geometry, arithmetic: Arithmetic) -> impl Iterator<Item = [usize; 2]> {
+pub fn choices(geometry: &Geometry, arithmetic: Arithmetic, simd: Simd) -> impl Iterator<Item = [usize; 2]> {
+    let most = if simd.family() == CpuIsa::Scalar { MOST_UNTUNED } else { MOST };
     let limit = if arithmetic == Arithmetic::Bf16 { 1.7 } else { 24.0 };
     let along = move |axis: usize| {
-        ERROR_GROWTH.into_iter().filter(move |&(points, _)| Axis::admits(&geometry.window[axis], points))
+        ERROR_GROWTH
+            .into_iter()
+            .filter(move |&(points, _)| points <= most && Axis::admits(&geometry.window[axis], points))
     };
     let modest = geometry.taps() <= MOST * MOST
         && geometry.window.iter().all(|window| window.span() <= 1024 && window.stride <= MOST);
