@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Arithmetic, PREPARED_ROWS, plain};
+use super::{Arithmetic, PANEL, PREPARED_ROWS, plain};
 use crate::backend::cpu::simd::Simd;
 
 /// Tiles of nearly equal height, the taller ones first.
@@ -42,12 +42,15 @@ impl Cut {
         heights.into_iter().filter(|&(_, tiles)| tiles > 0)
     }
 
-    /// The width of the next tiles, and how many of them lie side by side, when so many panels are left.
+    /// The width of the next tiles, and how many of them lie side by side, when so many panels of a block and
+    /// columns of the product are left.
     /// A tile of one panel does the least for each load, so a panel that would be left over gets company.
-    pub fn next_columns(&self, left: usize) -> (usize, usize) {
+    pub fn next_columns(&self, left: usize, columns: usize) -> (usize, usize) {
         let (whole, rest) = (left as u32 / self.width as u32, left as u32 % self.width as u32);
         match (self.width, whole as usize, rest) {
             (_, 0, _) => (left, 1),
+            // Narrow vectors have a tile for half a panel.
+            (1, whole @ 2.., _) if columns + PANEL / 2 <= left * PANEL => (1, whole - 1),
             (3, 1, 1) => (2, 2),
             (4, 1, 1) => (3, 1),
             (3 | 4, whole, 1) => (self.width, whole - 1),

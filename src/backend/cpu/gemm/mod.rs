@@ -167,8 +167,8 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
         let steps = cut.tiles * arithmetic.steps(panels.depth) * ((end - first) / cut.width).max(1);
         let mut ahead = Lookahead::new(next, floats, steps);
         while first < end {
-            let (width, groups) = cut.next_columns(end - first);
             let (start, columns) = (panels.start.wrapping_add(first * panels.pitch), panels.columns - first * PANEL);
+            let (width, groups) = cut.next_columns(end - first, columns);
             for (tile, tiles) in cut.heights() {
                 let grid = Grid {
                     rows: Rows { start: rows.start.wrapping_add(tile.start * rows.pitch), count: tile.len(), ..rows },

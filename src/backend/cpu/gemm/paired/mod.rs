@@ -11,8 +11,8 @@
 //! It pays only with the 32 registers of AVX-512, and no code is made for narrower vectors.
 //!
 //! Rows are prepared in chunks of `[x; 16] [y; 16] [z; 16]`; the last chunk has fewer of each. A tile holds a cache
-//! line with each row's scale and scaled `-sum(x y)`, and then the chunks of all its rows in turn. A panel holds each column's `-sum(a b)` and
-//! scale, and then its rows in the order `a, b, c, a, b, c..`.
+//! line with each row's scale and scaled `-sum(x y)`, and then the chunks of all its rows in turn. A panel holds
+//! each column's `-sum(a b)` and scale, and then its rows in the order `a, b, c, a, b, c..`.
 
 #[cfg(target_arch = "x86_64")]
 mod tile;
