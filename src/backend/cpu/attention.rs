@@ -2,8 +2,8 @@
 
 use super::gemm::{self, PANEL, Rows, Sink, Strided};
 use super::kernel::{Context, Kernel, Scratch, Target, part};
-use super::rows::{SUMMED_AT_ONCE, keep_first};
-use super::simd::{Isa, Simd, Vector, math, with_isa};
+use super::rows::{exponentiate, keep_first};
+use super::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::{Layout, Node};
 
 const BLOCK_QUERIES: usize = 24;
@@ -62,25 +62,6 @@ impl Attention {
         greatest.greatest()
     }
 
-    /// Turns one row of scores into weights, and gives their sum.
-    #[inline(always)]
-    unsafe fn weigh<I: Isa>(isa: I, row: *mut f32, keys: usize, greatest: f32) -> f32 {
-        let mut total = 0.0;
-        for first in (0..keys).step_by(SUMMED_AT_ONCE) {
-            let mut sums = isa.zero();
-            for at in (first..keys.min(first + SUMMED_AT_ONCE)).step_by(I::LANES) {
-                // SAFETY: the caller vouches for the scores up to a whole panel.
-                unsafe {
-                    let weights = math::exp_bounded(isa.load(row.add(at)) - isa.splat(greatest));
-                    weights.store(row.add(at));
-                    sums = sums + weights;
-                }
-            }
-            total += sums.sum();
-        }
-        total
-    }
-
     unsafe fn block(&self, context: &Context<'_>, item: usize, scratch: &mut Scratch) {
         let (head, heads, length) = (item / self.blocks(), self.layouts[0].shape[1], self.layouts[0].shape[2]);
         let rows = part(length, self.blocks(), item % self.blocks());
@@ -107,7 +88,8 @@ impl Attention {
                     *greatest = self.score(isa, scores.add(row * pitch), count, mask);
                 }
                 for (row, result) in results.iter_mut().enumerate() {
-                    *result = Self::weigh(isa, scores.add(row * pitch), count, *result);
+                    let row = scores.add(row * pitch);
+                    *result = exponentiate(isa, row, row, count, isa.splat(*result));
                 }
             });
             gemm::multiply(self.simd, Rows::new(scores, pitch, rows.len()), values.panels(packed_values), sink);

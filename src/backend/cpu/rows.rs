@@ -5,8 +5,8 @@ use super::simd::{Isa, MAX_LANES, Simd, Vector, math, with_isa};
 use crate::backend::RowFunction;
 use crate::graph::Node;
 
-/// Floats that go into one running sum, whose rounding errors would otherwise grow with a long row.
-pub const SUMMED_AT_ONCE: usize = 2048;
+/// Floats that are summed in single precision before the sum goes into a double.
+const BLOCK: usize = 2048;
 
 /// The vector of `row` that starts at `at`, with `filler` past its end.
 #[inline(always)]
@@ -29,7 +29,7 @@ macro_rules! sum {
     ($isa:ident, $len:expr, |$at:ident| $term:expr) => {{
         let (mut total, mut $at) = (0.0f64, 0);
         while $at < $len {
-            let (mut sums, end) = ($isa.zero(), $len.min($at + SUMMED_AT_ONCE));
+            let (mut sums, end) = ($isa.zero(), $len.min($at + BLOCK));
             while $at < end {
                 sums = sums + keep_first($isa, $term, $len - $at, 0.0);
                 $at += I::LANES;
@@ -51,6 +51,28 @@ macro_rules! fill {
     }};
 }
 
+/// Stores `exp(x - greatest)` for each float of a row, and gives their sum.
+///
+/// # Safety
+/// `len` floats are readable at `source` and writable at `target`, and the two are the same or do not overlap.
+#[inline(always)]
+pub unsafe fn exponentiate<I: Isa>(
+    isa: I,
+    source: *const f32,
+    target: *mut f32,
+    len: usize,
+    greatest: I::Vector,
+) -> f32 {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        sum!(isa, len, |at| {
+            let power = math::exp_bounded(isa.load_up_to(source.add(at), len - at) - greatest);
+            power.store_up_to(target.add(at), len - at);
+            power
+        }) as f32
+    }
+}
+
 /// Softmax of a row, or its logarithm.
 ///
 /// # Safety
@@ -70,12 +92,7 @@ unsafe fn softmax<I: Isa>(isa: I, source: *const f32, target: *mut f32, len: usi
             let log_total = math::log(isa.splat(total as f32));
             fill!(target, len, |at| isa.load_up_to(source.add(at), len - at) - greatest - log_total);
         } else {
-            let total = sum!(isa, len, |at| {
-                let power = math::exp_bounded(isa.load_up_to(source.add(at), len - at) - greatest);
-                power.store_up_to(target.add(at), len - at);
-                power
-            });
-            let share = isa.splat((total as f32).recip());
+            let share = isa.splat(exponentiate(isa, source, target, len, greatest).recip());
             fill!(target, len, |at| isa.load_up_to(target.add(at), len - at) * share);
         }
     }

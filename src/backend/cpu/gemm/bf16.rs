@@ -45,8 +45,8 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     sink: &Sink,
     ahead: &mut Lookahead,
 ) -> [[F32x16; V]; R] {
-    let Operands { tile, mut right, panel_pitch, depth } = operands;
-    let (mut sums, mut weights) = ([[isa.zero(); V]; R], [isa.zero(); V]);
+    let Operands { tile, mut right, depth, .. } = operands;
+    let mut sums = [[isa.zero(); V]; R];
     // SAFETY: passed on to the caller.
     unsafe {
         each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * PANEL));
@@ -55,7 +55,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
             let width = words.min(CHUNK);
             for index in 0..width {
                 ahead.step::<true>();
-                each_of_tile!(1, V, |_row, vector| weights[vector] = isa.load(right.add(vector * panel_pitch)));
+                let weights = operands.lines::<V>(isa, right);
                 each_of_tile!(R, V, |row, vector| {
                     let left = isa.splat(*chunk.add(row * CHUNK + index));
                     sums[row][vector] = sums[row][vector].add_bf16_products(weights[vector], left);

@@ -169,7 +169,6 @@ impl Matrices {
     /// # Safety
     /// The rows are valid, `scratch` has [`Shape::prepared_floats`] for each, and the arithmetic runs on `simd`.
     pub unsafe fn prepare<'a>(&self, simd: Simd, matrix: usize, rows: Rows<'a>, scratch: *mut f32) -> Rows<'a> {
-        let prepared = self.prepared(rows, scratch);
         match (self.shape.arithmetic, simd) {
             (Arithmetic::Plain, _) => {}
             #[cfg(target_arch = "x86_64")]
@@ -180,6 +179,6 @@ impl Matrices {
             },
             (arithmetic, _) => unreachable!("{arithmetic:?} needs AVX-512 for matrix {matrix}"),
         }
-        prepared
+        self.prepared(rows, scratch)
     }
 }

@@ -18,6 +18,22 @@ pub struct Operands {
     pub depth: usize,
 }
 
+impl Operands {
+    /// The cache line at `first` in the first panel, and the same one of each panel after it.
+    ///
+    /// # Safety
+    /// The line lies within the first panel, and there are `V` of them.
+    #[inline(always)]
+    pub unsafe fn lines<const V: usize>(&self, isa: Avx512, first: *const f32) -> [F32x16; V] {
+        let mut lines = [isa.zero(); V];
+        for (panel, line) in lines.iter_mut().enumerate() {
+            // SAFETY: passed on to the caller.
+            *line = unsafe { isa.load(first.add(panel * self.panel_pitch)) };
+        }
+        lines
+    }
+}
+
 /// Cuts rows into tiles, and brings each into its arithmetic's form. A paired matrix starts with its factors.
 ///
 /// # Safety

@@ -159,30 +159,22 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     sink: &Sink,
     ahead: &mut Lookahead,
 ) -> [[F32x16; V]; R] {
-    let Operands { tile, right: header, panel_pitch, depth } = operands;
+    let Operands { tile, right: header, depth, .. } = operands;
     // SAFETY: passed on to the caller.
     unsafe {
-        let line = {
-            #[inline(always)]
-            |start: *const f32| {
-                let mut line = [isa.zero(); V];
-                each_of_tile!(1, V, |_row, vector| line[vector] = isa.load(start.add(vector * panel_pitch)));
-                line
-            }
-        };
-        let (mut sums, mut right) = ([line(header); R], header.add(HEADER * PANEL));
+        let (mut sums, mut right) = ([operands.lines::<V>(isa, header); R], header.add(HEADER * PANEL));
         let (mut chunk, mut triples) = (tile.add(WIDTH), depth.div_ceil(3));
         while triples > 0 {
             let width = triples.min(WIDTH);
             for index in 0..width {
                 ahead.step::<true>();
                 let left = |row: usize, member: usize| *chunk.add(row * CHUNK + member * WIDTH + index);
-                let (a, b) = (line(right), line(right.add(PANEL)));
+                let (a, b) = (operands.lines::<V>(isa, right), operands.lines::<V>(isa, right.add(PANEL)));
                 each_of_tile!(R, V, |row, vector| {
                     let (x, y) = (isa.splat(left(row, 0)), isa.splat(left(row, 1)));
                     sums[row][vector] = (x + b[vector]).mul_add(y + a[vector], sums[row][vector]);
                 });
-                let c = line(right.add(2 * PANEL));
+                let c = operands.lines::<V>(isa, right.add(2 * PANEL));
                 each_of_tile!(R, V, |row, vector| {
                     sums[row][vector] = isa.splat(left(row, 2)).mul_add(c[vector], sums[row][vector]);
                 });
@@ -190,7 +182,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
             }
             (chunk, triples) = (chunk.wrapping_add(R * CHUNK), triples - width);
         }
-        let scales = line(header.add(PANEL));
+        let scales = operands.lines::<V>(isa, header.add(PANEL));
         each_of_tile!(R, V, |row, vector| {
             let (scale, offset) = (isa.splat(*tile.add(row)), isa.splat(*tile.add(PREPARED_ROWS + row)));
             let bias = sink.bias(isa, vector * PANEL);

@@ -82,9 +82,7 @@ impl Winograd {
         // Whole panels, since the slots have room for them.
         let columns = 0..sizes.filters().next_multiple_of(PANEL);
         let mut panels = weights.panels(matrix, columns.clone());
-        panels.next = Next::Panels(
-            weights.panels(if matrix + 1 < weights.shape().count { matrix + 1 } else { 0 }, columns).start,
-        );
+        panels.next = Next::Panels(weights.panels((matrix + 1) % weights.shape().count, columns).start);
         // SAFETY: passed on to the caller.
         unsafe {
             let rows = weights.prepare(target.simd, matrix, rows, prepared);
