@@ -56,7 +56,8 @@ mod tests {
     #[test]
     fn bytes_that_are_set_aside_keep_their_values() {
         let path = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE"));
-        let (file, expected) = (open(path).unwrap(), std::fs::read(path).unwrap());
+        let file = open(path).unwrap();
+        let expected = std::fs::read(path).unwrap();
         let bytes = (*file).as_ref();
         for part in [&bytes[5..9000], &bytes[bytes.len()..], &expected] {
             file.set_aside(part);

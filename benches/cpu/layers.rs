@@ -51,7 +51,8 @@ impl Net {
     }
 
     fn weights(&self, shape: &[usize], inputs: usize) -> Result<Value> {
-        let (bound, mut rng) = ((3.0 / inputs as f32).sqrt(), self.rng.borrow_mut());
+        let bound = (3.0 / inputs as f32).sqrt();
+        let mut rng = self.rng.borrow_mut();
         self.builder.constant(Tensor::build(DType::F32, shape, |bytes| {
             bytes.elements_mut().fill_with(|| (2.0 * rng.f32() - 1.0) * bound);
             Ok(())
@@ -59,7 +60,8 @@ impl Net {
     }
 
     pub fn conv(&self, x: &Value, filters: usize, kernel: Kernel, activation: Option<Activation>) -> Result<Value> {
-        let ([_, channels, rows, columns], [height, width]) = (x.dims()?, kernel.windows.map(|window| window.size));
+        let [_, channels, rows, columns] = x.dims()?;
+        let [height, width] = kernel.windows.map(|window| window.size);
         let stride = kernel.windows[0].stride;
         self.builder.enter_layer(&format!("{rows}x{columns}x{channels} {height}x{width}/{stride} {filters}"));
         let shape = [filters, channels / kernel.groups, height, width];

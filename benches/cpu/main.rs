@@ -26,7 +26,8 @@ struct Settings {
 fn settings() -> Result<Settings, Box<dyn Error>> {
     let mut threads = vec![1, cpu::available_threads()];
     threads.dedup();
-    let (time, options) = (Duration::from_secs(1), Options::default());
+    let time = Duration::from_secs(1);
+    let options = Options::default();
     let mut settings = Settings { names: Vec::new(), threads, batch: 1, time, options, steps: false };
     let mut arguments = std::env::args().skip(1);
     while let Some(argument) = arguments.next() {
@@ -89,21 +90,30 @@ fn print_steps(plan: &dyn Plan, times: &mut [Vec<f64>]) {
 }
 
 fn measure(name: &str, graph: &Graph, threads: usize, settings: &Settings) -> mxpred::Result<()> {
-    let (backend, start) = (cpu::open(&Options { threads, ..settings.options.clone() })?, Instant::now());
+    let backend = cpu::open(&Options { threads, ..settings.options.clone() })?;
+    let start = Instant::now();
     let plan = backend.compile(graph)?;
-    let (compile_ms, mut executor) = (start.elapsed().as_secs_f64() * 1e3, plan.clone().executor()?);
-    let (mut input, mut rng) = (backend.allocate(graph.inputs[0].port.byte_len())?, fastrand::Rng::with_seed(2));
-    input.host_mut()?.chunks_exact_mut(4).for_each(|bytes| bytes.copy_from_slice(&rng.f32().to_ne_bytes()));
+    let compile_ms = start.elapsed().as_secs_f64() * 1e3;
+    let mut executor = plan.clone().executor()?;
+    let mut input = backend.allocate(graph.inputs[0].port.byte_len())?;
+    let mut rng = fastrand::Rng::with_seed(2);
+    for bytes in input.host_mut()?.chunks_exact_mut(4) {
+        bytes.copy_from_slice(&rng.f32().to_ne_bytes());
+    }
     let inputs: [Arc<dyn Buffer>; 1] = [input.into()];
     let results = [backend.allocate(graph.outputs[0].port.byte_len())?.into()];
-    let (mut runs, mut steps, start) = (Vec::new(), vec![Vec::new(); plan.steps().len()], Instant::now());
+    let mut runs = Vec::new();
+    let mut steps = vec![Vec::new(); plan.steps().len()];
+    let start = Instant::now();
     while runs.len() < 5 || start.elapsed() < settings.time {
         let mut timeline = Vec::new();
         let spans = settings.steps.then_some(&mut timeline);
         runs.push(
             executor.run(Run { inputs: &inputs, results: &results, observer: &Unobserved, spans })?.as_secs_f64() * 1e3,
         );
-        steps.iter_mut().zip(timeline).for_each(|(times, span)| times.push(span.duration_us));
+        for (times, span) in steps.iter_mut().zip(timeline) {
+            times.push(span.duration_us);
+        }
     }
     // The first run touches its memory for the first time.
     let [low, median, high] = [0.1, 0.5, 0.9].map(|share| quantile(&mut runs[1..], share));

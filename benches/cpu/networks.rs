@@ -28,7 +28,8 @@ fn resnet(batch: usize, depths: [usize; 4], groups: Option<usize>) -> Result<Gra
         let mut x = net.pool(&net.conv(&x, 64, Kernel::padded(7, 2), RELU)?, PoolKind::Max, Kernel::padded(3, 2))?;
         for (stage, depth) in depths.into_iter().enumerate() {
             for block in 0..depth {
-                let (width, stride) = (64 << stage, if block == 0 && stage > 0 { 2 } else { 1 });
+                let width = 64 << stage;
+                let stride = if block == 0 && stage > 0 { 2 } else { 1 };
                 let filters = if groups.is_some() { 4 * width } else { width };
                 let same = stride == 1 && x.size(1)? == filters;
                 let shortcut = if same { x.clone() } else { net.conv(&x, filters, Kernel::padded(1, stride), None)? };
@@ -48,7 +49,8 @@ fn resnet(batch: usize, depths: [usize; 4], groups: Option<usize>) -> Result<Gra
 }
 
 fn mobilenet(batch: usize) -> Result<Graph> {
-    let (relu6, point) = (Some(Activation::Clamp { low: 0.0, high: 6.0 }), Kernel::padded(1, 1));
+    let relu6 = Some(Activation::Clamp { low: 0.0, high: 6.0 });
+    let point = Kernel::padded(1, 1);
     // Expansion, filters, blocks and first stride.
     let stages =
         [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)];
@@ -83,8 +85,11 @@ fn squeezenet(batch: usize) -> Result<Graph> {
 }
 
 fn inception(batch: usize) -> Result<Graph> {
-    let ([point, three, five], halve) = ([1, 3, 5].map(|size| Kernel::padded(size, 1)), Kernel::unpadded(3, 2));
-    let (wide, tall, valid) = (Kernel::oblong(1, 7), Kernel::oblong(7, 1), Kernel::unpadded(3, 1));
+    let [point, three, five] = [1, 3, 5].map(|size| Kernel::padded(size, 1));
+    let halve = Kernel::unpadded(3, 2);
+    let wide = Kernel::oblong(1, 7);
+    let tall = Kernel::oblong(7, 1);
+    let valid = Kernel::unpadded(3, 1);
     Net::build(&[batch, 3, 299, 299], |net, x| {
         let path = |x: &Value, layers: &[(usize, Kernel)]| {
             layers.iter().try_fold(x.clone(), |x, &(filters, kernel)| net.conv(&x, filters, kernel, RELU))
@@ -96,8 +101,8 @@ fn inception(batch: usize) -> Result<Graph> {
         let x = shrunk(&path(&x, &[(32, halve), (32, valid), (64, three)])?)?;
         let mut x = shrunk(&path(&x, &[(80, point), (192, valid)])?)?;
         for pooled in [32, 64, 64] {
-            let (near, far) =
-                (path(&x, &[(48, point), (64, five)])?, path(&x, &[(64, point), (96, three), (96, three)])?);
+            let near = path(&x, &[(48, point), (64, five)])?;
+            let far = path(&x, &[(64, point), (96, three), (96, three)])?;
             x = Value::concat(&[path(&x, &[(64, point)])?, near, far, blurred(&x, pooled)?], 1)?;
         }
         let far = path(&x, &[(64, point), (96, three), (96, halve)])?;
@@ -113,7 +118,8 @@ fn inception(batch: usize) -> Result<Graph> {
             Value::concat(&[path(&x, &[(384, Kernel::oblong(1, 3))])?, path(&x, &[(384, Kernel::oblong(3, 1))])?], 1)
         };
         for _ in 0..2 {
-            let (near, far) = (fork(path(&x, &[(384, point)])?)?, fork(path(&x, &[(448, point), (384, three)])?)?);
+            let near = fork(path(&x, &[(384, point)])?)?;
+            let far = fork(path(&x, &[(448, point), (384, three)])?)?;
             x = Value::concat(&[path(&x, &[(320, point)])?, near, far, blurred(&x, 192)?], 1)?;
         }
         net.dense(&net.global_average(&x)?, 1000)

@@ -24,10 +24,12 @@ fn is_hidden(path: &Path) -> bool {
 
 /// The files that get a run each, and those that serve every run.
 pub fn sort(inputs: &[String], loaded: &Loaded) -> Result<(Vec<Source>, Vec<Source>)> {
-    let (mut files, mut shared) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut shared = Vec::new();
     for text in inputs {
         let (name, path) = if Path::new(text).exists() { (None, &text[..]) } else { named(text) };
-        let (input, path) = (loaded.input_index(name.as_deref())?, PathBuf::from(path));
+        let input = loaded.input_index(name.as_deref())?;
+        let path = PathBuf::from(path);
         if path.is_dir() {
             let entries = fs::read_dir(&path)?.map(|entry| entry.map(|entry| entry.path()));
             let mut found = entries.collect::<Result<Vec<_>, _>>()?;

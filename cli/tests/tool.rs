@@ -89,7 +89,8 @@ fn write_npy(path: &Path, descr: &str, shape: &str, values: &[u8]) {
 
 #[test]
 fn run_takes_flat_integer_pixels_and_the_last_epoch_of_its_own_model() {
-    let (folder, (digit, pixels)) = (scratch("integers"), digits().remove(0));
+    let folder = scratch("integers");
+    let (digit, pixels) = digits().remove(0);
     write_npy(&folder.join("in/x.npy"), "|u1", "(64,)", &pixels);
     fs::copy(format!("{MODELS}/digits-symbol.json"), folder.join("net1-symbol.json")).unwrap();
     fs::copy(format!("{MODELS}/digits-0000.params"), folder.join("net1-10000.params")).unwrap();
@@ -109,7 +110,9 @@ fn run_neither_invents_nor_drops_data() {
         {"op": "elemwise_add", "name": "sum", "inputs": [[0, 0], [1, 0]]}]);
     fs::write(folder.join("sum.json"), json!({"nodes": nodes, "heads": [[2, 0]]}).to_string()).unwrap();
     fs::write(folder.join("sum.params"), "").unwrap();
-    ["p/x.npy", "q/x.npy"].iter().for_each(|path| write_npy(&folder.join(path), "|u1", "(2,)", &[1, 2]));
+    for path in ["p/x.npy", "q/x.npy"].iter() {
+        write_npy(&folder.join(path), "|u1", "(2,)", &[1, 2]);
+    }
     let refusals = [
         ("p", "no file is given for b"),
         ("a=p b=q", "only one input"),

@@ -30,9 +30,12 @@ pub fn assign_offsets(blocks: &[Lifetime], alignment: usize) -> Result<(Vec<usiz
 fn place_by_size(blocks: &[Lifetime]) -> (Vec<usize>, usize) {
     let order = sorting::positions_by_key(blocks.len(), |block| Reverse(blocks[block].bytes));
     // `placed` is in the order of the offsets.
-    let (mut offsets, mut placed, mut len) = (vec![0usize; blocks.len()], Vec::<usize>::new(), 0);
+    let mut offsets = vec![0usize; blocks.len()];
+    let mut placed = Vec::<usize>::new();
+    let mut len = 0;
     for block in order {
-        let (Lifetime { bytes, first, last }, mut start) = (blocks[block], 0usize);
+        let Lifetime { bytes, first, last } = blocks[block];
+        let mut start = 0usize;
         for &other in placed.iter().filter(|&&other| blocks[other].first <= last && first <= blocks[other].last) {
             if start.saturating_add(bytes) <= offsets[other] {
                 break;
@@ -49,7 +52,9 @@ fn place_by_size(blocks: &[Lifetime]) -> (Vec<usize>, usize) {
 fn place_by_birth(blocks: &[Lifetime]) -> Result<(Vec<usize>, usize)> {
     let size = |block: usize| blocks[block].bytes;
     let by_birth = sorting::positions_by_key(blocks.len(), |block| (blocks[block].first, Reverse(size(block))));
-    let (mut arena, mut offsets, mut alive) = (Arena::default(), vec![0; blocks.len()], BTreeSet::new());
+    let mut arena = Arena::default();
+    let mut offsets = vec![0; blocks.len()];
+    let mut alive = BTreeSet::new();
     for block in by_birth {
         while let Some(&(_, dead)) = alive.first().filter(|&&(last, _)| last < blocks[block].first) {
             arena.release(offsets[dead], size(dead));
@@ -151,7 +156,9 @@ pub fn concat_homes(graph: &Graph, can_write: impl Fn(NodeId, Home) -> bool) -> 
     let results = graph.result_indices();
     let mut homes = vec![None; graph.nodes.len()];
     let mut uses = vec![0; graph.nodes.len()];
-    graph.nodes.iter().flat_map(|node| &node.inputs).for_each(|input| uses[input.node] += 1);
+    for input in graph.nodes.iter().flat_map(|node| &node.inputs) {
+        uses[input.node] += 1;
+    }
     for id in (0..graph.nodes.len()).rev() {
         for (view, slot) in graph[id].inputs.iter().zip(concat_slots(graph, id, homes[id])) {
             let source = &graph[view.node];

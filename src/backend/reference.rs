@@ -47,8 +47,10 @@ impl Plan for ReferencePlan {
 
 impl Executor for Arc<ReferencePlan> {
     fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
-        let (graph, start) = (&self.graph, Instant::now());
-        let (results, mut readers) = (graph.result_indices(), graph.reader_counts());
+        let graph = &self.graph;
+        let start = Instant::now();
+        let results = graph.result_indices();
+        let mut readers = graph.reader_counts();
         let mut values: Vec<Option<Tensor>> = graph.nodes.iter().map(|node| node.constant().cloned()).collect();
         for (input, buffer) in graph.inputs.iter().zip(run.inputs) {
             let port = &input.port;

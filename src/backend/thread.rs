@@ -16,7 +16,8 @@ pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
     // SAFETY: zeros are a valid signal set, and each call gets pointers to live ones.
     let previous = unsafe {
-        let (mut blocked, mut previous) = (std::mem::zeroed(), std::mem::zeroed());
+        let mut blocked = std::mem::zeroed();
+        let mut previous = std::mem::zeroed();
         libc::sigfillset(&mut blocked);
         // These are about the thread itself: crash reporters and profilers need them.
         for signal in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP] {

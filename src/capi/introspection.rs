@@ -29,8 +29,11 @@ pub struct MXPredDeviceInfo {
 fn devices() -> Vec<MXPredDeviceInfo> {
     let device = |kind: DeviceKind, dev_id: usize, text: &str| {
         let mut name = [0; 128];
-        name[..127].iter_mut().zip(text.bytes()).for_each(|(slot, byte)| *slot = byte as c_char);
-        let (dev_type, dev_id) = (kind as c_int, dev_id as c_int);
+        for (slot, byte) in name[..127].iter_mut().zip(text.bytes()) {
+            *slot = byte as c_char;
+        }
+        let dev_type = kind as c_int;
+        let dev_id = dev_id as c_int;
         MXPredDeviceInfo { dev_type, dev_id, memory_bytes: 0, num_threads: 0, compute_capability: 0, name }
     };
     let cpu = MXPredDeviceInfo { num_threads: available_threads() as u32, ..device(DeviceKind::Cpu, 0, "CPU") };

@@ -41,7 +41,8 @@ fn bytes(env: &JNIEnv, what: &str, array: &JByteArray) -> Result<Vec<u8>> {
 fn input(env: &mut JNIEnv, keys: &JObjectArray, shapes: &JObjectArray, index: jint) -> Result<(String, Vec<usize>)> {
     let key = JString::from(java("keys", env.get_object_array_element(keys, index))?);
     let shape = JIntArray::from(java("shapes", env.get_object_array_element(shapes, index))?);
-    let (key, shape) = (env.auto_local(key), env.auto_local(shape));
+    let key = env.auto_local(key);
+    let shape = env.auto_local(shape);
     let mut sizes = zeroed(java("a shape", env.get_array_length(&*shape))?)?;
     java("a shape", env.get_int_array_region(&*shape, 0, &mut sizes))?;
     let sizes = sizes.into_iter().map(|size| count(size, "a size")).collect::<Result<_>>()?;
@@ -85,7 +86,8 @@ pub extern "system" fn Java_org_dmlc_mxnet_Predictor_nativeForward(
     input: JFloatArray,
 ) {
     throwing(&mut env, |env| {
-        let (predictor, key) = (predictor::find(handle(number))?, String::from(java("key", env.get_string(&key))?));
+        let predictor = predictor::find(handle(number))?;
+        let key = String::from(java("key", env.get_string(&key))?);
         let mut values = zeroed(java("input", env.get_array_length(&input))?)?;
         java("input", env.get_float_array_region(&input, 0, &mut values))?;
         predictor.set_input(&key, &values)?;

@@ -37,7 +37,8 @@ thread_local! {
 impl CPorts {
     pub fn of(predictor: &Predictor) -> Result<Arc<Self>> {
         let convert = |ports: &[Port]| ports.iter().map(CPort::new).collect::<Result<_>>();
-        let (inputs, outputs) = (convert(predictor.inputs())?, convert(predictor.outputs())?);
+        let inputs = convert(predictor.inputs())?;
+        let outputs = convert(predictor.outputs())?;
         Ok(Arc::new(Self { inputs, outputs, weights: Mutex::default() }))
     }
 

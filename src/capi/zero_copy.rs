@@ -58,7 +58,8 @@ pub unsafe extern "C" fn MXPredBindInput(
 ) -> c_int {
     // SAFETY: the caller vouches for the key and the device memory.
     guard(|| unsafe {
-        let (predictor, key) = (find(handle)?, text(key, "key")?);
+        let predictor = find(handle)?;
+        let key = text(key, "key")?;
         if device_data.is_null() {
             return Err(null("device_data"));
         }
@@ -77,7 +78,8 @@ pub unsafe extern "C" fn MXPredBindOutput(
     size: usize,
 ) -> c_int {
     guard(|| {
-        let (predictor, index) = (find(handle)?, index as usize);
+        let predictor = find(handle)?;
+        let index = index as usize;
         if device_data.is_null() {
             return predictor.unbind_output(index);
         }

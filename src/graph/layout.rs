@@ -80,7 +80,8 @@ impl Layout {
 
     /// The position of every element, in row-major order.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
-        let (mut coordinates, mut next) = (vec![0; self.rank()], self.offset);
+        let mut coordinates = vec![0; self.rank()];
+        let mut next = self.offset;
         (0..self.len()).map(move |_| {
             let position = next as usize;
             for (coordinate, (size, stride)) in coordinates.iter_mut().zip(self.axes()).rev() {
@@ -127,7 +128,8 @@ impl Layout {
         let mut merged = [self.clone()];
         coalesce(&mut merged, self.rank());
         let mut runs = merged[0].axes().rev();
-        let (mut left, mut stride) = (1, 1);
+        let mut left = 1;
+        let mut stride = 1;
         let mut strides = vec![0; shape.len()];
         for (axis, &size) in shape.iter().enumerate().rev() {
             if left == 1 && size > 1 {

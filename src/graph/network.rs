@@ -167,14 +167,18 @@ impl Graph {
     /// For each node, its position among the results, if it is one.
     pub fn result_indices(&self) -> Vec<Option<usize>> {
         let mut indices = vec![None; self.nodes.len()];
-        self.results().enumerate().for_each(|(index, id)| indices[id] = Some(index));
+        for (index, id) in self.results().enumerate() {
+            indices[id] = Some(index);
+        }
         indices
     }
 
     /// For each node, how many other nodes read it, plus one if it is a result.
     pub fn reader_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.nodes.len()];
-        self.nodes.iter().flat_map(Node::sources).chain(self.results()).for_each(|id| counts[id] += 1);
+        for id in self.nodes.iter().flat_map(Node::sources).chain(self.results()) {
+            counts[id] += 1;
+        }
         counts
     }
 

@@ -151,7 +151,8 @@ impl Window {
     /// The number of windows that fit an axis of `len` elements with its padding.
     pub fn count(&self, len: usize) -> Result<usize> {
         self.validate()?;
-        let (span, padded) = (self.span(), len + self.pad_before + self.pad_after);
+        let span = self.span();
+        let padded = len + self.pad_before + self.pad_after;
         ensure!(span <= padded, InvalidModel, "a window of {span} does not fit a padded size of {padded}");
         Ok((padded - span) / self.stride + 1)
     }
@@ -163,7 +164,8 @@ impl Window {
 
     /// How many taps of window number `output` fall inside an axis of `len` elements, with or without its padding.
     pub fn counted_taps(&self, output: usize, len: usize, count_padding: bool) -> usize {
-        let (start, end) = (self.pad_before, self.pad_before + len);
+        let start = self.pad_before;
+        let end = self.pad_before + len;
         let (start, end) = if count_padding { (0, end + self.pad_after) } else { (start, end) };
         let taps_before =
             |limit: usize| limit.saturating_sub(output * self.stride).div_ceil(self.dilation).min(self.size);

@@ -63,7 +63,8 @@ impl Tensor {
     }
 
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
-        let (expected, actual) = (Self::byte_count(dtype, shape)?, bytes.len());
+        let expected = Self::byte_count(dtype, shape)?;
+        let actual = bytes.len();
         ensure!(expected == actual, InvalidModel, "{dtype} of shape {shape:?} needs {expected} bytes, not {actual}");
         Self::within(Arc::new(Bytes::copy_of(bytes)?), 0, dtype, shape)
     }
@@ -80,7 +81,9 @@ impl Tensor {
     ) -> Result<Self> {
         Self::build(dtype, shape, |bytes| {
             let bytes = &mut **bytes;
-            (0..bytes.len() / dtype.size()).for_each(|index| element(index).into().write(dtype, bytes, index));
+            for index in 0..bytes.len() / dtype.size() {
+                element(index).into().write(dtype, bytes, index);
+            }
             Ok(())
         })
     }

@@ -28,5 +28,7 @@ pub fn run(graph: &mut Graph) {
             *id = source.node;
         }
     }
-    graph.results_mut().zip(results).for_each(|(result, id)| *result = id);
+    for (result, id) in graph.results_mut().zip(results) {
+        *result = id;
+    }
 }

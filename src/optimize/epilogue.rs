@@ -31,7 +31,9 @@ fn absorb(graph: &Graph, source: NodeId, reader: &Node, input: usize) -> Result<
     let (Op::Conv(conv), Op::Map(Map { expr, reduction: None })) = (&graph[source].op, &reader.op) else {
         return Ok(None);
     };
-    let (mut conv, mut inputs, filters) = (conv.clone(), graph[source].inputs.clone(), graph[source].shape[3]);
+    let mut conv = conv.clone();
+    let mut inputs = graph[source].inputs.clone();
+    let filters = graph[source].shape[3];
     let is_sum = |reg: Reg| expr.code[reg].0 == Instr::Load(input);
     let epilogue = &mut conv.epilogue;
     let is_linear = epilogue.activation.is_none() && epilogue.slopes.is_none();
@@ -70,7 +72,8 @@ fn per_filter(graph: &Graph, reader: &Node, operand: Instr, filters: usize) -> O
         Instr::Const(value) => Some(vec![value.as_f64() as f32; filters]),
         Instr::Load(input) => {
             let View { node, layout } = &reader.inputs[input];
-            let (tensor, pixels) = (graph[*node].constant()?, layout.len() / filters);
+            let tensor = graph[*node].constant()?;
+            let pixels = layout.len() / filters;
             let matrix = layout.reshaped(&[pixels, filters]).filter(|matrix| pixels == 1 || matrix.strides[0] == 0)?;
             Some((0..filters).map(|filter| tensor.get(matrix.position(&[0, filter])).as_f64() as f32).collect())
         }

@@ -25,7 +25,9 @@ pub fn run(graph: &mut Graph) {
                 break;
             };
             // What both read has one reader fewer now.
-            earlier[source].sources().iter().filter(|&id| own.contains(id)).for_each(|&id| readers[id] -= 1);
+            for &id in earlier[source].sources().iter().filter(|&id| own.contains(id)) {
+                readers[id] -= 1;
+            }
             *node = merged;
             earlier[source].retire();
         }
@@ -46,16 +48,19 @@ fn merge(reader: &Node, id: NodeId, source: &Node) -> Option<Node> {
     {
         return None;
     }
-    let (mut merged, grid) = (reader.clone(), Layout::dense(&source.shape));
+    let mut merged = reader.clone();
+    let grid = Layout::dense(&source.shape);
     for &input in &uses {
         split_loops(&mut merged, input, &grid)?;
     }
-    let (mut expr, mut renamed) = (Expr::default(), Vec::<Reg>::new());
+    let mut expr = Expr::default();
+    let mut renamed = Vec::<Reg>::new();
     for &(instr, dtype) in &outer.expr.code {
         renamed.push(match instr {
             Instr::Load(input) if uses.contains(&input) => {
                 let walk = Walk::of(&merged.inputs[input].layout, &grid)?;
-                let (first_register, first_input) = (expr.code.len(), merged.inputs.len());
+                let first_register = expr.code.len();
+                let first_input = merged.inputs.len();
                 merged.inputs.extend(source.inputs.iter().map(|view| walk.through(view)));
                 for &(instr, dtype) in &inner.code {
                     expr.push(instr.renumbered(|reg| first_register + reg, |input| first_input + input), dtype);

@@ -5,10 +5,13 @@ use std::collections::HashMap;
 use crate::graph::{Graph, NodeId, Op};
 
 pub fn run(graph: &mut Graph) {
-    let (results, mut first_of_kind) = (graph.result_indices(), HashMap::new());
+    let results = graph.result_indices();
+    let mut first_of_kind = HashMap::new();
     let mut standing_for: Vec<NodeId> = (0..graph.nodes.len()).collect();
     for (id, node) in graph.nodes.iter_mut().enumerate() {
-        node.inputs.iter_mut().for_each(|input| input.node = standing_for[input.node]);
+        for input in &mut node.inputs {
+            input.node = standing_for[input.node];
+        }
         if let (Op::Map(map), None) = (&node.op, results[id]) {
             // As text, since floats do not hash, and 0 and -0 compare equal.
             let kind = (format!("{map:?}"), node.dtype, node.shape.clone(), node.inputs.clone());

@@ -27,6 +27,10 @@ pub fn run(graph: &mut Graph) {
     let mut old: Vec<_> = std::mem::take(&mut graph.nodes).into_iter().map(Some).collect();
     graph.nodes = order.into_iter().filter_map(|id| old[id].take()).collect();
     let views = graph.nodes.iter_mut().flat_map(|node| &mut node.inputs).map(|view| &mut view.node);
-    views.chain(graph.inputs.iter_mut().map(|input| &mut input.node)).for_each(|id| *id = position[*id]);
-    graph.results_mut().for_each(|id| *id = position[*id]);
+    for id in views.chain(graph.inputs.iter_mut().map(|input| &mut input.node)) {
+        *id = position[*id];
+    }
+    for id in graph.results_mut() {
+        *id = position[*id];
+    }
 }

@@ -20,7 +20,8 @@ fn passed_on(expr: &Expr, instr: Instr) -> Option<Reg> {
 pub fn drop_unused(node: &mut Node) {
     let Op::Map(map) = &mut node.op else { return };
     let first_alike = |input: usize| node.inputs.iter().position(|view| *view == node.inputs[input]).unwrap_or(input);
-    let (mut short, mut renamed) = (Expr::default(), Vec::<Reg>::new());
+    let mut short = Expr::default();
+    let mut renamed = Vec::<Reg>::new();
     let mut loaded = vec![None; node.inputs.len()];
     for &(instr, dtype) in &map.expr.code {
         let register = match instr.renumbered(|reg| renamed[reg], first_alike) {
@@ -35,10 +36,13 @@ pub fn drop_unused(node: &mut Node) {
     used[short.code.len() - 1] = true;
     for (reg, (instr, _)) in short.code.iter().enumerate().rev() {
         if used[reg] {
-            instr.operands().for_each(|operand| used[operand] = true);
+            for operand in instr.operands() {
+                used[operand] = true;
+            }
         }
     }
-    let (mut inputs, mut kept_as) = (Vec::<View>::new(), vec![None; node.inputs.len()]);
+    let mut inputs = Vec::<View>::new();
+    let mut kept_as = vec![None; node.inputs.len()];
     let mut keep = |input: usize| {
         *kept_as[input].get_or_insert_with(|| {
             inputs.push(node.inputs[input].clone());
@@ -61,7 +65,9 @@ pub fn merge_loops(node: &mut Node) {
     layouts.extend(node.inputs.iter().map(|input| input.layout.clone()));
     let kept = coalesce(&mut layouts, node.shape.len());
     set_loops(node, &layouts[0].shape, kept);
-    node.inputs.iter_mut().zip(layouts.drain(1..)).for_each(|(input, layout)| input.layout = layout);
+    for (input, layout) in node.inputs.iter_mut().zip(layouts.drain(1..)) {
+        input.layout = layout;
+    }
 }
 
 /// Sets the sizes of a map's loops, of which the first `kept` are not reduced.

@@ -86,7 +86,8 @@ impl Builder {
     /// Compiles the model.
     pub fn build(self) -> Result<Predictor> {
         let Self { model, request, settings } = self;
-        let (device, queue_depth) = (settings.device, settings.queue_depth()?);
+        let device = settings.device;
+        let queue_depth = settings.queue_depth()?;
         let options = settings.backend_options(|name| std::env::var_os(name))?;
         let backend = backend::open(device.kind(), &options)?;
         let origin = Origin { model, backend, device, threads: options.threads, queue_depth };

@@ -54,7 +54,8 @@ pub(super) fn check_type(side: &str, port: &Port, given: DType) -> Result<()> {
 
 pub(super) fn check_size(side: &str, port: &Port, bytes: usize) -> Result<()> {
     let Port { name, dtype, shape } = port;
-    let (expected, given) = (port.len(), bytes as f64 / dtype.size() as f64);
+    let expected = port.len();
+    let given = bytes as f64 / dtype.size() as f64;
     ensure!(
         bytes == port.byte_len(),
         InvalidArgument,

@@ -105,7 +105,8 @@ impl Predictor {
     /// not wait, and on one GPU the value stays there.
     pub fn set_input_from_output(&self, name: &str, source: &Self, output: usize) -> Result<()> {
         let index = self.network().input_index(name)?;
-        let (to, from) = (&self.inputs()[index], source.output_port(output)?);
+        let to = &self.inputs()[index];
+        let from = source.output_port(output)?;
         ensure!(to.dtype == from.dtype, InvalidArgument, "input {name:?} is {}, not {}", to.dtype, from.dtype);
         check_size("input", to, from.byte_len())?;
         let record = source.queue.share_current(&self.queue)?.ok_or_else(no_run)?;
@@ -184,7 +185,8 @@ impl Predictor {
     /// keeps its shape and value, unless its shape has to follow the new ones.
     pub fn reshape(&self, shapes: &[(&str, &[usize])]) -> Result<Self> {
         let old = Request { every_layer: false, ..self.queue.setup().program.request.clone() };
-        let (mut keeping, mut inferring) = (old.clone(), Request { shapes: Vec::new(), ..old });
+        let mut keeping = old.clone();
+        let mut inferring = Request { shapes: Vec::new(), ..old };
         for &(name, shape) in shapes {
             inferring.shapes.push((name.into(), shape.into()));
             if let Some((_, listed)) = keeping.shapes.iter_mut().find(|(listed, _)| listed == name) {

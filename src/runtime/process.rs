@@ -32,7 +32,9 @@ pub(super) fn register(queue: &Arc<Queue>) {
 
 fn drain(chosen: impl Fn(&Queue) -> bool, deadline: Option<Instant>) {
     let queues: Vec<_> = lock(&QUEUES).iter().filter_map(Weak::upgrade).collect();
-    queues.iter().filter(|queue| chosen(queue)).for_each(|queue| queue.drain(deadline));
+    for queue in queues.iter().filter(|queue| chosen(queue)) {
+        queue.drain(deadline);
+    }
 }
 
 /// Waits until the runs that any predictor has queued so far have finished.

@@ -51,7 +51,9 @@ impl Record {
             *output = setup.bound_outputs.get(&index).unwrap_or(own).clone();
         }
         *self.launched.get_mut() = false;
-        self.early.iter_mut().for_each(|early| *early.get_mut() = false);
+        for early in &mut self.early {
+            *early.get_mut() = false;
+        }
         self.outcome.take();
     }
 

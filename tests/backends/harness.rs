@@ -159,7 +159,8 @@ pub fn assert_within(tolerance: f64, actual: &Tensor, expected: &Tensor, place: 
     sizes.sort_by(f64::total_cmp);
     let typical = sizes.get(sizes.len() * 9 / 10).map_or(1.0, |size| size.max(0.1));
     for (index, (got, want)) in actual.scalars().zip(expected.scalars()).enumerate() {
-        let (a, b) = (got.as_f64(), want.as_f64());
+        let a = got.as_f64();
+        let b = want.as_f64();
         let close =
             got == want || a.is_nan() && b.is_nan() || b.is_finite() && (a - b).abs() < tolerance * (b.abs() + typical);
         assert!(close, "{place}: element {index} of {expected:?} is {got:?}, expected {want:?}");

@@ -20,7 +20,8 @@ fn sorts(subjects: &[Subject]) {
 fn scatters(subjects: &[Subject]) {
     use ScatterOp::*;
     check(subjects, 20, |net| {
-        let (dtype, op) = (net.pick(&WIDE), net.pick(&[Replace, Add, Mul, Max, Min]));
+        let dtype = net.pick(&WIDE);
+        let op = net.pick(&[Replace, Add, Mul, Max, Min]);
         let [base, updates] = [[40, 9], [60, 5]].map(|shape| net.fed(net.uniform(dtype, &shape, -3.0, 3.0)));
         let rows = net.fed(net.uniform(DType::I32, &[60, net.pick(&[1, 5])], -5.0, 45.0));
         Ok(vec![base.scatter(&[(0, &rows)], &updates, op)?])
@@ -36,7 +37,8 @@ fn running_sums(subjects: &[Subject]) {
 
 fn suppression(subjects: &[Subject]) {
     check(subjects, 12, |net| {
-        let (batch, len) = (net.between(1, 3), net.pick(&[1, 17, 200, 1500]));
+        let batch = net.between(1, 3);
+        let len = net.pick(&[1, 17, 200, 1500]);
         // Whole coordinates make every overlap exact, so that no box is on the edge by rounding.
         let whole = |shape: &[usize], low, high| net.fed(net.uniform(DType::F32, shape, low, high)).floor();
         let corner = whole(&[batch, len, 2], 0.0, 40.0)?;
@@ -52,7 +54,10 @@ fn regions(subjects: &[Subject]) {
         let images = net.input(&[2, net.pick(&[1, 16, 37]), 9, 11]);
         // Quarters are exact in every order of summation.
         let field = |low, high| net.fed(net.uniform(DType::F32, &[30], low * 4.0, high * 4.0)).floor()?.div(4.0);
-        let (image, start, step, count) = (field(-0.5, 2.5)?, field(-2.0, 10.0)?, field(-1.0, 2.0)?, field(0.0, 5.0)?);
+        let image = field(-0.5, 2.5)?;
+        let start = field(-2.0, 10.0)?;
+        let step = field(-1.0, 2.0)?;
+        let count = field(0.0, 5.0)?;
         let fields =
             [&image, &start, &start.flip(0)?, &step, &step.flip(0)?, &step.neg()?, &step, &count, &count.flip(0)?];
         Ok(vec![images.pool_regions(net.pick(&[Max, Mean, BilinearMean, BilinearMax]), fields)?])

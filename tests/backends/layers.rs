@@ -57,7 +57,9 @@ fn convolutions(subjects: &[Subject]) {
 
 fn transposed_convolutions(subjects: &[Subject]) {
     check(subjects, 15, |net| {
-        let (groups, depth, filters) = (net.pick(&[1, 1, 3]), net.pick(&[1, 4, 9]), net.pick(&[1, 2, 5]));
+        let groups = net.pick(&[1, 1, 3]);
+        let depth = net.pick(&[1, 4, 9]);
+        let filters = net.pick(&[1, 2, 5]);
         let (x, windows) = images(net, groups * depth);
         let sizes: Vec<usize> =
             x.shape()[2..].iter().zip(&windows).map(|(size, window)| size * window.stride).collect();
@@ -121,14 +123,18 @@ fn branches(subjects: &[Subject]) {
 
 fn recurrences(subjects: &[Subject]) {
     check(subjects, 6, |net| {
-        let (batch, hidden) = (net.between(1, 3), net.pick(&[3, 16, 21]));
-        let (sigmoid, tanh) = (&Value::sigmoid, &Value::tanh);
-        let (gates, activations) = ([0, 1, 2, 3], [sigmoid as _, tanh as _, tanh as _]);
+        let batch = net.between(1, 3);
+        let hidden = net.pick(&[3, 16, 21]);
+        let sigmoid = &Value::sigmoid;
+        let tanh = &Value::tanh;
+        let gates = [0, 1, 2, 3];
+        let activations = [sigmoid as _, tanh as _, tanh as _];
         let (cell, blocks, states) = net.pick(&[
             (Cell::Lstm { gates, activations, peepholes: None, coupled: false, clip: None, projection: None }, 4, 2),
             (Cell::Gru { gates: [0, 1, 2], activations: [sigmoid, tanh], reset_after: true }, 3, 1),
         ]);
-        let (bias, lengths) = (net.weights(&[blocks * hidden]), net.input(&[batch]).abs()?.mul(6.0)?);
+        let bias = net.weights(&[blocks * hidden]);
+        let lengths = net.input(&[batch]).abs()?.mul(6.0)?;
         let layer = Recurrent {
             cell,
             input_weights: &net.weights(&[blocks * hidden, 7]),

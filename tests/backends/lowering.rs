@@ -34,7 +34,8 @@ fn convolutions_and_pools_agree_with_their_float64_forms() {
         ])
     });
     agree(40, |net| {
-        let ((x, windows), kind) = (images(net, 3), pool_kind(net));
+        let (x, windows) = images(net, 3);
+        let kind = pool_kind(net);
         let counts = x.window_counts(&windows)?;
         // Windows of nothing but padding differ in the lowest float of each type.
         let floor = if kind == PoolKind::Max { -9.0 } else { f64::NEG_INFINITY };
@@ -50,7 +51,8 @@ fn padding_that_joins_a_convolution_changes_nothing() {
     agree(20, |net| {
         let (x, windows) = images(net, 2);
         let widths: Vec<_> = (0..x.rank()).map(|axis| if axis < 2 { (0, 0) } else { (net.pick(&[0, 3]), 1) }).collect();
-        let (padded, weights) = (x.pad(&widths, PadMode::ZEROS)?, kernel(net, [3, 2], &windows));
+        let padded = x.pad(&widths, PadMode::ZEROS)?;
+        let weights = kernel(net, [3, 2], &windows);
         Ok([padded.conv(&weights, &windows, 1)?, padded.mul(1.0)?.conv(&weights, &windows, 1)?])
     });
 }
@@ -80,11 +82,13 @@ fn transposed_convolution_is_the_adjoint() {
 #[test]
 fn einsum_follows_its_subscripts() {
     agree(1, |net| {
-        let (a, b) = (net.input(&[2, 3, 4, 5]), net.input(&[3, 6, 5]));
+        let a = net.input(&[2, 3, 4, 5]);
+        let b = net.input(&[3, 6, 5]);
         Ok([Value::einsum("...ij, ...kj -> ...ki", &[a.clone(), b.clone()])?, b.matmul(&a.transposed()?)?])
     });
     agree(1, |net| {
-        let (a, v) = (literal(net, &[2, 2], &[1.0, 2.0, 3.0, 4.0]), literal(net, &[2], &[10.0, 100.0]));
+        let a = literal(net, &[2, 2], &[1.0, 2.0, 3.0, 4.0]);
+        let v = literal(net, &[2], &[10.0, 100.0]);
         Ok([Value::einsum("ii,i,j", &[a, v.clone(), v])?, literal(net, &[2], &[4100.0, 41000.0])])
     });
 }

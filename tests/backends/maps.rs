@@ -86,7 +86,8 @@ fn unary_operations(subjects: &[Subject]) {
     ];
     for dtype in [DType::F32, DType::F64] {
         check(subjects, 1, |net| {
-            let (x, finite) = (samples(net, dtype), net.fed(net.uniform(dtype, &[300], -30.0, 30.0)));
+            let x = samples(net, dtype);
+            let finite = net.fed(net.uniform(dtype, &[300], -30.0, 30.0));
             let angles = net.fed(net.uniform(dtype, &[500], -5000.0, 5000.0));
             let functions = ops.iter().map(|&op| x.unary(op)).chain(activations.iter().map(|&a| finite.activate(a)));
             let powers = [2.0, 3.0, 0.5, -0.5, -1.0, -0.75, 5.0].map(|exponent| finite.pow(exponent));
@@ -124,7 +125,8 @@ fn random_view(net: &Net, x: &Value) -> Result<Value> {
         0 => shuffled(net, x),
         1 => x.flip(axis),
         2 => {
-            let (start, step) = (net.between(0, size - 1) / 2, net.between(1, 2));
+            let start = net.between(0, size - 1) / 2;
+            let step = net.between(1, 2);
             x.slice_by(axis, start, (size - start).div_ceil(step), step as isize)
         }
         3 if x.rank() > 1 => x.merge_axes(axis.max(1) - 1..axis.max(1) + 1),
@@ -189,7 +191,8 @@ fn joins(subjects: &[Subject]) {
     check(subjects, 40, |net| {
         let dtype = net.pick(&[DType::F32, DType::F32, DType::I32, DType::F16]);
         let x = shuffled(net, &net.fed(net.uniform(dtype, &shape(net, 3), -9.0, 9.0)))?;
-        let (axis, shared) = (net.between(0, 2), x.abs()?);
+        let axis = net.between(0, 2);
+        let shared = x.abs()?;
         let inner = Value::concat(&[x.neg()?, x.full_like(3)?, shared.clone()], axis)?;
         let outer = Value::concat(&[x.flip(0)?, inner, shared.clone(), shared.clone()], axis)?;
         Ok(vec![outer.add(1)?, Value::stack(&[x.add(2)?, shared], net.between(0, 3))?])
@@ -198,7 +201,8 @@ fn joins(subjects: &[Subject]) {
 
 fn odd_outputs(subjects: &[Subject]) {
     check(subjects, 1, |net| {
-        let (x, _unused) = (net.input(&[3, 5]), net.input(&[2]));
+        let x = net.input(&[3, 5]);
+        let _unused = net.input(&[2]);
         let y = x.exp()?;
         Ok(vec![
             x.clone(),

@@ -165,7 +165,9 @@ const NOT_ATTENTION: [Weights; 5] = [
 /// Heads are split off and joined again as in a transformer. The first sample has every key masked.
 fn attend(net: &Net, [batch, heads, queries, keys, features]: [usize; 5], weights: Weights) -> Result<Value> {
     let split = |length| net.input(&[batch, length, heads, features]).swap_axes(1, 2);
-    let (q, k, v) = (split(queries)?, split(keys)?, split(keys)?);
+    let q = split(queries)?;
+    let k = split(keys)?;
+    let v = split(keys)?;
     let allowed = |index: usize| i64::from(index >= keys && index % keys % 3 != 2);
     let mask = net.fed(mxpred::graph::Tensor::from_fn(DType::Bool, &[batch, 1, 1, keys], allowed)?);
     // One exporter merges the batch axes of the keys to transpose them, which copies them.

@@ -17,7 +17,8 @@ fn is_fault<T>(result: &Result<T>) -> bool {
 
 #[test]
 fn operators_survive_any_attributes_shapes_and_types() {
-    let (mut rng, mut faults) = (Rng::with_seed(1), Vec::new());
+    let mut rng = Rng::with_seed(1);
+    let mut faults = Vec::new();
     for _ in 0..std::env::var("MXPRED_TEST_MUTANTS").map_or(5000, |count| count.parse().unwrap()) {
         let bytes: Vec<u8> = (0..rng.usize(6..20)).map(|_| rng.u8(..)).collect();
         let mutant = Mutant::chosen_by(&bytes, SMALL_WORDS);
@@ -31,7 +32,8 @@ fn operators_survive_any_attributes_shapes_and_types() {
 }
 
 fn sample_weights() -> [Vec<u8>; 4] {
-    let (matrix, values) = (counting(DType::F16, &[2, 2]), counting(DType::F32, &[3]));
+    let matrix = counting(DType::F16, &[2, 2]);
+    let values = counting(DType::F32, &[3]);
     [
         list_bytes(&[0, 1, 2, 3].map(|version| array_bytes(&matrix, version)), &["a", "arg:b", "aux:c", "d"]),
         crate::files::sparse(&[3, 2], &values, &[&[0, 1, 1, 3], &[1, 0, 1]]),

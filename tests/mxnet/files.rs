@@ -52,7 +52,8 @@ fn no_axes_mean_an_absent_array_before_v3_and_a_scalar_since() {
 #[test]
 fn sparse_arrays_are_made_dense() {
     let dense = |file: Vec<u8>| read_arrays(&file).map(|arrays| arrays[0].1.elements::<f32>().to_vec());
-    let (rows, values) = (counting(DType::F32, &[2, 2]), counting(DType::F32, &[3]));
+    let rows = counting(DType::F32, &[2, 2]);
+    let values = counting(DType::F32, &[3]);
     assert_eq!(dense(sparse(&[3, 2], &rows, &[&[0, 2]])).unwrap(), [1.0, 2.0, 0.0, 0.0, 3.0, 4.0]);
     assert_eq!(dense(sparse(&[3, 2], &values, &[&[0, 1, 1, 3], &[1, 0, 1]])).unwrap(), [0.0, 1.0, 0.0, 0.0, 2.0, 3.0]);
     assert_eq!(dense(sparse(&[1, 2], &floats(&[0, 2], &[]), &[&[]])).unwrap(), [0.0, 0.0]);
@@ -71,13 +72,16 @@ fn weights_load_with_any_prefix_and_from_safetensors() {
         safetensors("arg:w", "BF16", &[2], &[0x00, 0x40, 0x40, 0x40]),
         safetensors("w", "I16", &[2], &[2, 0, 3, 0]),
     ];
-    files.iter().for_each(|file| assert_eq!(predict(&symbol(SCALED, &[]), file, &data()).unwrap(), [2.0, 30.0]));
+    for file in files.iter() {
+        assert_eq!(predict(&symbol(SCALED, &[]), file, &data()).unwrap(), [2.0, 30.0]);
+    }
 }
 
 #[test]
 fn files_load_by_path() {
     let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let (symbol_path, weights_path) = (folder.join("scaled-symbol.json"), folder.join("scaled-0000.params"));
+    let symbol_path = folder.join("scaled-symbol.json");
+    let weights_path = folder.join("scaled-0000.params");
     std::fs::write(&symbol_path, symbol(SCALED, &[]).to_string()).unwrap();
     std::fs::write(&weights_path, params(&[("arg:w", floats(&[2], &[2.0, 3.0]))])).unwrap();
     let model = import::load_files(Some(&symbol_path), &weights_path).unwrap();
@@ -132,7 +136,8 @@ fn old_symbols_keep_their_meaning() {
     let weights = [("b", pair(0.0, 1.0)), ("bn_moving_mean", pair(1.0, 2.0)), ("bn_moving_var", pair(1.0, 4.0))];
     assert_eq!(predict(&old("bn = BatchNorm(data, g, b) eps=0"), &params(&weights), &data()).unwrap(), [0.0, 5.0]);
 
-    let (position, square) = ("y = argmax(data) axis=-1", [("data", counting(DType::F32, &[2, 2]))]);
+    let position = "y = argmax(data) axis=-1";
+    let square = [("data", counting(DType::F32, &[2, 2]))];
     assert_eq!(predict(&old(position), &[], &square).unwrap(), [3.0]);
     assert_eq!(predict(&symbol(position, &[]), &[], &square).unwrap(), [1.0, 1.0]);
 }

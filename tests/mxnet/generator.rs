@@ -31,7 +31,8 @@ fn tuple(items: &[usize]) -> String {
 
 impl Network {
     pub fn random(seed: u64) -> Self {
-        let (rng, lines) = (Rng::with_seed(seed), String::new());
+        let rng = Rng::with_seed(seed);
+        let lines = String::new();
         let mut network = Self { rng, lines, values: vec![], heads: vec![], inputs: vec![], weights: vec![] };
         let mut shape = vec![network.rng.usize(1..=2), network.pick(&[1, 3, 4, 8, 16, 18, 32])];
         for _ in 0..network.pick(&[0, 1, 2, 2, 2, 2, 3]) {
@@ -63,7 +64,8 @@ impl Network {
     }
 
     fn weight(&mut self, shape: &[usize], low: f64, high: f64) -> String {
-        let (name, tensor) = (format!("w{}", self.weights.len()), self.uniform(shape, low, high));
+        let name = format!("w{}", self.weights.len());
+        let tensor = self.uniform(shape, low, high);
         // MXNet does not take shapes from the weights file.
         self.lines += &format!("{name} = null() __shape__={}\n", tuple(shape));
         self.weights.push((format!("arg:{name}"), tensor));
@@ -78,7 +80,9 @@ impl Network {
 
     /// Proposes a layer, mostly on the newest value, and keeps it if its shapes fit.
     fn grow(&mut self) {
-        let (values, weights, text) = (self.values.clone(), self.weights.len(), self.lines.len());
+        let values = self.values.clone();
+        let weights = self.weights.len();
+        let text = self.lines.len();
         let x = if self.rng.u8(..4) > 0 { values[values.len() - 1].clone() } else { self.pick(&values) };
         let layer = match self.rng.u8(..10) {
             0..3 if x.shape.len() > 2 => self.window(&x),
@@ -104,7 +108,9 @@ impl Network {
     }
 
     fn window(&mut self, Value { name, shape }: &Value) -> String {
-        let (channels, rank, size) = (shape[1], shape.len() - 2, self.pick(&[1, 1, 2, 3, 3, 3, 5]));
+        let channels = shape[1];
+        let rank = shape.len() - 2;
+        let size = self.pick(&[1, 1, 2, 3, 3, 3, 5]);
         let kernel: Vec<usize> = (0..rank).map(|_| self.pick(&[size, size, size, 1])).collect();
         let pad: Vec<usize> = kernel.iter().map(|size| self.pick(&[0, size / 2, size / 2])).collect();
         let (stride, dilation) = self.pick(&[(1, 1), (1, 1), (1, 1), (2, 1), (1, 2)]);
@@ -130,22 +136,27 @@ impl Network {
 
     /// Layers with a parameter for each channel.
     fn channels(&mut self, Value { name, shape }: &Value) -> String {
-        let (channels, last) = (shape[1], shape[shape.len() - 1]);
+        let channels = shape[1];
+        let last = shape[shape.len() - 1];
         let affine =
             |this: &mut Self, size| format!("{}, {}", this.weight(&[size], 0.5, 1.5), this.weight(&[size], -0.5, 0.5));
         match self.rng.u8(..8) {
             0..3 => {
-                let (affine, mean) = (affine(self, channels), self.weight(&[channels], -0.5, 0.5));
+                let affine = affine(self, channels);
+                let mean = self.weight(&[channels], -0.5, 0.5);
                 let variance = self.weight(&[channels], 0.5, 1.5);
                 let statistics = self.weights.len() - 2;
-                self.weights[statistics..].iter_mut().for_each(|(key, _)| key.replace_range(..3, "aux"));
+                for (key, _) in self.weights[statistics..].iter_mut() {
+                    key.replace_range(..3, "aux");
+                }
                 format!("BatchNorm({name}, {affine}, {mean}, {variance}) fix_gamma={}", self.rng.bool())
             }
             3 => format!("LeakyReLU({name}, {}) act_type=prelu", self.weight(&[channels], -0.5, 0.5)),
             4 => format!("LayerNorm({name}, {}) eps=0.1", affine(self, last)),
             5 if shape.len() > 2 => format!("InstanceNorm({name}, {}) eps=0.1", affine(self, channels)),
             _ => {
-                let (units, flatten) = (self.pick(&[1, 5, 16, 33]), self.rng.bool());
+                let units = self.pick(&[1, 5, 16, 33]);
+                let flatten = self.rng.bool();
                 let weights = self.filters(&[units, if flatten { shape[1..].iter().product() } else { last }], units);
                 format!("FullyConnected({name}, {weights}) num_hidden={units} flatten={flatten}")
             }
@@ -197,9 +208,11 @@ impl Network {
     }
 
     fn rearrangement(&mut self, Value { name, shape }: &Value) -> String {
-        let (mut order, axis) = ((0..shape.len()).collect::<Vec<_>>(), self.rng.usize(..shape.len()));
+        let mut order = (0..shape.len()).collect::<Vec<_>>();
+        let axis = self.rng.usize(..shape.len());
         self.rng.shuffle(&mut order);
-        let (begin, mode) = (self.rng.usize(..shape[axis]), self.pick(&["constant", "edge"]));
+        let begin = self.rng.usize(..shape[axis]);
+        let mode = self.pick(&["constant", "edge"]);
         match self.rng.u8(..10) {
             0 | 1 => format!("transpose({name}) axes={}", tuple(&order)),
             2 => format!("Reshape({name}) shape={}", self.pick(&["(0,0,-1)", "(0,-1)", "(0,-4,2,-1,-2)", "(-3,-2)"])),

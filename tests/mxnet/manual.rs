@@ -25,7 +25,8 @@ fn page() -> String {
     for (title, operators) in families() {
         write!(page, "\n## {title}\n\n| Operator | Also named | Attributes |\n| --- | --- | --- |\n").unwrap();
         for operator in operators {
-            let (name, aliases) = (code(&mut operator.names().take(1)), code(&mut operator.names().skip(1)));
+            let name = code(&mut operator.names().take(1));
+            let aliases = code(&mut operator.names().skip(1));
             writeln!(page, "| {name} | {aliases} | {} |", code(&mut operator.attributes())).unwrap();
         }
     }

@@ -84,7 +84,8 @@ impl Mutant {
     fn mutate(&mut self, choices: &mut Choices) {
         let nodes = self.symbol["nodes"].as_array_mut().unwrap();
         let position = nodes.len() - 1 - choices.below(2) * choices.below(nodes.len());
-        let (node, input) = (&mut nodes[position], choices.below(self.inputs.len()));
+        let node = &mut nodes[position];
+        let input = choices.below(self.inputs.len());
         match (choices.below(12), self.inputs.get_mut(input)) {
             (0, Some((_, dtype, _))) => *dtype = DType::ALL[choices.below(DType::ALL.len())],
             (1, Some((_, _, shape))) => *shape = (0..choices.below(6)).map(|_| choices.below(5)).collect(),

@@ -20,7 +20,9 @@ fn agree_with_the_reference(subjects: &[Subject]) {
         for subject in subjects {
             let place = format!("seed {seed} on {:?} {:?}", subject.device, subject.options.cpu_isa);
             let outputs = run(subject, &graph, &network.inputs).unwrap_or_else(|error| panic!("{place}: {error}"));
-            outputs.iter().zip(&expected).for_each(|(actual, expected)| assert_close(actual, expected, &place));
+            for (actual, expected) in outputs.iter().zip(&expected) {
+                assert_close(actual, expected, &place);
+            }
         }
     }
 }

@@ -41,7 +41,8 @@ impl Case {
     }
 
     fn check(&self, subjects: &[Subject]) {
-        let (inputs, seed) = (self.inputs(), &self.seed);
+        let inputs = self.inputs();
+        let seed = &self.seed;
         let graph = lower(&self.symbol, &params(&self.weights()), &inputs);
         let graph = optimized(graph.unwrap_or_else(|error| panic!("{seed}: {error}")));
         // MXNet rounds to float16 at every step, and we only at the end.
@@ -71,11 +72,15 @@ pub fn cases() -> impl Iterator<Item = Case> {
 }
 
 fn classic_operators(subjects: &[Subject]) {
-    parse(CLASSIC).for_each(|case| case.check(subjects));
+    for case in parse(CLASSIC) {
+        case.check(subjects);
+    }
 }
 
 fn numpy_operators(subjects: &[Subject]) {
-    parse(NUMPY).for_each(|case| case.check(subjects));
+    for case in parse(NUMPY) {
+        case.check(subjects);
+    }
 }
 
 on_every_backend!(classic_operators, numpy_operators);

@@ -19,13 +19,15 @@ fn dense_weights(keys: [&str; 2], shape: [usize; 2]) -> Vec<u8> {
 
 #[test]
 fn float_weights_are_not_cut_down_to_integer_data() {
-    let (weights, pixels) = (dense_weights(["fc_weight", "fc_bias"], [3, 2]), [("data", counting(DType::U8, &[1, 2]))]);
+    let weights = dense_weights(["fc_weight", "fc_bias"], [3, 2]);
+    let pixels = [("data", counting(DType::U8, &[1, 2]))];
     assert_refused(lower(&symbol(DENSE, &[]), &weights, &pixels), InvalidModel, &["\"fc\"", "uint8", "float32"]);
 }
 
 #[test]
 fn mix_ups_are_named() {
-    let (text, weights) = (symbol(DENSE, &[]).to_string(), dense_weights(["fc_weight", "fc_bias"], [3, 2]));
+    let text = symbol(DENSE, &[]).to_string();
+    let weights = dense_weights(["fc_weight", "fc_bias"], [3, 2]);
     let foreign: [(&[u8], &str); 6] = [
         (b"models/resnet-symbol.json", "file path"),
         (b"C:\\models\\net-0000.params", "file path"),
@@ -129,8 +131,11 @@ fn a_symbol_is_measured_before_it_is_parsed() {
 
 #[test]
 fn a_file_cut_anywhere_is_an_error() {
-    let (text, weights) = (symbol(DENSE, &[]).to_string(), dense_weights(["fc_weight", "fc_bias"], [3, 2]));
-    (1..weights.len()).for_each(|len| assert_refused(read_arrays(&weights[..len]), InvalidModel, &["cut short"]));
+    let text = symbol(DENSE, &[]).to_string();
+    let weights = dense_weights(["fc_weight", "fc_bias"], [3, 2]);
+    for len in 1..weights.len() {
+        assert_refused(read_arrays(&weights[..len]), InvalidModel, &["cut short"]);
+    }
     (1..text.len())
         .for_each(|len| assert_refused(lower(&&text[..len], &weights, &data()), InvalidModel, &["cut short"]));
 }

@@ -97,7 +97,8 @@ pub fn run<K>(subject: &Subject, graph: &Graph, inputs: &[(K, Tensor)]) -> Resul
         graph.inputs[inputs.len()..].iter().map(|input| Tensor::from_fn(input.port.dtype, &input.port.shape, |_| 0));
     let inputs = inputs.iter().map(|(_, tensor)| Ok(tensor.clone())).chain(zeros).collect::<Result<Vec<_>>>()?;
     // The harness reads outputs alone, so checks become outputs that are then dropped.
-    let (mut graph, count) = (graph.clone(), graph.outputs.len());
+    let count = graph.outputs.len();
+    let mut graph = graph.clone();
     for check in std::mem::take(&mut graph.checks) {
         let port = Port { name: check.message, dtype: DType::Bool, shape: Vec::new() };
         graph.outputs.push(Output { port, node: check.node });

@@ -46,7 +46,8 @@ fn altered_bytes_are_handled() {
     for (model, nodes, _) in cases() {
         for _ in 0..40 {
             let mut file = model.bytes();
-            let (position, byte) = (rng.usize(..file.len()), rng.u8(..12));
+            let position = rng.usize(..file.len());
+            let byte = rng.u8(..12);
             // Raising the upper bytes of a size gives a valid model that takes gigabytes.
             if (1..0xff).contains(&std::mem::replace(&mut file[position], byte)) {
                 assert_handled(&file, &format!("{nodes} with {byte} at {position}"));

@@ -85,7 +85,8 @@ fn a_model_is_read_from_its_path_with_its_external_data() {
 
 #[test]
 fn faults_in_external_data_are_explained() {
-    let (folders, file) = (Folders::new("faults"), "weights/all.bin");
+    let folders = Folders::new("faults");
+    let file = "weights/all.bin";
     assert_fails(outputs(&external(file, &[])), InvalidArgument, &[file, "from its path"]);
     assert_fails(folders.outputs(&external("missing.bin", &[])), Io, &["tensor 'w'", "missing.bin"]);
     assert_fails(folders.outputs(&external("weights", &[])), InvalidModel, &["not a regular file"]);

@@ -182,7 +182,8 @@ impl Onnx {
     }
 
     fn nodes(&mut self, text: &str) -> (Vec<Message>, String) {
-        let (mut nodes, mut last_outputs) = (Vec::new(), "");
+        let mut nodes = Vec::new();
+        let mut last_outputs = "";
         for statement in text.split(';') {
             let mut words = statement.split_whitespace();
             let (outputs, operator) = words.next().unwrap().split_once('=').unwrap();
@@ -201,7 +202,8 @@ impl Onnx {
         if is_word && !word.contains('(') {
             return word.trim_matches('_').to_owned();
         }
-        let (name, literal) = (format!("#{}", self.literals), tensor(word, self.literals));
+        let name = format!("#{}", self.literals);
+        let literal = tensor(word, self.literals);
         self.literals += 1;
         if is_word {
             self.fed.push((name.clone(), literal));
@@ -214,7 +216,8 @@ impl Onnx {
 
     fn attribute(&self, word: &str) -> Message {
         let (key, value) = word.split_once('=').unwrap();
-        let (named, is_list) = (message().bytes(1, key), value.starts_with('['));
+        let named = message().bytes(1, key);
+        let is_list = value.starts_with('[');
         let kind = |named: Message, single: i64| named.int(20, single + if is_list { 5 } else { 0 });
         let tag = |single: u64| single + if is_list { 5 } else { 0 };
         match value.split_at(1) {

@@ -17,7 +17,8 @@ fn answer(predictor: &Predictor, data: &[f32]) -> Result<Vec<f32>> {
 fn a_replaced_weight_goes_to_later_runs_clones_and_reshapes_only() -> Result<()> {
     let p = affine("product").build()?;
     p.set_input("data", &[1f32, 1.0])?;
-    let (earlier_clone, earlier_run) = (p.try_clone()?, p.forward()?);
+    let earlier_clone = p.try_clone()?;
+    let earlier_run = p.forward()?;
     p.set_input("scale", &[5f32, 7.0])?;
     assert_eq!(answer(&p.try_clone()?, &[1.0, 1.0])?, [5.0, 7.0]);
     assert_eq!(answer(&p.reshape(&[("data", &[2, 2])])?, &[1.0, 1.0, 2.0, 2.0])?, [5.0, 7.0, 10.0, 14.0]);
@@ -40,7 +41,8 @@ fn reshaping_keeps_the_values_of_other_inputs_apart_from_the_old_predictors() ->
 
 #[test]
 fn reshaping_keeps_a_chained_input_whose_run_has_not_finished() -> Result<()> {
-    let (source, old) = (affine("product").build()?, affine("product").build()?);
+    let source = affine("product").build()?;
+    let old = affine("product").build()?;
     let (open, gate) = channel::<()>();
     let gate = Mutex::new(gate);
     source.set_monitor(false, move |_, _| _ = gate.lock().unwrap().recv())?;
@@ -68,7 +70,8 @@ fn a_chain_crosses_back_ends() -> Result<()> {
 
 #[test]
 fn a_monitor_is_not_cloned_and_can_be_removed() -> Result<()> {
-    let (p, (seen, log)) = (affine("product").build()?, channel());
+    let p = affine("product").build()?;
+    let (seen, log) = channel();
     p.set_monitor(false, move |name, value| seen.send((name.to_owned(), value.elements::<f32>().to_vec())).unwrap())?;
     p.set_input("shift", &[1f32])?;
     assert_eq!(answer(&p, &[1.0, 2.0])?, [3.0, 7.0]);

@@ -10,7 +10,8 @@ const AWKWARD: &str = "a\"},\\\n\u{1b}[2J";
 
 #[test]
 fn only_runs_submitted_with_a_profiler_are_counted() -> Result<()> {
-    let (p, profiler) = (affine("product").build()?, Profiler::new());
+    let p = affine("product").build()?;
+    let profiler = Profiler::new();
     p.forward()?;
     p.set_profiler(Some(&profiler))?;
     (0..3).try_for_each(|_| p.forward().map(drop))?;
@@ -26,7 +27,8 @@ fn only_runs_submitted_with_a_profiler_are_counted() -> Result<()> {
 
 #[test]
 fn predictors_share_a_time_axis_and_names_stay_text() -> Result<()> {
-    let (first, profiler) = (affine(AWKWARD).build()?, Profiler::new());
+    let first = affine(AWKWARD).build()?;
+    let profiler = Profiler::new();
     for predictor in [&first, &first.try_clone()?] {
         predictor.set_profiler(Some(&profiler))?;
         predictor.forward()?.wait()?;
@@ -35,7 +37,8 @@ fn predictors_share_a_time_axis_and_names_stay_text() -> Result<()> {
 
     let trace: Value = serde_json::from_str(&profiler.chrome_trace()).unwrap();
     let spans: Vec<_> = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").collect();
-    let (early, late) = (spans[0], spans[spans.len() - 1]);
+    let early = spans[0];
+    let late = spans[spans.len() - 1];
     assert!(early["args"]["layers"].as_array().unwrap().contains(&AWKWARD.into()));
     assert!(early["pid"].as_u64() < late["pid"].as_u64());
     assert!(early["ts"].as_f64().unwrap() + early["dur"].as_f64().unwrap() <= late["ts"].as_f64().unwrap());

@@ -40,7 +40,8 @@ pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     measure(&predictors, &inputs, arguments.seconds / 10)?;
     let start = Instant::now();
     let requests = measure(&predictors, &inputs, arguments.seconds)?;
-    let (runs, rate) = (requests.len(), requests.len() as f64 / start.elapsed().as_secs_f64());
+    let runs = requests.len();
+    let rate = requests.len() as f64 / start.elapsed().as_secs_f64();
 
     let mut data = json!({ "runs": runs, "in_flight": arguments.in_flight, "runs_per_second": rate });
     let mut lines = vec![
@@ -71,11 +72,13 @@ fn measure(predictors: &[Predictor], inputs: &[(String, Tensor)], period: Durati
         Ok((index, run, began, set, began.elapsed() - set))
     };
     let mut outputs: Vec<Vec<u8>> = predictors[0].outputs().iter().map(|port| vec![0; port.byte_len()]).collect();
-    let (start, mut requests) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut requests = Vec::new();
     let mut in_flight = (0..predictors.len()).map(submit).collect::<Result<VecDeque<_>>>()?;
     while let Some((index, run, began, set, submitted)) = in_flight.pop_front() {
         outputs.iter_mut().enumerate().try_for_each(|(output, bytes)| run.read_output_bytes(output, bytes))?;
-        let (latency, time) = (began.elapsed(), run.time()?);
+        let latency = began.elapsed();
+        let time = run.time()?;
         requests.push([set, submitted, time.queued, time.compute, latency]);
         // Letting go of the run lets the next one reuse its buffers.
         drop(run);

@@ -13,7 +13,8 @@ pub fn main(reporter: Reporter) -> Result<()> {
     let mut devices = vec![json!({ "device": "cpu", "threads": threads, "isas": isas })];
     for (index, gpu) in gpus().into_iter().enumerate() {
         let (major, minor) = gpu.compute_capability;
-        let (device, capability) = (format!("gpu:{index}"), format!("{major}.{minor}"));
+        let device = format!("gpu:{index}");
+        let capability = format!("{major}.{minor}");
         lines.push(format!("{device}  {}, {}, compute capability {capability}", gpu.name, megabytes(gpu.memory_bytes)));
         devices.push(json!({
             "device": device, "name": gpu.name, "memory_bytes": gpu.memory_bytes, "compute_capability": capability,

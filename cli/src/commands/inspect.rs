@@ -30,7 +30,8 @@ fn describe_ports(ports: &[Port]) -> (Vec<String>, Vec<Value>) {
 /// A model that cannot be compiled is still described, as far as its file goes.
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     let loaded = arguments.model.load()?;
-    let (summary, predictor) = (loaded.model.summary(), loaded.compile(&[]));
+    let summary = loaded.model.summary();
+    let predictor = loaded.compile(&[]);
     let (input_lines, inputs): (Vec<String>, Vec<Value>) = match &predictor {
         Ok(predictor) => describe_ports(predictor.inputs()),
         Err(_) => loaded.inputs.iter().map(|input| describe(&input.name, input.dtype, input.shape.clone())).unzip(),
@@ -45,7 +46,8 @@ pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     let mut memory = vec!["Memory".into(), format!("  weights: {}", megabytes(summary.weight_bytes as u64))];
     match &predictor {
         Ok(predictor) => {
-            let ((output_lines, outputs), arena) = (describe_ports(predictor.outputs()), predictor.arena_bytes()?);
+            let (output_lines, outputs) = describe_ports(predictor.outputs());
+            let arena = predictor.arena_bytes()?;
             lines.extend(["Outputs".into()].into_iter().chain(output_lines));
             memory.push(format!("  activations: {} for each predictor", megabytes(arena as u64)));
             (data["outputs"], data["activation_bytes"]) = (json!(outputs), json!(arena));

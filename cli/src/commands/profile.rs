@@ -28,7 +28,8 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     let predictor = arguments.model.load()?.compile(&[])?;
-    let (inputs, profiler) = (data::synthetic(&predictor)?, Profiler::new());
+    let inputs = data::synthetic(&predictor)?;
+    let profiler = Profiler::new();
     predictor.set_profiler(Some(&profiler))?;
     for runs in [WARM_UP_RUNS, arguments.runs] {
         profiler.clear();

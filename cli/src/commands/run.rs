@@ -56,7 +56,8 @@ pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     session.shared = shared.iter().map(|source| session.load(source)).collect::<Result<_>>()?;
 
     let progress = if files.len() > 1 { ProgressBar::new(files.len() as u64) } else { ProgressBar::hidden() };
-    let (mut failures, mut next) = (0, session.load(&files[0]));
+    let mut failures = 0;
+    let mut next = session.load(&files[0]);
     for (number, (_, path)) in files.iter().enumerate() {
         let run = next.and_then(|input| session.submit(input).with_context(|| path.display().to_string()));
         // The following file is decoded while this one computes.
@@ -146,7 +147,8 @@ fn deliver(
 ) -> Result<(Vec<String>, Value)> {
     let name = path.display().to_string();
     run.wait().context(name.clone())?;
-    let (mut lines, mut data) = (vec![name.clone()], json!({ "input": name }));
+    let mut lines = vec![name.clone()];
+    let mut data = json!({ "input": name });
     if let Some(folder) = &arguments.out {
         let mut outputs = Vec::new();
         for (index, port) in ports.iter().enumerate() {
@@ -192,7 +194,9 @@ fn best_classes(output: &Tensor, count: usize, softmax: bool) -> Result<Vec<Vec<
         if softmax {
             let greatest = ranked[0].1;
             let total: f64 = scores.iter().map(|score| (score - greatest).exp()).sum();
-            ranked.iter_mut().for_each(|(_, score)| *score = (*score - greatest).exp() / total);
+            for (_, score) in ranked.iter_mut() {
+                *score = (*score - greatest).exp() / total;
+            }
         }
         ranked.truncate(count);
         ranked

@@ -52,7 +52,8 @@ impl ImageArguments {
             _ => bail!("input '{}' is not one image of 1 or 3 channels: give --shape 1,3,HEIGHT,WIDTH", input.name),
         };
         let channels = channels.unwrap_or(3);
-        let (height, width) = (height.unwrap_or(image.height() as usize), width.unwrap_or(image.width() as usize));
+        let height = height.unwrap_or(image.height() as usize);
+        let width = width.unwrap_or(image.width() as usize);
         ensure!(
             [height, width].iter().all(|side| (1..=1 << 14).contains(side)),
             "cannot resize to {height} by {width}"
@@ -66,7 +67,8 @@ impl ImageArguments {
             (true, _) => ([0.0; 3], [255.0; 3]),
             _ => ([0.0; 3], [1.0; 3]),
         };
-        let (mean, deviation) = (per_channel(&self.mean, mean)?, per_channel(&self.std, deviation)?);
+        let mean = per_channel(&self.mean, mean)?;
+        let deviation = per_channel(&self.std, deviation)?;
         let shape = if channels_last { [1, height, width, channels] } else { [1, channels, height, width] };
         let area = height * width;
         Ok(Tensor::from_fn(dtype, &shape, |index| {
@@ -80,7 +82,8 @@ impl ImageArguments {
     fn fit(&self, image: &DynamicImage, width: u32, height: u32) -> DynamicImage {
         let scale = (f64::from(image.width()) / f64::from(width)).min(f64::from(image.height()) / f64::from(height));
         let kept = |side: u32, own: u32| ((f64::from(side) * scale * self.crop).round() as u32).clamp(1, own);
-        let (columns, rows) = (kept(width, image.width()), kept(height, image.height()));
+        let columns = kept(width, image.width());
+        let rows = kept(height, image.height());
         let middle = image.crop_imm((image.width() - columns) / 2, (image.height() - rows) / 2, columns, rows);
         middle.resize_exact(width, height, FilterType::CatmullRom)
     }

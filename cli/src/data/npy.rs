@@ -40,7 +40,8 @@ pub fn decode(bytes: &[u8]) -> Result<Tensor> {
     let size = |text: &str| text.trim_end_matches('L').parse().with_context(|| format!("'{text}' is not a size"));
     let shape = sizes.map(size).collect::<Result<Vec<usize>>>()?;
 
-    let (expected, actual) = (Tensor::byte_count(dtype, &shape)?, data.len());
+    let expected = Tensor::byte_count(dtype, &shape)?;
+    let actual = data.len();
     ensure!(expected == actual, "{dtype} of shape {shape:?} needs {expected} bytes, and the file has {actual}");
     let tensor = Tensor::build(dtype, &shape, |elements| {
         elements.copy_from_slice(data);

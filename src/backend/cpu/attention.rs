@@ -19,7 +19,9 @@ struct Attention {
 }
 
 pub fn prepare(node: &Node, scale: f32, target: Target) -> Box<dyn Kernel> {
-    let (keys, depth, width) = (node.inputs[1].shape()[2], node.inputs[1].shape()[3], node.inputs[2].shape()[3]);
+    let keys = node.inputs[1].shape()[2];
+    let depth = node.inputs[1].shape()[3];
+    let width = node.inputs[2].shape()[3];
     let values = depth * keys.next_multiple_of(PANEL);
     let scores = values + keys * width.next_multiple_of(PANEL);
     let queries = scores + BLOCK_QUERIES * score_pitch(keys);
@@ -41,7 +43,8 @@ impl Attention {
     /// Scales and masks one row of products, and gives the greatest score.
     #[inline(always)]
     unsafe fn score<I: Isa>(&self, isa: I, row: *mut f32, keys: usize, mask: Option<(*const f32, isize)>) -> f32 {
-        let (mut scale, mut greatest) = (isa.splat(self.scale), isa.splat(f32::NEG_INFINITY));
+        let mut scale = isa.splat(self.scale);
+        let mut greatest = isa.splat(f32::NEG_INFINITY);
         // SAFETY: the caller vouches for both rows, and for the products up to a whole panel.
         unsafe {
             if let Some((mask, stride)) = mask.filter(|&(_, stride)| stride != 1) {
@@ -63,14 +66,19 @@ impl Attention {
     }
 
     unsafe fn block(&self, context: &Context<'_>, item: usize, scratch: &mut Scratch) {
-        let (head, heads, length) = (item / self.blocks(), self.layouts[0].shape[1], self.layouts[0].shape[2]);
+        let head = item / self.blocks();
+        let heads = self.layouts[0].shape[1];
+        let length = self.layouts[0].shape[2];
         let rows = part(length, self.blocks(), item % self.blocks());
         let matrix = |input: usize| Strided::of(context.input(input), &self.layouts[input], head);
-        let (queries, keys, values) = (matrix(0).rows(rows.clone()), matrix(1).transposed(), matrix(2));
+        let queries = matrix(0).rows(rows.clone());
+        let keys = matrix(1).transposed();
+        let values = matrix(2);
         let mask = (self.layouts.len() > 3).then(|| matrix(3).rows(rows.clone()));
-        let ([count, width], packed_keys) = (values.shape, scratch.start::<f32>());
-        let ([packed_values, scores, copy, _], pitch) =
-            (self.offsets.map(|at| packed_keys.wrapping_add(at)), score_pitch(count));
+        let [count, width] = values.shape;
+        let packed_keys = scratch.start::<f32>();
+        let [packed_values, scores, copy, _] = self.offsets.map(|at| packed_keys.wrapping_add(at));
+        let pitch = score_pitch(count);
         let sink =
             Sink::new(context.output(), heads * width).at(head / heads * length + rows.start, head % heads * width);
         // SAFETY: this block of the output is this thread's, and the scratch space has the size asked for.
@@ -94,8 +102,11 @@ impl Attention {
             });
             gemm::multiply(self.simd, Rows::new(scores, pitch, rows.len()), values.panels(packed_values), sink);
             for (row, total) in results.iter().enumerate() {
-                let (mixed, share) = (std::slice::from_raw_parts_mut(sink.at(row, 0).output, width), total.recip());
-                mixed.iter_mut().for_each(|value| *value *= share);
+                let mixed = std::slice::from_raw_parts_mut(sink.at(row, 0).output, width);
+                let share = total.recip();
+                for value in mixed.iter_mut() {
+                    *value *= share;
+                }
             }
         }
     }
@@ -118,8 +129,10 @@ impl Kernel for Attention {
         let shape = &self.layouts[0].shape;
         let cycles = 200 + shape[2].min(BLOCK_QUERIES) * self.offsets[1] / PANEL;
         context.parallel_ranges(shape[0] * shape[1] * self.blocks(), cycles, |items, scratch| {
-            // SAFETY: passed on to the caller.
-            items.for_each(|item| unsafe { self.block(context, item, scratch) });
+            for item in items {
+                // SAFETY: passed on to the caller.
+                unsafe { self.block(context, item, scratch) };
+            }
         });
     }
 }

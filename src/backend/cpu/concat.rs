@@ -17,7 +17,8 @@ struct Concat {
 
 /// `None` if nothing is left to copy.
 pub fn prepare(graph: &Graph, id: NodeId, homes: &[Option<Home>]) -> Option<Box<dyn Kernel>> {
-    let (node, own_offset) = (&graph[id], homes[id].map_or(0, |home| home.offset));
+    let node = &graph[id];
+    let own_offset = homes[id].map_or(0, |home| home.offset);
     let Op::Concat { axis } = node.op else { return None };
     let slots = node.inputs.iter().zip(concat_slots(graph, id, homes[id])).enumerate();
     let pieces = slots.filter(|(_, (view, slot))| homes[view.node] != Some(*slot)).map(|(input, (view, slot))| {
@@ -38,12 +39,15 @@ pub fn prepare(graph: &Graph, id: NodeId, homes: &[Option<Home>]) -> Option<Box<
 
 impl Piece {
     unsafe fn copy<T: Copy>(&self, context: &Context<'_>) {
-        let ([source, target], last) = (&self.layouts, self.layouts[0].rank() - 1);
-        let (len, steps) = (source.shape[last], [source.strides[last], target.strides[last]]);
+        let [source, target] = &self.layouts;
+        let last = self.layouts[0].rank() - 1;
+        let len = source.shape[last];
+        let steps = [source.strides[last], target.strides[last]];
         let cycles = 10 + if steps == [1, 1] { len * size_of::<T>() / 16 } else { 2 * len };
         context.parallel_ranges(source.len() / len, cycles, |rows, _| {
             for mut row in rows {
-                let (mut from, mut to) = (source.offset, target.offset);
+                let mut from = source.offset;
+                let mut to = target.offset;
                 for axis in (0..last).rev() {
                     let at = if axis == 0 { row } else { row % source.shape[axis] } as isize;
                     (from, to) = (from + at * source.strides[axis], to + at * target.strides[axis]);
@@ -51,11 +55,14 @@ impl Piece {
                 }
                 // SAFETY: the layouts lie within their buffers, and each row goes to one thread.
                 unsafe {
-                    let (from, to) = (context.input::<T>(self.input).offset(from), context.output::<T>().offset(to));
+                    let from = context.input::<T>(self.input).offset(from);
+                    let to = context.output::<T>().offset(to);
                     if steps == [1, 1] {
                         from.copy_to_nonoverlapping(to, len);
                     } else {
-                        (0..len as isize).for_each(|at| *to.offset(at * steps[1]) = *from.offset(at * steps[0]));
+                        for at in 0..len as isize {
+                            *to.offset(at * steps[1]) = *from.offset(at * steps[0]);
+                        }
                     }
                 }
             }

@@ -19,11 +19,14 @@ pub fn evaluate_constant(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
     let sources = buffers.iter().map(|buffer| Source { dtype: buffer.dtype(), len: buffer.len() });
     let kernel = MapKernel::new(node, sources.collect(), target.simd)?;
     let inputs: Vec<*const u8> = buffers.iter().map(|buffer| buffer.bytes().as_ptr()).collect();
-    let (mut scratch, team) = (Bytes::zeroed(kernel.scratch_bytes())?, Team::new(1)?);
+    let mut scratch = Bytes::zeroed(kernel.scratch_bytes())?;
+    let team = Team::new(1)?;
     Tensor::build(node.dtype, &node.shape, |output| {
-        let (output, scratch_bytes) = (output.as_mut_ptr(), scratch.len());
+        let output = output.as_mut_ptr();
+        let scratch_bytes = scratch.len();
         let scratch = scratch.as_mut_ptr();
-        let (shared, flushes_denormals) = (std::ptr::null_mut(), false);
+        let shared = std::ptr::null_mut();
+        let flushes_denormals = false;
         let context =
             Context { inputs: &inputs, output, shared, scratch, scratch_bytes, flushes_denormals, target, team: &team };
         // SAFETY: the buffers are the node's, and the one thread has the scratch space that the kernel asked for.

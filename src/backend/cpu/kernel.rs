@@ -98,7 +98,9 @@ impl Context<'_> {
         self.team.share(count, &|seat, tasks| {
             let _mode = self.flushes_denormals.then(FloatMode::flushing_denormals);
             let mut scratch = Scratch { start: self.scratch.wrapping_add(seat * self.scratch_bytes), holds: None };
-            tasks.for_each(|index| task(index, &mut scratch));
+            for index in tasks {
+                task(index, &mut scratch);
+            }
         });
     }
 

@@ -26,7 +26,8 @@ struct MatMul {
 pub fn prepare(node: &Node, target: Target) -> Box<dyn Kernel> {
     let layouts = [0, 1].map(|input| node.inputs[input].layout.clone());
     let [left, right] = [0, 1].map(|input| Strided::of(std::ptr::null(), &layouts[input], 0));
-    let ([rows, depth], columns) = (left.shape, right.shape[1]);
+    let [rows, depth] = left.shape;
+    let columns = right.shape[1];
     let matrices = node.len() / (rows * columns);
     let parts = target.threads.div_ceil(matrices * rows.div_ceil(BLOCK_ROWS));
     Box::new(MatMul {
@@ -50,9 +51,10 @@ impl MatMul {
     }
 
     unsafe fn block(&self, context: &Context<'_>, item: usize, scratch: &mut Scratch) {
-        let ([height, depth, width], columns_key) = (self.sizes, item / self.row_blocks());
-        let (matrix, first) =
-            (columns_key / self.column_blocks(), columns_key % self.column_blocks() * self.block_columns);
+        let [height, depth, width] = self.sizes;
+        let columns_key = item / self.row_blocks();
+        let matrix = columns_key / self.column_blocks();
+        let first = columns_key % self.column_blocks() * self.block_columns;
         let rows = part(height, self.row_blocks(), item % self.row_blocks());
         let left = Strided::of(context.input(0), &self.layouts[0], matrix).rows(rows.clone());
         let right = Strided::of(context.input(1), &self.layouts[1], matrix);
@@ -93,8 +95,10 @@ impl Kernel for MatMul {
     unsafe fn run(&self, context: &Context<'_>) {
         let cycles = 100 + (self.sizes[0].min(BLOCK_ROWS) + 2) * self.sizes[1] * self.block_columns / PANEL;
         context.parallel_ranges(self.matrices * self.column_blocks() * self.row_blocks(), cycles, |items, scratch| {
-            // SAFETY: passed on to the caller.
-            items.for_each(|item| unsafe { self.block(context, item, scratch) });
+            for item in items {
+                // SAFETY: passed on to the caller.
+                unsafe { self.block(context, item, scratch) };
+            }
         });
     }
 }

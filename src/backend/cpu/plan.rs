@@ -49,10 +49,14 @@ fn byte_len(graph: &Graph, id: NodeId) -> usize {
 /// The place of each node that a step touches, and the size of the arena.
 fn assign_places(graph: &Graph, drafts: &[Draft], homes: &[Option<Home>]) -> Result<(Vec<Place>, usize)> {
     let owner = |id: NodeId| homes[id].map_or(id, |home| home.concat);
-    let (results, mut blocks, mut block_of) = (graph.result_indices(), Vec::new(), vec![None; graph.nodes.len()]);
+    let results = graph.result_indices();
+    let mut blocks = Vec::new();
+    let mut block_of = vec![None; graph.nodes.len()];
     let mut last_step = vec![0; graph.nodes.len()];
     for (step, draft) in drafts.iter().enumerate() {
-        draft.inputs.iter().chain([&draft.output]).for_each(|&id| last_step[owner(id)] = step);
+        for &id in draft.inputs.iter().chain([&draft.output]) {
+            last_step[owner(id)] = step;
+        }
     }
     for (step, draft) in drafts.iter().enumerate() {
         // A dying input hands on its block. One that lies inside a concatenation has none.
@@ -82,14 +86,18 @@ fn assign_places(graph: &Graph, drafts: &[Draft], homes: &[Option<Home>]) -> Res
         }
     };
     let mut places: Vec<Place> = (0..graph.nodes.len()).map(place).collect();
-    graph.inputs.iter().enumerate().for_each(|(index, input)| places[input.node] = Place::Input(index));
+    for (index, input) in graph.inputs.iter().enumerate() {
+        places[input.node] = Place::Input(index);
+    }
     Ok((places, arena_bytes))
 }
 
 impl CpuPlan {
     pub fn new(graph: &Graph, drafts: Vec<Draft>, homes: &[Option<Home>], target: Target) -> Result<Self> {
         let (places, activation_bytes) = assign_places(graph, &drafts, homes)?;
-        let (results, mut steps, mut instructions) = (graph.result_indices(), Vec::new(), Vec::<Instruction>::new());
+        let results = graph.result_indices();
+        let mut steps = Vec::new();
+        let mut instructions = Vec::<Instruction>::new();
         for Draft { kernel, inputs, output, layers, .. } in drafts {
             if let Some(kernel) = kernel {
                 steps.push(Step { kernel: kernel.name(), layers });
@@ -157,7 +165,8 @@ unsafe impl Send for CpuExecutor {}
 
 impl Executor for CpuExecutor {
     fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
-        let (plan, start) = (&*self.plan, Instant::now());
+        let plan = &*self.plan;
+        let start = Instant::now();
         self.buffers.clear();
         for (buffers, sizes) in [(run.inputs, &plan.input_bytes), (run.results, &plan.result_bytes)] {
             ensure!(buffers.len() == sizes.len(), Internal, "a run has the wrong number of buffers");
@@ -167,7 +176,8 @@ impl Executor for CpuExecutor {
                 self.buffers.push(buffer.as_ptr().cast());
             }
         }
-        let (team, arena) = (Team::new(plan.target.threads)?, self.memory.as_mut_ptr());
+        let team = Team::new(plan.target.threads)?;
+        let arena = self.memory.as_mut_ptr();
         let address = |place: &Place| match *place {
             Place::Input(index) => self.buffers[index],
             Place::Constant(ref tensor) => tensor.bytes().as_ptr().cast_mut(),
@@ -196,7 +206,9 @@ impl Executor for CpuExecutor {
             if let Some(spans) = &mut run.spans {
                 spans.push(Span { activity: Activity::Step(index), start_us, duration_us: now_us() - start_us });
             }
-            instruction.completes.iter().for_each(|&result| run.observer.result_ready(result));
+            for &result in instruction.completes.iter() {
+                run.observer.result_ready(result);
+            }
         }
         Ok(start.elapsed())
     }

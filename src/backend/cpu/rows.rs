@@ -27,9 +27,11 @@ pub fn keep_first<I: Isa>(isa: I, values: I::Vector, count: usize, filler: f32) 
 /// The sum over a row of `$term`, a vector for each position `$at`.
 macro_rules! sum {
     ($isa:ident, $len:expr, |$at:ident| $term:expr) => {{
-        let (mut total, mut $at) = (0.0f64, 0);
+        let mut total = 0.0f64;
+        let mut $at = 0;
         while $at < $len {
-            let (mut sums, end) = ($isa.zero(), $len.min($at + BLOCK));
+            let mut sums = $isa.zero();
+            let end = $len.min($at + BLOCK);
             while $at < end {
                 sums = sums + keep_first($isa, $term, $len - $at, 0.0);
                 $at += I::LANES;
@@ -81,7 +83,8 @@ pub unsafe fn exponentiate<I: Isa>(
 unsafe fn softmax<I: Isa>(isa: I, source: *const f32, target: *mut f32, len: usize, log: bool) {
     // SAFETY: passed on to the caller.
     unsafe {
-        let (mut greatest, mut at) = (isa.splat(f32::NEG_INFINITY), 0);
+        let mut greatest = isa.splat(f32::NEG_INFINITY);
+        let mut at = 0;
         while at < len {
             greatest = greatest.at_least(load_or(isa, source, at, len, f32::NEG_INFINITY));
             at += I::LANES;
@@ -119,7 +122,8 @@ struct RowKernel {
 
 pub fn prepare(node: &Node, function: RowFunction, target: Target) -> Box<dyn Kernel> {
     let inputs = node.inputs.iter().map(|view| (view.layout.offset, view.layout.strides[view.layout.rank() - 1]));
-    let (rows, len) = (node.inputs[0].shape()[0], node.inputs[0].shape()[1]);
+    let rows = node.inputs[0].shape()[0];
+    let len = node.inputs[0].shape()[1];
     Box::new(RowKernel { simd: target.simd, function, rows, len, inputs: inputs.collect() })
 }
 
@@ -146,7 +150,8 @@ impl RowKernel {
     #[inline(always)]
     unsafe fn row<I: Isa>(&self, isa: I, context: &Context<'_>, row: usize) {
         let input = |index: usize| context.input::<f32>(index).wrapping_offset(self.inputs[index].0);
-        let (len, source) = (self.len, input(0).wrapping_add(row * self.len));
+        let len = self.len;
+        let source = input(0).wrapping_add(row * self.len);
         let target = context.output::<f32>().wrapping_add(row * len);
         // SAFETY: the row is this thread's.
         unsafe {
@@ -161,7 +166,9 @@ impl RowKernel {
                         deviation * deviation
                     });
                     let factor = isa.splat(((squares / len as f64) as f32 + epsilon).sqrt().recip());
-                    let (scale, bias, strides) = (input(1), input(2), [self.inputs[1].1, self.inputs[2].1]);
+                    let scale = input(1);
+                    let bias = input(2);
+                    let strides = [self.inputs[1].1, self.inputs[2].1];
                     fill!(target, len, |at| {
                         let normal = (isa.load_up_to(source.add(at), len - at) - mean) * factor;
                         normal.mul_add(

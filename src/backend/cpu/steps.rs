@@ -26,7 +26,9 @@ pub struct Draft {
 pub fn prepare(graph: &Graph, workshop: &Workshop<'_>) -> Result<(Vec<Draft>, Vec<Option<Home>>)> {
     let mut uses = vec![0; graph.nodes.len()];
     let readers = graph.nodes.iter().flat_map(|node| &node.inputs).map(|view| view.node);
-    readers.chain(graph.results()).for_each(|id| uses[id] += 1);
+    for id in readers.chain(graph.results()) {
+        uses[id] += 1;
+    }
     let mut bypasses = vec![0; graph.nodes.len()];
     for node in graph.nodes.iter().filter(|node| view_behind_copy(graph, node, workshop.machine).is_some()) {
         bypasses[node.inputs[0].node] += 1;
@@ -59,7 +61,8 @@ fn geometry(node: &Node, home: Option<Home>) -> Option<Geometry> {
         Op::Pool(pool) => pool.window,
         _ => return None,
     };
-    let (input, output) = (node.inputs[0].shape(), &node.shape);
+    let input = node.inputs[0].shape();
+    let output = &node.shape;
     Some(Geometry {
         batch: input[0],
         input: [input[1], input[2]],
@@ -73,13 +76,15 @@ fn geometry(node: &Node, home: Option<Home>) -> Option<Geometry> {
 
 fn problem<'a>(graph: &'a Graph, node: &'a Node, home: Option<Home>) -> Option<Problem<'a>> {
     let Op::Conv(conv) = &node.op else { return None };
-    let (weights, weight_layout) = (graph[node.inputs[1].node].constant()?, &node.inputs[1].layout);
+    let weights = graph[node.inputs[1].node].constant()?;
+    let weight_layout = &node.inputs[1].layout;
     Some(Problem { geometry: geometry(node, home)?, conv, weights, weight_layout, input_strides: None })
 }
 
 /// If the node is a convolution that had better read what its input is merely a copy of, that view.
 fn view_behind_copy(graph: &Graph, node: &Node, machine: &Machine) -> Option<View> {
-    let (problem, input) = (problem(graph, node, None)?, &node.inputs[0]);
+    let problem = problem(graph, node, None)?;
+    let input = &node.inputs[0];
     let source = graph[input.node].copied_view().filter(|view| graph[view.node].dtype == DType::F32)?;
     let layout = (graph.is_whole(input) && problem.prefers_any_layout(machine)).then_some(&source.layout)?;
     Some(View { node: source.node, layout: layout.reshaped(input.shape())? })
@@ -107,7 +112,9 @@ impl Steps<'_> {
 
     fn add_kernel(&mut self, id: NodeId) -> Result<()> {
         self.close_chain();
-        let (graph, node, target) = (self.graph, &self.graph[id], self.target());
+        let graph = self.graph;
+        let node = &self.graph[id];
+        let target = self.target();
         let kernel = match node.op {
             _ if node.is_empty() => None,
             Op::Concat { .. } => concat::prepare(graph, id, self.homes),
@@ -137,7 +144,9 @@ impl Steps<'_> {
     }
 
     fn add_layer(&mut self, id: NodeId, sole_reader: bool) -> Result<()> {
-        let (graph, node, target) = (self.graph, &self.graph[id], self.target());
+        let graph = self.graph;
+        let node = &self.graph[id];
+        let target = self.target();
         let source = view_behind_copy(graph, node, self.workshop.machine);
         let layer = self.layer(id, source.as_ref())?;
         let input = source.as_ref().unwrap_or(&node.inputs[0]);

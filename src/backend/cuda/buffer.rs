@@ -176,7 +176,8 @@ impl GpuBuffer {
 
     /// Uploads a stretch of the host side, and marks the slices that it completes.
     fn send(&self, stretch: Range<usize>) -> Result<()> {
-        let (host, mut start) = (self.host()?.start(), stretch.start);
+        let host = self.host()?.start();
+        let mut start = stretch.start;
         for (slice, arrival) in self.arrivals.iter().enumerate() {
             let slice_end = (self.len * (slice + 1)).div_ceil(self.arrivals.len());
             let end = slice_end.min(stretch.end);

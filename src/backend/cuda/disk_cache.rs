@@ -60,7 +60,8 @@ mod tests {
             let cache = DiskCache::new(Some(root));
             cache.write("a", b"content");
             assert_eq!(cache.read("a").as_deref(), Some(&b"content"[..]));
-            let (path, whole) = (cache.path("a").unwrap(), fs::read(cache.path("a").unwrap()).unwrap());
+            let path = cache.path("a").unwrap();
+            let whole = fs::read(cache.path("a").unwrap()).unwrap();
             fs::write(cache.path("b").unwrap(), &whole).unwrap();
             assert_eq!(cache.read("b"), None);
             for len in 0..whole.len() {

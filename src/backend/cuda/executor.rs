@@ -40,7 +40,8 @@ impl GpuExecutor {
         let marks = plan.ports[plan.input_count..].iter().map(|port| {
             (port.crosses && port.bytes > SMALL_BYTES).then(|| Ok([Event::new(gpu)?, Event::new(gpu)?])).transpose()
         });
-        let (marks, stream) = (marks.collect::<Result<Vec<_>>>()?, Stream::new(gpu)?);
+        let marks = marks.collect::<Result<Vec<_>>>()?;
+        let stream = Stream::new(gpu)?;
         let downloads =
             if marks.iter().any(Option::is_some) { Some(Downloads { stream: Stream::new(gpu)?, marks }) } else { None };
         Ok(Self {
@@ -68,7 +69,8 @@ impl GpuExecutor {
         let complete = run.inputs.len() == inputs && inputs + run.results.len() == self.bindings.len();
         ensure!(complete, Internal, "a run has the wrong number of buffers");
         for (port, buffer) in run.inputs.iter().chain(run.results).enumerate() {
-            let (buffer, crosses) = (self.buffer(buffer, port)?, self.plan.ports[port].crosses);
+            let buffer = self.buffer(buffer, port)?;
+            let crosses = self.plan.ports[port].crosses;
             let host = if port >= inputs {
                 buffer.open_result(&self.stream, crosses)?
             } else if crosses {
@@ -197,7 +199,9 @@ impl GpuExecutor {
                 Activity::Upload(input) => self.bindings[input][1] != 0,
                 Activity::Download(result) => self.bindings[self.plan.input_count + result][1] != 0,
             };
-            item.activities.iter().filter(happened).for_each(|&activity| add(activity, start_us, finish_us));
+            for &activity in item.activities.iter().filter(happened) {
+                add(activity, start_us, finish_us);
+            }
         }
         for (result, [before, after]) in marks {
             add(Activity::Download(result), time_of(before)?, time_of(after)?);

@@ -44,7 +44,9 @@ const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--device-as-default-
 /// Changes with any source or compiler option.
 pub static SOURCES_HASH: LazyLock<u128> = LazyLock::new(|| {
     let mut hash = Xxh3::new();
-    SOURCES.iter().map(|source| source.1).chain(OPTIONS).for_each(|text| hash.update(text.as_bytes()));
+    for text in SOURCES.iter().map(|source| source.1).chain(OPTIONS) {
+        hash.update(text.as_bytes());
+    }
     hash.digest128()
 });
 

@@ -224,7 +224,8 @@ impl Launch {
         if let Some((map, address)) = self.params.tensor_map.as_deref() {
             params[..TensorMap::BYTES].copy_from_slice(&map.encode(gpu, resolve(*address))?);
         }
-        let (cluster, shared_bytes) = (self.cluster as u32, self.shared_bytes as u32);
+        let cluster = self.cluster as u32;
+        let shared_bytes = self.shared_bytes as u32;
         Ok(Call { function, grid: self.grid, block: self.block, cluster, shared_bytes, params, order, times: 0 })
     }
 }

@@ -41,7 +41,8 @@ pub fn sketch(graph: &Graph, generation: u32, precision: Precision, variants: us
         90 => 227 << 10,
         _ => 99 << 10,
     };
-    let (name, overlaps) = (String::new(), generation >= 90);
+    let name = String::new();
+    let overlaps = generation >= 90;
     let card = Card { name, generation, memory_bytes: usize::MAX, multiprocessors: 132, shared_bytes, overlaps };
     let target = Target::new(card, precision, Path::Wgmma);
     let mut launches = Vec::new();
@@ -75,7 +76,8 @@ pub struct Compiled {
 
 /// Compiles each distinct kernel among the launches.
 pub fn compile(launches: &[Sketch], generation: u32) -> Result<Vec<Compiled>> {
-    let (architecture, mut seen) = (kernel::architecture(generation)?, HashSet::new());
+    let architecture = kernel::architecture(generation)?;
+    let mut seen = HashSet::new();
     let distinct: Vec<&Sketch> = launches.iter().filter(|launch| seen.insert(&launch.kernel)).collect();
     workers::map(&distinct, |launch| {
         let (_, report) = launch.kernel.compile(&architecture, &["--ptxas-options=-v"])?;

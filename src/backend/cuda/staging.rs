@@ -46,11 +46,13 @@ fn stream(target: &mut [u8], source: &[u8]) {
         }
     }
 
-    let (start, len) = (target.as_ptr().align_offset(64).min(target.len()), target.len());
+    let start = target.as_ptr().align_offset(64).min(target.len());
+    let len = target.len();
     let end = len - (len - start) % 64;
     target[..start].copy_from_slice(&source[..start]);
     target[end..].copy_from_slice(&source[end..]);
-    let (target, source) = (&mut target[start..end], &source[start..end]);
+    let target = &mut target[start..end];
+    let source = &source[start..end];
     // SAFETY: every x86-64 has SSE2, the target is aligned, and the fence comes before any other access to it.
     unsafe {
         if is_x86_feature_detected!("avx512f") {
@@ -83,7 +85,8 @@ fn copy(method: fn(&mut [u8], &[u8]), target: &mut [u8], source: &[u8], threads:
     let advance = || {
         let (passed, outcome) = &mut *lock(&progress);
         let ready = *passed + done[*passed..].iter().take_while(|done| done.load(Ordering::Acquire)).count();
-        let (start, end) = (len.min(*passed * PIECE_BYTES), len.min(ready * PIECE_BYTES));
+        let start = len.min(*passed * PIECE_BYTES);
+        let end = len.min(ready * PIECE_BYTES);
         // Stretches grow, since by then the bus has a backlog and fewer, longer copies serve it better.
         if outcome.is_ok() && end > start && (end == len || end - start >= STRETCH_BYTES.max(start / 4)) {
             (*passed, *outcome) = (ready, pass_on(start..end));
@@ -116,7 +119,9 @@ mod tests {
     fn stretches_cover_the_copy_in_order() {
         let mut rng = fastrand::Rng::with_seed(1);
         for (len, threads) in [(1, 1), (STRETCH_BYTES + 1, 1), (9 * PIECE_BYTES, 4), (CACHED_BYTES + 7, 4)] {
-            let (mut source, mut target, end) = (vec![0; len], vec![0; len], Mutex::new(0));
+            let mut source = vec![0; len];
+            let mut target = vec![0; len];
+            let end = Mutex::new(0);
             rng.fill(&mut source);
             let pass_on = |stretch: Range<usize>| {
                 assert_eq!(std::mem::replace(&mut *end.lock().unwrap(), stretch.end), stretch.start);

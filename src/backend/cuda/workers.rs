@@ -37,7 +37,9 @@ fn share(count: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()> {
         let wanted = available_threads().min(MOST_THREADS).min(count);
         let workers: Vec<_> = with_signals_blocked(|| (0..wanted).flat_map(spawn).collect());
         ensure!(!workers.is_empty(), OutOfMemory, "cannot start a thread to build the network");
-        workers.into_iter().for_each(|worker| worker.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        for worker in workers {
+            worker.join().unwrap_or_else(|panic| resume_unwind(panic));
+        }
         Ok(())
     })
 }

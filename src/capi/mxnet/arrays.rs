@@ -30,7 +30,8 @@ pub unsafe extern "C" fn MXNDListCreate(
 ) -> c_int {
     // SAFETY: the caller vouches for the pointers.
     guard(|| unsafe {
-        let (out, out_length) = (arguments::out(out, "out")?, arguments::out(out_length, "out_length")?);
+        let out_length = arguments::out(out_length, "out_length")?;
+        let out = arguments::out(out, "out")?;
         let arrays = import::read_arrays(array(bytes, count(size, "nd_file_size")?, "nd_file_bytes")?)?;
         let items = arrays.into_iter().map(|(key, tensor)| {
             Ok(Item { key: c_string(&key), floats: tensor.cast(DType::F32)?, shape: narrow(tensor.shape())? })
@@ -57,8 +58,10 @@ pub unsafe extern "C" fn MXNDListGet(
         let Some(item) = list.0.get(index as usize) else {
             bail!(InvalidArgument, "there is no item {index}: the list has {}", list.0.len());
         };
-        let (key, data) = (arguments::out(out_key, "out_key")?, arguments::out(out_data, "out_data")?);
-        let (shape, ndim) = (arguments::out(out_shape, "out_shape")?, arguments::out(out_ndim, "out_ndim")?);
+        let key = arguments::out(out_key, "out_key")?;
+        let data = arguments::out(out_data, "out_data")?;
+        let shape = arguments::out(out_shape, "out_shape")?;
+        let ndim = arguments::out(out_ndim, "out_ndim")?;
         key.write(item.key.as_ptr());
         data.write(item.floats.bytes().as_ptr().cast());
         shape.write(item.shape.as_ptr());

@@ -50,7 +50,8 @@ pub unsafe extern "C" fn MXPredSetInput(
 ) -> c_int {
     // SAFETY: the caller vouches for the key, and for `size` elements of the input's type.
     guard(|| unsafe {
-        let (predictor, key) = (find(handle)?, text(key, "key")?);
+        let predictor = find(handle)?;
+        let key = text(key, "key")?;
         predictor.set_input_bytes(key, array(data, byte_len(size as usize, predictor.input_port(key)?.dtype)?, "data")?)
     })
 }
@@ -64,7 +65,8 @@ pub extern "C" fn MXPredForward(handle: PredictorHandle) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredPartialForward(handle: PredictorHandle, step: c_int, step_left: *mut c_int) -> c_int {
     guard(|| {
-        let (predictor, step) = (find(handle)?, count(step, "step")?);
+        let predictor = find(handle)?;
+        let step = count(step, "step")?;
         // SAFETY: the caller vouches for the pointer.
         let step_left = unsafe { out(step_left, "step_left") }?;
         let run = if step == 0 { predictor.forward() } else { predictor.current_run() }?;
@@ -78,7 +80,8 @@ pub unsafe extern "C" fn MXPredPartialForward(handle: PredictorHandle, step: c_i
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetOutput(handle: PredictorHandle, index: u32, data: *mut u8, size: u32) -> c_int {
     guard(|| {
-        let (predictor, index) = (find(handle)?, index as usize);
+        let predictor = find(handle)?;
+        let index = index as usize;
         let len = byte_len(size as usize, predictor.output_port(index)?.dtype)?;
         // SAFETY: the caller vouches for `size` elements of the output's type.
         let bytes = unsafe { array_mut(data, len, "data") }?;

@@ -66,7 +66,8 @@ pub unsafe extern "C" fn MXSetProfilerConfig(
     // SAFETY: the caller vouches for `num_params` strings in each array.
     guard(|| unsafe {
         let count = arguments::count(num_params, "num_params")?;
-        let (keys, values) = (texts(keys, count, "keys")?, array(vals, count, "vals")?);
+        let keys = texts(keys, count, "keys")?;
+        let values = array(vals, count, "vals")?;
         if let Some(index) = keys.iter().rposition(|&key| key == "filename") {
             let file = path(values[index], "the filename")?;
             with_session(|session| session.file = file);

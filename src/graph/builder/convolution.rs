@@ -40,7 +40,9 @@ impl Value {
     pub fn conv(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {
         self.expect_dtype_of(weights)?;
         let counts = self.window_counts(windows)?;
-        let (batch, channels, filters) = (self.shape()[0], self.shape()[1], weights.size(0)?);
+        let batch = self.shape()[0];
+        let channels = self.shape()[1];
+        let filters = weights.size(0)?;
         let divisible = groups > 0 && channels.is_multiple_of(groups) && filters.is_multiple_of(groups);
         ensure!(divisible, InvalidModel, "{channels} channels and {filters} filters do not form {groups} groups");
         let expected = with_kernel([filters, channels / groups], windows);
@@ -57,7 +59,8 @@ impl Value {
             [width] => self.unsqueeze(2)?.conv(&weights.unsqueeze(2)?, &[Window::POINT, width], groups)?,
             [height, width] => {
                 let op = Op::Conv(Conv { window: [height, width], groups, epilogue: Epilogue::default() });
-                let (images, weights) = (self.move_axis(1, 3)?.dense()?, weights.widened()?.move_axis(1, 3)?);
+                let images = self.move_axis(1, 3)?.dense()?;
+                let weights = weights.widened()?.move_axis(1, 3)?;
                 let stored = [batch, counts[0], counts[1], filters];
                 self.builder.compute(op, &[&images, &weights], self.dtype, &stored)?.move_axis(3, 1)?
             }
@@ -72,7 +75,9 @@ impl Value {
 
     /// If this value is another with zeros around its spatial axes: that one, and windows that add the zeros.
     fn padding_in_windows(&self, windows: &[Window]) -> Option<(Value, Vec<Window>)> {
-        let (mut view, mut windows, state) = (&self.view, windows.to_vec(), self.builder.0.borrow());
+        let mut view = &self.view;
+        let mut windows = windows.to_vec();
+        let state = self.builder.0.borrow();
         while let Some((source, widths)) = state.zero_pads.get(view)
             && widths[..2] == [(0, 0); 2]
             && widths.iter().all(|&(before, after)| before.min(after) >= 0)
@@ -87,7 +92,8 @@ impl Value {
     }
 
     fn conv_by_matmul(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {
-        let (batch, filters) = (self.shape()[0], weights.shape()[0]);
+        let batch = self.shape()[0];
+        let filters = weights.shape()[0];
         let depth = weights.len() / filters;
         let columns = self.unfold(windows, PadMode::ZEROS)?;
         let columns = columns.reshape(&[batch, groups, depth, columns.len() / (batch * groups * depth)])?;
@@ -96,7 +102,9 @@ impl Value {
 
     /// Drops the first spatial axis: its windows join the batch, and its taps the channels.
     fn conv_by_frames(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {
-        let (batch, channels, rest) = (self.shape()[0], self.shape()[1], &self.shape()[3..]);
+        let batch = self.shape()[0];
+        let channels = self.shape()[1];
+        let rest = &self.shape()[3..];
         let frames = self.merge_axes(3..self.rank())?.unfold(&[windows[0], Window::POINT], PadMode::ZEROS)?;
         let [_, _, taps, _, count, pixels] = frames.dims()?;
         let frames = frames.reshape(&[batch, groups, channels / groups, taps, count, pixels])?;
@@ -113,7 +121,9 @@ impl Value {
     /// It runs as one convolution with a filter for each phase of the stride, whose results are then interleaved.
     pub fn conv_transpose(&self, weights: &Value, windows: &[Window], groups: usize, sizes: &[usize]) -> Result<Value> {
         let inputs = self.spatial_sizes(windows)?;
-        let (channels, per_group, rank) = (self.shape()[1], weights.size(1)?, windows.len());
+        let channels = self.shape()[1];
+        let per_group = weights.size(1)?;
+        let rank = windows.len();
         ensure!(groups > 0 && channels.is_multiple_of(groups), InvalidModel, "{self:?} does not form {groups} groups");
         let expected = with_kernel([channels, per_group], windows);
         ensure!(weights.shape() == expected, InvalidModel, "weights are {:?}, expected {expected:?}", weights.shape());
@@ -122,7 +132,9 @@ impl Value {
         if self.is_empty() || element_count(&shape)? == 0 {
             return self.builder.full(self.dtype, &shape, 0);
         }
-        let (mut kernel, mut phased, mut starts) = (weights.clone(), Vec::new(), Vec::new());
+        let mut kernel = weights.clone();
+        let mut phased = Vec::new();
+        let mut starts = Vec::new();
         for axis in (0..rank).rev() {
             let (split, window, start) = split_phases(&kernel, axis + 2, windows[axis], inputs[axis], sizes[axis])?;
             kernel = split;
@@ -130,7 +142,8 @@ impl Value {
             starts.insert(0, start);
         }
         // [groups, channels, filters, (taps, phases)..] becomes [groups, phases.., filters, channels, taps..].
-        let (taps, phases) = ((0..rank).map(|axis| 3 + 2 * axis), (0..rank).map(|axis| 4 + 2 * axis));
+        let taps = (0..rank).map(|axis| 3 + 2 * axis);
+        let phases = (0..rank).map(|axis| 4 + 2 * axis);
         let order: Vec<usize> = [0].into_iter().chain(phases).chain([2, 1]).chain(taps).collect();
         let kernel = kernel.reshape_axes(0..1, &[groups, channels / groups])?.permute(&order)?;
         let filters = &kernel.shape()[..rank + 2];
@@ -174,6 +187,7 @@ fn split_phases(
         (padded.take(axis, &sources)?, reach, 1)
     };
     let first = (crop / stride).min(reach - 1);
-    let (pad_before, pad_after) = (reach - 1 - first, (crop + outputs).div_ceil(stride).saturating_sub(inputs));
+    let pad_before = reach - 1 - first;
+    let pad_after = (crop + outputs).div_ceil(stride).saturating_sub(inputs);
     Ok((kernel, Window { size: taps, stride: 1, dilation: spacing, pad_before, pad_after }, crop - first * stride))
 }

@@ -76,7 +76,8 @@ impl Term {
             let split = batch.len() + first.len();
             value.merge_axes(split..value.rank())?.merge_axes(batch.len()..split)
         };
-        let (a, b) = (matrices(&left, &rows, &inner)?, matrices(&right, &inner, &columns)?);
+        let a = matrices(&left, &rows, &inner)?;
+        let b = matrices(&right, &inner, &columns)?;
         let product = if inner.is_empty() { a.mul(&b)? } else { a.matmul(&b)? };
         let labels = [&batch[..], &rows, &columns].concat();
         Ok(Self { value: product.reshape(&labels.iter().map(size).collect::<Vec<_>>())?, labels })
@@ -90,7 +91,8 @@ impl Value {
         let (sources, target) = equation.split_once("->").map_or((&equation[..], None), |(s, t)| (s, Some(t)));
         let count = operands.len();
         ensure!(sources.split(',').count() == count, InvalidModel, "einsum '{equation}' does not have {count} terms");
-        let (mut terms, mut all) = (Vec::new(), Vec::new());
+        let mut terms = Vec::new();
+        let mut all = Vec::new();
         for (subscripts, value) in sources.split(',').zip(operands) {
             let labels = parse(subscripts, |letters| value.rank().saturating_sub(letters))?;
             ensure!(labels.len() == value.rank(), InvalidModel, "subscripts '{subscripts}' do not fit {value:?}");

@@ -157,7 +157,8 @@ impl Value {
     /// Applies `logic` to each pair of bits. They are spread along a new axis: a product that wraps moves each to the sign.
     pub fn bitwise(&self, other: &Value, logic: fn(&Value, &Value) -> Result<Value>) -> Result<Value> {
         self.expect_integers()?;
-        let (bits, rank) = (8 * self.dtype.size(), self.rank().max(other.rank()) + 1);
+        let bits = 8 * self.dtype.size();
+        let rank = self.rank().max(other.rank()) + 1;
         let powers = |exponent: fn(usize) -> usize| {
             self.builder.tabulate(DType::I64, &[bits], |bit| 1i64 << exponent(bit))?.along(0, rank)
         };

@@ -68,7 +68,8 @@ impl Value {
 
     /// Adds elements before and after each axis; a negative number removes them.
     pub fn pad(&self, widths: &[(i64, i64)], mode: PadMode) -> Result<Value> {
-        let (shape, rank) = (self.shape(), self.rank());
+        let shape = self.shape();
+        let rank = self.rank();
         ensure!(widths.len() == rank, InvalidModel, "{} pairs of pad widths for shape {shape:?}", widths.len());
         let padded_size = |(&size, &(before, after)): (&usize, &(i64, i64))| {
             usize::try_from(size as i128 + before as i128 + after as i128)
@@ -81,7 +82,9 @@ impl Value {
         if let (true, PadMode::Constant(fill)) = (self.is_empty(), mode) {
             return self.builder.full(self.dtype, &padded, fill);
         }
-        let (mut source, mut indices, mut inside) = (self.clone(), Vec::new(), None::<Value>);
+        let mut source = self.clone();
+        let mut indices = Vec::new();
+        let mut inside = None::<Value>;
         for (axis, &(before, after)) in widths.iter().enumerate() {
             if before <= 0 && after <= 0 {
                 source = source.slice_by(axis, -before as usize, padded[axis], 1)?;
@@ -108,7 +111,8 @@ impl Value {
     /// Index tensors have this value's rank. The result's shape is theirs broadcast with this value's, in which the
     /// listed axes count as 1. Indices may be of any type; they are truncated, and clamped to their axis.
     pub fn gather(&self, indices: &[(usize, &Value)]) -> Result<Value> {
-        let (mut base, mut offset) = (self.layout().clone(), None::<Value>);
+        let mut base = self.layout().clone();
+        let mut offset = None::<Value>;
         for &(axis, index) in indices {
             let size = self.size(axis)?;
             ensure!(index.rank() == self.rank(), InvalidModel, "cannot index {self:?} by {index:?}");
@@ -158,7 +162,9 @@ impl Value {
         }
         let position = position.keep_where(&valid, -1)?.broadcast_to(updates.shape())?;
         let flat = |value: &Value| value.to_wide()?.dense()?.flatten();
-        let (base, position, updates) = (flat(self)?, flat(&position)?, flat(updates)?);
+        let base = flat(self)?;
+        let position = flat(&position)?;
+        let updates = flat(updates)?;
         let result = self.builder.compute(Op::Scatter(op), &[&base, &position, &updates], base.dtype, base.shape())?;
         result.convert(self.dtype)?.reshape(self.shape())
     }

@@ -60,7 +60,8 @@ impl Value {
     /// Adds each element of `[batch, channels * taps, windows]` to the pixel that [`Self::unfold`] takes it from, in
     /// images of these sizes.
     pub fn fold(&self, windows: &[Window], sizes: &[usize]) -> Result<Value> {
-        let ([batch, rows, _], pixels) = (self.dims()?, element_count(sizes)?);
+        let [batch, rows, _] = self.dims()?;
+        let pixels = element_count(sizes)?;
         let numbered = self.builder.iota(DType::I64, pixels, 0, 1)?.reshape(&[&[1, 1], sizes].concat())?;
         let sources = numbered.unfold(windows, PadMode::Constant((-1).into()))?.flatten()?;
         let channels = blocks_in(rows, windows.iter().map(|window| window.size).product())?;
@@ -77,8 +78,10 @@ impl Value {
         groups: usize,
         deformation: &Deformation<'_>,
     ) -> Result<Value> {
-        let ([batch, channels, height, width], counts) = (self.dims()?, self.window_counts(windows)?);
-        let (points, taps) = (element_count(&counts)?, element_count(&[windows[0].size, windows[1].size])?);
+        let [batch, channels, height, width] = self.dims()?;
+        let counts = self.window_counts(windows)?;
+        let points = element_count(&counts)?;
+        let taps = element_count(&[windows[0].size, windows[1].size])?;
         // Fields become `[batch, groups, components, points, taps]`.
         let field = |field: &Value, what: &str, components: usize| {
             let expected = [batch, element_count(&[deformation.groups, taps, components])?, counts[0], counts[1]];
@@ -92,7 +95,8 @@ impl Value {
                 |i: usize| windows[side].source(part(i / taps, counts[1]), part(i % taps, windows[1].size)) as i64;
             offsets.slice(2, side..side + 1)?.add(self.builder.tabulate(self.dtype, &[points, taps], source)?)
         };
-        let (rows, columns) = (coordinate(0)?, coordinate(1)?);
+        let rows = coordinate(0)?;
+        let columns = coordinate(1)?;
         let grouped = self.reshape_axes(1..2, &[deformation.groups, blocks_in(channels, deformation.groups)?])?;
         let mut samples = if deformation.fades {
             grouped.sample_linear(&[(3, &rows), (4, &columns)])?

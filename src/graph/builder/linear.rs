@@ -18,12 +18,14 @@ impl Value {
         };
         let batch = broadcast_shapes(left_batch, right_batch).ok().filter(|_| k == depth).ok_or_else(mismatch)?;
         let batched = |rows: usize, columns: usize| [&batch[..], &[rows, columns]].concat();
-        let (shape, rank) = (batched(m, n), batch.len() + 2);
+        let shape = batched(m, n);
+        let rank = batch.len() + 2;
         if k == 0 || shape.contains(&0) {
             return self.builder.full(self.dtype, &shape, 0);
         }
         if !self.is_f32() {
-            let (left, right) = (self.unsqueeze(self.rank())?, other.unsqueeze(other.rank() - 2)?);
+            let left = self.unsqueeze(self.rank())?;
+            let right = other.unsqueeze(other.rank() - 2)?;
             return left.sum_of_products(&right, &[rank - 1])?.squeeze(rank - 1);
         }
         if other.is_constant() && other.len() == k * n {

@@ -73,7 +73,9 @@ impl Nest {
         for axis in (0..kept).filter(|&axis| full_shape[axis] > 1) {
             if self.inputs.iter().all(|input| input.layout.strides[axis] == 0) {
                 shape[axis] = 1;
-                self.inputs.iter_mut().for_each(|input| input.layout.shape[axis] = 1);
+                for input in &mut self.inputs {
+                    input.layout.shape[axis] = 1;
+                }
             }
         }
         let result = if shape.contains(&0) {

@@ -70,7 +70,8 @@ impl Builder {
     }
 
     pub fn constant(&self, tensor: Tensor) -> Result<Value> {
-        let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+        let dtype = tensor.dtype();
+        let shape = tensor.shape().to_vec();
         self.push(Op::Constant(tensor), Vec::new(), dtype, &shape)
     }
 
@@ -123,7 +124,8 @@ impl Builder {
     fn push(&self, op: Op, inputs: Vec<View>, dtype: DType, shape: &[usize]) -> Result<Value> {
         Tensor::byte_count(dtype, shape)?;
         let state = &mut *self.0.borrow_mut();
-        let (node, limit) = (state.graph.nodes.len(), limits::PRIMITIVES);
+        let node = state.graph.nodes.len();
+        let limit = limits::PRIMITIVES;
         ensure!(node < limit, LimitExceeded, "the model lowers to more than {limit} primitives");
         let is_constant = !matches!(op, Op::Input) && inputs.iter().all(|input| state.is_constant[input.node]);
         state.is_constant.push(is_constant);

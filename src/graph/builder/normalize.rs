@@ -32,9 +32,11 @@ impl Value {
         axes.iter().try_for_each(|&axis| self.size(axis).map(drop))?;
         let x = self.to_float()?;
         let spread = |factor: Option<&Value>| factor.map(|f| f.convert(x.dtype)?.broadcast_to(x.shape())).transpose();
-        let (mut scale, mut bias) = (spread(scale)?, spread(bias)?);
+        let mut scale = spread(scale)?;
+        let mut bias = spread(bias)?;
         let mut result = if x.is_f32() && !x.is_empty() && (axes.len() == 1 || x.lies_innermost(axes)) {
-            let (row_scale, row_bias) = (x.take_row(&mut scale, axes, 1.0)?, x.take_row(&mut bias, axes, 0.0)?);
+            let row_scale = x.take_row(&mut scale, axes, 1.0)?;
+            let row_bias = x.take_row(&mut bias, axes, 0.0)?;
             let op = Op::Normalize { epsilon: epsilon as f32, center };
             x.by_rows(axes, |rows| x.builder.compute(op, &[rows, &row_scale, &row_bias], x.dtype, rows.shape()))?
         } else {
@@ -79,7 +81,8 @@ impl Value {
     /// Divides `[batch, channels, ..]` by `(bias + alpha * mean of squares) ^ beta`, over `size` channels around each.
     pub fn local_response_norm(&self, size: usize, alpha: f64, beta: f64, bias: f64) -> Result<Value> {
         ensure!(size > 0, InvalidModel, "a window of channels cannot be empty");
-        let (x, channels) = (self.to_float()?, self.size(1)?);
+        let x = self.to_float()?;
+        let channels = self.size(1)?;
         let [before, after] = [(size - 1) / 2, size / 2].map(|reach| reach.min(channels));
         let zeros = |count: usize| x.slice(1, 0..count)?.full_like(0);
         // Joining and slicing keep the channels contiguous, where padding would gather them one by one.
@@ -93,7 +96,8 @@ impl Value {
 
     /// Batch normalisation by stored statistics: `[scale, bias, mean, variance]`, each as long as `axis`.
     pub fn batch_norm(&self, axis: usize, parameters: [&Value; 4], epsilon: f64) -> Result<Value> {
-        let (x, channels) = (self.to_float()?, self.size(axis)?);
+        let x = self.to_float()?;
+        let channels = self.size(axis)?;
         let [scale, bias, mean, variance] = parameters.map(|parameter| {
             ensure!(parameter.len() == channels, InvalidModel, "{parameter:?} does not fit {channels} channels");
             parameter.convert(x.dtype)?.along(axis, x.rank())

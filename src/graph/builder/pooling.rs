@@ -8,7 +8,8 @@ impl Value {
     /// Pools `counts` windows along each spatial axis; the last may reach past the padding, where no tap counts.
     pub fn pool(&self, kind: PoolKind, windows: &[Window], counts: &[usize]) -> Result<Value> {
         let sizes = self.spatial_sizes(windows)?;
-        let (batch, channels) = (self.shape()[0], self.shape()[1]);
+        let batch = self.shape()[0];
+        let channels = self.shape()[1];
         let shape = [&[batch, channels], counts].concat();
         let near = |((window, &count), &size): ((&Window, &usize), &usize)| {
             count <= (size + window.pad_before + window.pad_after) / window.stride + 2
@@ -23,7 +24,8 @@ impl Value {
             _ if !self.is_f32() => self.pool_by_reduction(kind, windows, counts)?,
             [width] => self.unsqueeze(2)?.pool(kind, &[Window::POINT, width], &[1, counts[0]])?,
             [height, width] => {
-                let (op, images) = (Op::Pool(Pool { window: [height, width], kind }), self.move_axis(1, 3)?.dense()?);
+                let op = Op::Pool(Pool { window: [height, width], kind });
+                let images = self.move_axis(1, 3)?.dense()?;
                 let stored = [batch, counts[0], counts[1], channels];
                 self.builder.compute(op, &[&images], self.dtype, &stored)?.move_axis(3, 1)?
             }

@@ -66,7 +66,8 @@ impl Recurrent<'_> {
                 projected.add(if stays_with_state { input_bias.clone() } else { input_bias.add(state_bias)? })?;
         }
         let weights = self.state_weights.widened()?;
-        let (mut states, mut outputs) = (initial.to_vec(), Vec::new());
+        let mut states = initial.to_vec();
+        let mut outputs = Vec::new();
         for step in 0..steps {
             let time = if self.reverse { steps - 1 - step } else { step };
             let mut next = self.step(&projected.at(0, time)?, &weights, &states)?;

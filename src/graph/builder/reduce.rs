@@ -80,7 +80,8 @@ impl Value {
 
     /// The sum of broadcast products over distinct axes that are not empty, which stay with size 1.
     pub(super) fn sum_of_products(&self, other: &Value, axes: &[usize]) -> Result<Value> {
-        let (left, right) = (self.to_wide()?, other.to_wide()?);
+        let left = self.to_wide()?;
+        let right = other.to_wide()?;
         let mut nest = Nest::new(&[&left, &right])?.reducing(ReduceOp::Sum, axes);
         let product = Instr::Binary(BinaryOp::Mul, nest.load(0), nest.load(1));
         nest.expr.push(product, left.dtype);
@@ -89,7 +90,8 @@ impl Value {
 
     /// Running sums along an axis, each including its own element.
     pub fn cumulative_sum(&self, axis: usize) -> Result<Value> {
-        let (size, shape) = (self.size(axis)?, self.shape());
+        let size = self.size(axis)?;
+        let shape = self.shape();
         let folded = [shape[..axis].iter().product(), size, shape[axis + 1..].iter().product()];
         let input = self.to_wide()?.dense()?.reshape(&folded)?;
         self.builder.compute(Op::CumulativeSum, &[&input], input.dtype, &folded)?.convert(self.dtype)?.reshape(shape)

@@ -23,7 +23,8 @@ impl Value {
     pub fn resample(&self, axis: usize, taps: &Taps) -> Result<Value> {
         let Taps { width, ref taps } = *taps;
         ensure!(width > 0 && taps.len().is_multiple_of(width), Internal, "{} taps in rows of {width}", taps.len());
-        let (x, shape) = (self.to_float()?, [taps.len() / width, width]);
+        let x = self.to_float()?;
+        let shape = [taps.len() / width, width];
         // A few channels, such as the scores of classes, fill vectors badly. Planes are cheapest to make while small.
         let innermost = x.layout().memory_order().last().map_or(VECTOR, |&axis| x.shape()[axis]);
         let is_ragged = innermost < 4 * VECTOR && !innermost.is_multiple_of(VECTOR);

@@ -74,7 +74,8 @@ impl Value {
     /// An axis that counts from the end if it is negative.
     #[inline(never)]
     pub fn axis(&self, axis: i64) -> Result<usize> {
-        let (rank, shape) = (self.rank() as i64, self.shape());
+        let rank = self.rank() as i64;
+        let shape = self.shape();
         ensure!((-rank..rank).contains(&axis), InvalidModel, "axis {axis} is out of range for shape {shape:?}");
         Ok(axis.rem_euclid(rank) as usize)
     }
@@ -124,7 +125,8 @@ impl Value {
     }
 
     pub(super) fn expect_dtype_of(&self, other: &Value) -> Result<()> {
-        let (left, right) = (self.dtype, other.dtype);
+        let left = self.dtype;
+        let right = other.dtype;
         ensure!(left == right, InvalidModel, "operands have different types: {left} and {right}");
         Ok(())
     }

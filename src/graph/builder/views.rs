@@ -22,7 +22,9 @@ pub fn broadcast_shapes(left: &[usize], right: &[usize]) -> Result<Vec<usize>> {
 /// The permutation that undoes `order`.
 pub(super) fn inverse(order: &[usize]) -> Vec<usize> {
     let mut inverse = vec![0; order.len()];
-    order.iter().enumerate().for_each(|(position, &axis)| inverse[axis] = position);
+    for (position, &axis) in order.iter().enumerate() {
+        inverse[axis] = position;
+    }
     inverse
 }
 
@@ -135,7 +137,8 @@ impl Value {
 
     /// `count` elements along an axis: `start`, `start + step`, and so on. All must exist.
     pub fn slice_by(&self, axis: usize, start: usize, count: usize, step: isize) -> Result<Value> {
-        let (size, mut layout) = (self.size(axis)?, self.layout().clone());
+        let size = self.size(axis)?;
+        let mut layout = self.layout().clone();
         if count > 0 {
             let last = start as i128 + (count as i128 - 1) * step as i128;
             ensure!(
@@ -169,7 +172,9 @@ impl Value {
     pub fn diagonal(&self, first: usize, second: usize) -> Result<Value> {
         ensure!(first != second, InvalidModel, "a diagonal needs two different axes, not {first} twice");
         let size = self.size(first)?.min(self.size(second)?);
-        let (mut layout, kept, dropped) = (self.layout().clone(), first.min(second), first.max(second));
+        let mut layout = self.layout().clone();
+        let kept = first.min(second);
+        let dropped = first.max(second);
         layout.shape.remove(dropped);
         let stride = layout.strides.remove(dropped);
         (layout.shape[kept], layout.strides[kept]) = (size, layout.strides[kept] + stride);

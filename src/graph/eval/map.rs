@@ -6,7 +6,8 @@ use crate::graph::{BinaryOp, DType, Instr, Map, Node, ReduceOp, Scalar, Tensor};
 
 pub fn evaluate(map: &Map, node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
     let mut walks: Vec<_> = node.inputs.iter().map(|input| input.layout.positions()).collect();
-    let (mut positions, mut registers) = (Vec::new(), Vec::<Scalar>::new());
+    let mut positions = Vec::new();
+    let mut registers = Vec::<Scalar>::new();
     let mut next = || {
         positions.clear();
         positions.extend(walks.iter_mut().filter_map(Iterator::next));
@@ -47,7 +48,8 @@ fn reduce(op: ReduceOp, count: usize, mut next: impl FnMut() -> Scalar) -> Scala
         ReduceOp::ArgMax | ReduceOp::ArgMin => {
             let greatest = op == ReduceOp::ArgMax;
             let worst = Scalar::Float(if greatest { f64::NEG_INFINITY } else { f64::INFINITY });
-            let (mut best, mut position) = (worst, 0);
+            let mut best = worst;
+            let mut position = 0;
             for index in 0..count {
                 let x = next();
                 let (low, high) = if greatest { (best, x) } else { (x, best) };

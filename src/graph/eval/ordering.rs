@@ -10,7 +10,8 @@ fn compare(left: Scalar, right: Scalar) -> Ordering {
     match (left, right) {
         (Scalar::Int(a), Scalar::Int(b)) => a.cmp(&b),
         _ => {
-            let (a, b) = (left.as_f64(), right.as_f64());
+            let a = left.as_f64();
+            let b = right.as_f64();
             a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
         }
     }
@@ -21,7 +22,9 @@ fn position_rows(shape: &[usize], mut list: impl FnMut(usize) -> Vec<usize>) -> 
     Tensor::build(DType::I64, shape, |bytes| {
         for (number, row) in bytes.elements_mut::<i64>().chunks_mut(shape[1]).enumerate() {
             row.fill(-1);
-            row.iter_mut().zip(list(number)).for_each(|(slot, position)| *slot = position as i64);
+            for (slot, position) in row.iter_mut().zip(list(number)) {
+                *slot = position as i64;
+            }
         }
         Ok(())
     })
@@ -49,7 +52,8 @@ pub fn scattered(op: ScatterOp, old: Scalar, update: Scalar) -> Scalar {
 }
 
 pub(super) fn scatter(op: ScatterOp, inputs: &[Tensor]) -> Result<Tensor> {
-    let (base, dtype) = (&inputs[0], inputs[0].dtype());
+    let base = &inputs[0];
+    let dtype = inputs[0].dtype();
     Tensor::build(dtype, base.shape(), |bytes| {
         bytes.copy_from_slice(base.bytes());
         for (&position, update) in inputs[1].elements::<i64>().iter().zip(inputs[2].scalars()) {
@@ -62,10 +66,12 @@ pub(super) fn scatter(op: ScatterOp, inputs: &[Tensor]) -> Result<Tensor> {
 }
 
 pub(super) fn cumulative_sum(input: &Tensor) -> Result<Tensor> {
-    let (dtype, len, inner) = (input.dtype(), input.shape()[1], input.shape()[2]);
+    let dtype = input.dtype();
+    let len = input.shape()[1];
+    let inner = input.shape()[2];
     Tensor::build(dtype, input.shape(), |bytes| {
         for (index, x) in input.scalars().enumerate() {
-            let before = (index / inner % len > 0).then(|| Scalar::read(dtype, bytes, index - inner));
+            let before = (!(index / inner).is_multiple_of(len)).then(|| Scalar::read(dtype, bytes, index - inner));
             before.map_or(x, |before| scalar::binary(BinaryOp::Add, before, x)).write(dtype, bytes, index);
         }
         Ok(())

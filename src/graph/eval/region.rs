@@ -14,7 +14,8 @@ pub struct Region<'a> {
 impl<'a> Region<'a> {
     /// `None` if the region pools to zeros.
     pub fn new(fields: &'a [f32; 9], images: usize) -> Option<Self> {
-        let (image, counts) = (fields[0] as usize, [7, 8].map(|i| (fields[i] as usize).min(limits::REGION_SAMPLES)));
+        let image = fields[0] as usize;
+        let counts = [7, 8].map(|i| (fields[i] as usize).min(limits::REGION_SAMPLES));
         (fields[0] >= 0.0 && image < images && !counts.contains(&0)).then_some(Self { fields, image, counts })
     }
 
@@ -28,7 +29,8 @@ impl<'a> Region<'a> {
     pub fn visit(&self, mode: RegionMode, height: usize, width: usize, mut pixel: impl FnMut(usize, usize, f32)) {
         let [_, top, left, y_by_i, x_by_i, y_by_j, x_by_j, _, _] = *self.fields;
         for (i, j) in (0..self.counts[0]).flat_map(|i| (0..self.counts[1]).map(move |j| (i as f32, j as f32))) {
-            let (y, x) = (top + i * y_by_i + j * y_by_j, left + i * x_by_i + j * x_by_j);
+            let y = top + i * y_by_i + j * y_by_j;
+            let x = left + i * x_by_i + j * x_by_j;
             if matches!(mode, RegionMode::Max | RegionMode::Mean) {
                 pixel((y as usize).min(height - 1), (x as usize).min(width - 1), 1.0);
             } else if let (Some(rows), Some(columns)) = (neighbours(y, height), neighbours(x, width)) {
@@ -53,10 +55,12 @@ fn neighbours(coordinate: f32, len: usize) -> Option<[(usize, f32); 2]> {
 }
 
 pub(super) fn pool(mode: RegionMode, inputs: &[Tensor], shape: &[usize]) -> Result<Tensor> {
-    let (images, regions) = (Floats::of(&inputs[0]), inputs[1].elements::<f32>().as_chunks().0);
+    let images = Floats::of(&inputs[0]);
+    let regions = inputs[1].elements::<f32>().as_chunks().0;
     Tensor::from_fn(DType::F32, shape, |index| {
         let Some(region) = Region::new(&regions[index / shape[1]], images.size(0)) else { return 0.0 };
-        let (mut sum, mut greatest) = (0.0, f64::NEG_INFINITY);
+        let mut sum = 0.0;
+        let mut greatest = f64::NEG_INFINITY;
         region.visit(mode, images.size(1), images.size(2), |y, x, weight| {
             let value = f64::from(weight) * images.at(&[region.image, y, x, index % shape[1]]);
             (sum, greatest) = (sum + value, greatest.max(value));

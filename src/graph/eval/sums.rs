@@ -14,8 +14,11 @@ fn taps(window: Window, output: usize, len: usize) -> impl Iterator<Item = (usiz
 }
 
 pub fn conv(conv: &Conv, inputs: &[Tensor], shape: &[usize]) -> Result<Tensor> {
-    let (images, weights, epilogue) = (Floats::of(&inputs[0]), Floats::of(&inputs[1]), &conv.epilogue);
-    let (depth, group_filters) = (weights.size(3), shape[3] / conv.groups);
+    let images = Floats::of(&inputs[0]);
+    let weights = Floats::of(&inputs[1]);
+    let epilogue = &conv.epilogue;
+    let depth = weights.size(3);
+    let group_filters = shape[3] / conv.groups;
     Tensor::from_fn(DType::F32, shape, |index| {
         let [image, row, column, filter] = unravel(index, shape);
         let mut sum = 0.0;
@@ -34,7 +37,8 @@ pub fn conv(conv: &Conv, inputs: &[Tensor], shape: &[usize]) -> Result<Tensor> {
 }
 
 pub fn pool(pool: &Pool, images: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    let (images, [height, width]) = (&Floats::of(images), pool.window);
+    let images = &Floats::of(images);
+    let [height, width] = pool.window;
     Tensor::from_fn(DType::F32, shape, |index| {
         let [image, row, column, channel] = unravel(index, shape);
         let values = taps(height, row, images.size(1)).flat_map(|(_, y)| {
@@ -53,10 +57,14 @@ pub fn pool(pool: &Pool, images: &Tensor, shape: &[usize]) -> Result<Tensor> {
 }
 
 pub fn matmul(left: &Tensor, right: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    let (m, n, k) = (shape[shape.len() - 2], shape[shape.len() - 1], left.shape()[shape.len() - 1]);
-    let (left, right) = (left.elements::<f32>(), right.elements::<f32>());
+    let m = shape[shape.len() - 2];
+    let n = shape[shape.len() - 1];
+    let k = left.shape()[shape.len() - 1];
+    let left = left.elements::<f32>();
+    let right = right.elements::<f32>();
     Tensor::from_fn(DType::F32, shape, |index| {
-        let (row, column) = (&left[index / n * k..], &right[index / (m * n) * k * n + index % n..]);
+        let row = &left[index / n * k..];
+        let column = &right[index / (m * n) * k * n + index % n..];
         (0..k).map(|i| f64::from(row[i]) * f64::from(column[i * n])).sum::<f64>()
     })
 }

@@ -28,7 +28,8 @@ impl Shapes {
 
     /// Relates the first input and the output by a function each way, applied where the rank is known.
     fn relate(&mut self, forward: impl Fn(&mut Vec<usize>), backward: impl Fn(&mut Vec<usize>)) -> Result<()> {
-        let (mut output, mut input) = (self.input(0), self.output.clone());
+        let mut output = self.input(0);
+        let mut input = self.output.clone();
         if !output.is_empty() {
             forward(&mut output);
         }
@@ -93,8 +94,12 @@ fn remove(shape: &mut Vec<usize>, axis: i64) {
 
 /// The output and every input have one shape.
 pub fn same(_: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    shapes.inputs.iter().for_each(|input| _ = fill(&mut shapes.output, input));
-    shapes.inputs.iter_mut().for_each(|input| _ = fill(input, &shapes.output));
+    for input in shapes.inputs.iter() {
+        _ = fill(&mut shapes.output, input);
+    }
+    for input in &mut shapes.inputs {
+        _ = fill(input, &shapes.output);
+    }
     Ok(())
 }
 
@@ -109,8 +114,10 @@ pub fn same_batch(_: &Attributes, shapes: &mut Shapes) -> Result<()> {
 }
 
 pub fn fully_connected(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    let (units, flatten) = (attributes.get("num_hidden", 0)?, attributes.get("flatten", true)?);
-    let (rank, width) = (shapes.input(0).len(), shapes.input(1).get(1).copied().unwrap_or(0));
+    let units = attributes.get("num_hidden", 0)?;
+    let flatten = attributes.get("flatten", true)?;
+    let rank = shapes.input(0).len();
+    let width = shapes.input(1).get(1).copied().unwrap_or(0);
     if !flatten || rank == 2 {
         return shapes.relate(|shape| resize(shape, -1, |_| units), |shape| resize(shape, -1, |_| width));
     }
@@ -126,7 +133,8 @@ pub fn flatten(_: &Attributes, shapes: &mut Shapes) -> Result<()> {
 }
 
 pub fn split(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    let (axis, count) = (attributes.get("axis", 1)?, attributes.positive("num_outputs", None)?);
+    let axis = attributes.get("axis", 1)?;
+    let count = attributes.positive("num_outputs", None)?;
     if attributes.flag("squeeze_axis")? {
         return shapes.relate(|shape| remove(shape, axis), |shape| insert(shape, axis, count));
     }
@@ -135,11 +143,16 @@ pub fn split(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
 }
 
 pub fn concat(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    let (axis, mut common) = (attributes.get("dim", 1)?, shapes.output.clone());
-    shapes.inputs.iter().for_each(|input| _ = fill(&mut common, input));
+    let axis = attributes.get("dim", 1)?;
+    let mut common = shapes.output.clone();
+    for input in shapes.inputs.iter() {
+        _ = fill(&mut common, input);
+    }
     let Some(axis) = position(axis, common.len()) else { return Ok(()) };
     common[axis] = 0;
-    shapes.inputs.iter_mut().for_each(|input| _ = fill(input, &common));
+    for input in &mut shapes.inputs {
+        _ = fill(input, &common);
+    }
     let mut sizes = shapes.inputs.iter().map(|input| input.get(axis).filter(|&&size| size > 0));
     common[axis] = sizes.try_fold(0usize, |sum, size| sum.checked_add(*size?)).unwrap_or(0);
     fill(&mut shapes.output, &common);
@@ -147,7 +160,8 @@ pub fn concat(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
 }
 
 pub fn stack(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    let (axis, mut common) = (attributes.get("axis", 0)?, shapes.output.clone());
+    let axis = attributes.get("axis", 0)?;
+    let mut common = shapes.output.clone();
     remove(&mut common, axis);
     let mut parts = Shapes { inputs: std::mem::take(&mut shapes.inputs), output: common };
     same(attributes, &mut parts)?;
@@ -162,7 +176,8 @@ pub fn expand_dims(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
 }
 
 pub fn swap_axes(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    let (first, second) = (attributes.get("dim1", 0)?, attributes.get("dim2", 0)?);
+    let first = attributes.get("dim1", 0)?;
+    let second = attributes.get("dim2", 0)?;
     let swap = |shape: &mut Vec<usize>| {
         if let (Some(first), Some(second)) = (position(first, shape.len()), position(second, shape.len())) {
             shape.swap(first, second);
@@ -200,7 +215,8 @@ pub fn picked(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
 
 /// Sizes that are spelled out or copied reach the output, and the number of elements settles an input's one unknown size.
 pub fn reshape(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    let (codes, mut input) = (attributes.list::<i64>("shape")?, shapes.input(0));
+    let codes = attributes.list::<i64>("shape")?;
+    let mut input = shapes.input(0);
     if !attributes.flag("reverse")? && codes.iter().all(|&code| code >= -1) {
         let size = |(axis, &code): (usize, &i64)| match code {
             0 => input.get(axis).copied().unwrap_or(0),

@@ -18,7 +18,10 @@ pub struct Extent {
 /// Pulls bytes up to the brace that closes the first object, a NUL, or one more than the limit on a symbol's size.
 pub fn measure(mut next_byte: impl FnMut() -> u8) -> Extent {
     let mut extent = Extent::default();
-    let (mut depth, mut in_string, mut escaped, mut foreign) = (0, false, false, false);
+    let mut depth = 0;
+    let mut in_string = false;
+    let mut escaped = false;
+    let mut foreign = false;
     while extent.len <= limits::SYMBOL_BYTES && !(foreign && extent.len >= FOREIGN_BYTES) {
         let byte = next_byte();
         if byte == 0 {

@@ -60,7 +60,8 @@ impl Layer<'_> {
 
     /// An input that has one element for each position along `axis` of `target`, ready to broadcast against it.
     pub fn per_channel(&self, position: usize, target: &Value, axis: usize) -> Result<Value> {
-        let (input, size) = (self.input(position)?, target.size(axis)?);
+        let input = self.input(position)?;
+        let size = target.size(axis)?;
         ensure!(input.len() == size, InvalidModel, "input {position} has {} elements, expected {size}", input.len());
         in_type(input, target.dtype())?.along(axis, target.rank())
     }
@@ -73,7 +74,8 @@ impl Layer<'_> {
 
     /// The first two inputs, in their common type.
     pub fn pair(&self) -> Result<(Value, Value)> {
-        let (left, right) = (self.input(0)?, self.input(1)?);
+        let left = self.input(0)?;
+        let right = self.input(1)?;
         let dtype = common_type(left.dtype(), right.dtype());
         Ok((left.convert(dtype)?, right.convert(dtype)?))
     }

@@ -117,7 +117,8 @@ impl Lowering<'_> {
 
     /// Lowers a waiting node if it can be, and otherwise learns what it can about the shapes around it.
     fn advance(&mut self, id: usize) -> Result<()> {
-        let (node, state) = (&self.nodes[id], &self.states[id]);
+        let node = &self.nodes[id];
+        let state = &self.states[id];
         if state.outputs.is_some() || state.is_open && !inference::is_complete(&state.shape) {
             return Ok(());
         }
@@ -201,7 +202,8 @@ impl Lowering<'_> {
         let describe =
             |&entry: &Entry| Some(format!("{:?} {:?}", self.nodes[entry.node].name, self.value(entry).ok()?));
         let inputs: Vec<String> = node.inputs.iter().filter_map(describe).take(DESCRIBED_INPUTS).collect();
-        let (name, operator) = (&node.name, node.operator.as_deref().unwrap_or_default());
+        let name = &node.name;
+        let operator = node.operator.as_deref().unwrap_or_default();
         let inputs = if inputs.is_empty() { String::new() } else { format!(" (its inputs: {})", inputs.join(", ")) };
         Error::new(error.code(), format!("{operator} {name:?}: {error}{inputs}"))
     }
@@ -231,7 +233,8 @@ impl Lowering<'_> {
             }
         }
         for entry in entries {
-            let (value, node) = (self.value(entry)?, &self.nodes[entry.node]);
+            let value = self.value(entry)?;
+            let node = &self.nodes[entry.node];
             let count = self.states[entry.node].outputs.as_ref().map_or(0, Vec::len);
             let name = match self.operator(entry.node) {
                 Some(operator) => format!("{}_{}", node.name, operator.output_name(entry.output, count)),

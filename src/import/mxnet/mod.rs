@@ -51,7 +51,8 @@ impl Model for Network {
 
     fn summary(&self) -> Summary {
         let selection = Selection::of(self, self.symbol.heads.clone());
-        let (unsupported, weight_bytes) = (selection.unsupported(), self.weights.byte_len());
+        let unsupported = selection.unsupported();
+        let weight_bytes = self.weights.byte_len();
         let mut summary = Summary { unsupported, weight_bytes, ..Summary::default() };
         for (node, &role) in self.symbol.nodes.iter().zip(&selection.roles) {
             if let Some(operator) = &node.operator {

@@ -49,14 +49,16 @@ impl Indices {
 
 impl Sparsity {
     pub fn densify(&self, file: &[u8], array: &Array) -> Result<Tensor> {
-        let (dtype, values) = (array.element.dtype(), &file[array.values.clone()]);
+        let dtype = array.element.dtype();
+        let values = &file[array.values.clone()];
         let count = values.len() / array.element.size();
         Tensor::build(dtype, &array.shape, |dense| {
             if count == 0 {
                 return Ok(());
             }
             ensure!(!dense.is_empty() && !array.shape.is_empty(), InvalidModel, "an empty sparse array has values");
-            let (height, width) = (array.shape[0], array.shape[1..].iter().product::<usize>());
+            let height = array.shape[0];
+            let width = array.shape[1..].iter().product::<usize>();
             let mut put = |value: usize, position| array.element.read(values, value).write(dtype, dense, position);
             match self {
                 Self::Rows { rows } => {
@@ -169,7 +171,8 @@ impl Reader<'_> {
     }
 
     fn count(&mut self, what: &str) -> Result<usize> {
-        let (count, most) = (self.u64()?, limits::SOURCE_NODES);
+        let count = self.u64()?;
+        let most = limits::SOURCE_NODES;
         ensure!(count <= most as u64, InvalidModel, "it claims {count} {what}, over the limit of {most}");
         Ok(count as usize)
     }
@@ -183,7 +186,8 @@ impl Reader<'_> {
     }
 
     fn take(&mut self, len: u64) -> Result<Range<usize>> {
-        let (start, left) = (self.position, self.file.len() - self.position);
+        let start = self.position;
+        let left = self.file.len() - self.position;
         ensure!(len <= left as u64, InvalidModel, "{len} bytes are needed at offset {start}, and {left} are left");
         self.position += len as usize;
         Ok(start..self.position)

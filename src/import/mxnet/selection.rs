@@ -40,7 +40,9 @@ impl<'a> Selection<'a> {
     pub fn of(network: &'a Network, outputs: Vec<Entry>) -> Self {
         let nodes = &network.symbol.nodes;
         let mut roles = vec![Role::Unused; nodes.len()];
-        outputs.iter().for_each(|output| roles[output.node] = Role::Read);
+        for output in outputs.iter() {
+            roles[output.node] = Role::Read;
+        }
         for (id, node) in nodes.iter().enumerate().rev() {
             if roles[id] == Role::Unused {
                 continue;

@@ -142,10 +142,12 @@ fn json_text(bytes: &[u8]) -> Result<&[u8]> {
     }
     let mut rest = bytes.iter();
     let json_extent::Extent { len, depth, nodes, lists } = json_extent::measure(|| rest.next().copied().unwrap_or(0));
-    let (most_bytes, deepest) = (limits::SYMBOL_BYTES, limits::NESTING);
+    let most_bytes = limits::SYMBOL_BYTES;
+    let deepest = limits::NESTING;
     ensure!(len <= most_bytes, LimitExceeded, "the symbol is larger than the limit of {most_bytes} bytes");
     ensure!(depth <= deepest, LimitExceeded, "the symbol's JSON nests {depth} deep, over the limit of {deepest}");
-    let (most_nodes, most_lists) = (limits::SOURCE_NODES, limits::SYMBOL_LISTS);
+    let most_nodes = limits::SOURCE_NODES;
+    let most_lists = limits::SYMBOL_LISTS;
     ensure!(nodes <= most_nodes, LimitExceeded, "the symbol has {nodes} nodes, over the limit of {most_nodes}");
     ensure!(lists <= most_lists, LimitExceeded, "the symbol's JSON has {lists} lists, over the limit of {most_lists}");
     Ok(mixups::trim_text(&bytes[..len]))

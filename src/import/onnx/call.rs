@@ -118,7 +118,8 @@ impl<'a> Call<'a> {
 
     /// A known input that lists axes, sizes or the like.
     pub fn known_list(&self, index: usize, role: &str) -> Result<Option<Vec<Scalar>>> {
-        let (len, most) = (self.optional_input(index)?.map_or(0, Value::len), limits::SOURCE_NODES);
+        let len = self.optional_input(index)?.map_or(0, Value::len);
+        let most = limits::SOURCE_NODES;
         ensure!(len <= most, LimitExceeded, "its {role} input lists {len} numbers, over the limit of {most}");
         Ok(self.known(index, role)?.map(|tensor| tensor.scalars().collect()))
     }
@@ -214,7 +215,8 @@ pub fn present<T>(value: Option<T>, name: &str) -> Result<T> {
 /// Distinct axes among `rank`, which count from the end if they are negative.
 pub fn distinct_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     ensure!(rank <= limits::RANK, LimitExceeded, "a tensor has {rank} axes, over the limit of {}", limits::RANK);
-    let (mut resolved, rank) = (Vec::new(), rank as i64);
+    let mut resolved = Vec::new();
+    let rank = rank as i64;
     for &axis in axes {
         ensure!((-rank..rank).contains(&axis), InvalidModel, "axis {axis} is out of range for {rank} axes");
         ensure!(!resolved.contains(&(axis.rem_euclid(rank) as usize)), InvalidModel, "axis {axis} is given twice");

@@ -149,7 +149,8 @@ fn within(count: usize, limit: usize, what: &str) -> Result<()> {
 fn next_field<'a>(message: &mut &'a [u8]) -> Result<(u64, Option<&'a [u8]>), String> {
     let number = |message: &mut &[u8]| decode_varint(message).map_err(|_| "a number is cut short".to_owned());
     let key = number(message)?;
-    let (tag, wire_type) = (key >> 3, key & 7);
+    let tag = key >> 3;
+    let wire_type = key & 7;
     let len = match wire_type {
         0 if tag != 0 => number(message).map(|_| 0)?,
         1 => 8,

@@ -14,7 +14,9 @@ pub fn settle(
     is_read: impl Fn(&str) -> bool,
 ) -> Result<Vec<(Port, Option<Tensor>)>> {
     let declared: HashMap<&str, &Input> = source.inputs.iter().map(|input| (input.name.as_str(), input)).collect();
-    let (mut settled, mut symbols, mut seen) = (Vec::new(), HashMap::new(), HashSet::new());
+    let mut settled = Vec::new();
+    let mut symbols = HashMap::new();
+    let mut seen = HashSet::new();
     for (name, shape) in &request.shapes {
         ensure!(seen.insert(name), InvalidArgument, "input '{name}' is listed twice");
         if let Some(stored) = source.main.weights.get(name) {
@@ -35,7 +37,8 @@ pub fn settle(
         match input.shape.as_ref().and_then(|dims| dims.iter().map(size).collect()) {
             Some(shape) => settled.push((port(request, &input.name, &input.dtype, shape)?, None)),
             None if is_read(&input.name) => {
-                let (name, dims) = (&input.name, describe(input));
+                let name = &input.name;
+                let dims = describe(input);
                 input.dtype.clone().map_err(|error| error.context(format_args!("input '{name}'")))?;
                 let listed: Vec<_> = request.shapes.iter().map(|(name, _)| name).collect();
                 bail!(

@@ -104,7 +104,8 @@ impl Walk<'_> {
     /// A few nested functions can stand for any number of nodes, so the limits hold for what is walked too.
     fn count(&mut self, nodes: usize, fields: usize) -> Result<()> {
         (self.nodes, self.fields) = (self.nodes + nodes, self.fields + fields);
-        let (most, within) = (limits::SOURCE_NODES, self.fields <= limits::ONNX_FIELDS);
+        let most = limits::SOURCE_NODES;
+        let within = self.fields <= limits::ONNX_FIELDS;
         ensure!(
             self.nodes <= most && within,
             LimitExceeded,
@@ -115,7 +116,8 @@ impl Walk<'_> {
 
     /// The nodes that these outputs depend on, and the names that those read.
     fn needed<'a>(&mut self, body: &'a Body, outputs: &[&'a str]) -> Result<(Vec<&'a Node>, HashSet<&'a str>)> {
-        let (mut nodes, mut read) = (Vec::new(), outputs.iter().copied().collect::<HashSet<_>>());
+        let mut nodes = Vec::new();
+        let mut read = outputs.iter().copied().collect::<HashSet<_>>();
         self.count(0, outputs.len())?;
         for node in body.nodes.iter().rev() {
             self.count(1, node.reads().count() + node.outputs.len() + node.attributes.len())?;
@@ -215,7 +217,8 @@ impl Walk<'_> {
         mut arguments: Attributes<'a>,
         depth: usize,
     ) -> Result<Vec<Item>> {
-        let (expected, actual) = (function.inputs.len(), inputs.len());
+        let expected = function.inputs.len();
+        let actual = inputs.len();
         ensure!(actual <= expected, InvalidModel, "the function takes {expected} inputs, not {actual}");
         self.count(0, expected + function.defaults.len())?;
         arguments.extend(function.defaults.iter().map(|(name, value)| (name.as_str(), value)));
@@ -236,7 +239,8 @@ impl Walk<'_> {
 
     /// Refuses what can be told without shapes in a node that is not lowered.
     fn look_over(&mut self, node: &Node) -> Result<()> {
-        let (mut pending, source) = (vec![node], self.source);
+        let mut pending = vec![node];
+        let source = self.source;
         while let Some(node) = pending.pop() {
             let function = source.functions.get(&node.operator);
             if function.is_none() {

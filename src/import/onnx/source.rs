@@ -220,7 +220,8 @@ impl Converter<'_> {
     }
 
     fn attributes(&mut self, attributes: Vec<proto::Attribute>) -> Result<Vec<(String, Attribute)>> {
-        let (count, most) = (attributes.len(), limits::ONNX_ATTRIBUTES);
+        let count = attributes.len();
+        let most = limits::ONNX_ATTRIBUTES;
         ensure!(count <= most, LimitExceeded, "it has {count} attributes, over the limit of {most}");
         let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
         let mut converted = Vec::with_capacity(attributes.len());

@@ -54,7 +54,9 @@ impl AsRef<[u8]> for Field {
 
 impl Memory for Field {
     fn set_aside(&self, bytes: &[u8]) {
-        self.file.iter().for_each(|file| file.set_aside(bytes));
+        for file in self.file.iter() {
+            file.set_aside(bytes);
+        }
     }
 }
 
@@ -73,7 +75,8 @@ impl<'a> TensorReader<'a> {
     }
 
     pub fn dense(&mut self, stored: proto::Tensor) -> Result<Tensor> {
-        let (dtype, shape) = (element_type(stored.data_type.into())?, sizes(&stored.dims)?);
+        let dtype = element_type(stored.data_type.into())?;
+        let shape = sizes(&stored.dims)?;
         let (storage, start, len) = if stored.is_external {
             self.external.locate(&stored.external_data)?
         } else {
@@ -94,7 +97,9 @@ impl<'a> TensorReader<'a> {
     }
 
     pub fn sparse(&mut self, stored: proto::SparseTensor) -> Result<Tensor> {
-        let (values, indices, shape) = (self.dense(stored.values)?, self.dense(stored.indices)?, sizes(&stored.dims)?);
+        let values = self.dense(stored.values)?;
+        let indices = self.dense(stored.indices)?;
+        let shape = sizes(&stored.dims)?;
         let len = element_count(&shape)?;
         // A value's index is either its flat position or its coordinates.
         let extents = if indices.shape().len() == 1 { &[len][..] } else { &shape };
@@ -122,7 +127,8 @@ impl<'a> TensorReader<'a> {
 
 /// Integers, or the bits of float16 values, as packed varints.
 fn from_varints(dtype: DType, shape: &[usize], mut packed: &[u8]) -> Result<Tensor> {
-    let (expected, actual) = (element_count(shape)?, packed.iter().filter(|&&byte| byte < 0x80).count());
+    let expected = element_count(shape)?;
+    let actual = packed.iter().filter(|&&byte| byte < 0x80).count();
     ensure!(actual == expected, InvalidModel, "shape {shape:?} needs {expected} values, not {actual}");
     Tensor::build(dtype, shape, |bytes| {
         for element in bytes.chunks_exact_mut(dtype.size()) {

@@ -138,7 +138,8 @@ impl Expansion<'_> {
                 Some(self.operand(x)?.affine(0.5, 0.0).through(Gate::Tanh)?.affine(0.5, 0.5))
             }
             Operation::Activate(Activation::Clamp { low, high }, x) => {
-                let (low, width) = (f64::from(*low), f64::from(high - low));
+                let width = f64::from(high - low);
+                let low = f64::from(*low);
                 Some(self.operand(x)?.affine(1.0 / width, -low / width).through(Gate::Clamp)?.affine(width, low))
             }
             _ => None,

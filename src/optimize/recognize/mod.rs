@@ -18,7 +18,8 @@ pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
         if graph[id].dtype != DType::F32 || graph[id].is_empty() {
             continue;
         }
-        let (patterns, old_sources) = (Patterns { graph, readers: &readers }, graph[id].sources());
+        let patterns = Patterns { graph, readers: &readers };
+        let old_sources = graph[id].sources();
         if let Some(found) = activation::find(&patterns, id) {
             found.replace(graph, id);
         } else if let Some(found) = normalize::find(&patterns, id) {
@@ -40,7 +41,9 @@ pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
 fn account_for(graph: &mut Graph, readers: &mut Vec<usize>, id: NodeId, mut released: Vec<NodeId>) {
     let added = readers.len()..graph.nodes.len();
     readers.resize(added.end, 0);
-    added.clone().chain([id]).flat_map(|id| graph[id].sources()).for_each(|source| readers[source] += 1);
+    for source in added.clone().chain([id]).flat_map(|id| graph[id].sources()) {
+        readers[source] += 1;
+    }
     let heir = added.last().filter(|&last| matches!(graph[last].op, Op::Attention { .. })).unwrap_or(id);
     let mut pieces = Vec::new();
     while let Some(piece) = released.pop() {

@@ -69,7 +69,8 @@ fn row_mean(patterns: &Patterns<'_>, term: &Term) -> Option<(Term, usize)> {
     let (ReduceOp::Mean, [(Instr::Load(input), DType::F32)]) = (reduction.op, &expr.code[..]) else { return None };
     let row_len: usize = reduction.shape.iter().product();
     // The loops as they run through the reduction's own.
-    let (mut loops, mut within_row) = (layout.clone(), 1);
+    let mut loops = layout.clone();
+    let mut within_row = 1;
     loops.offset *= row_len as isize;
     for (stride, &size) in loops.strides.iter_mut().zip(&layout.shape).rev() {
         if within_row >= row_len {
@@ -85,7 +86,8 @@ fn row_mean(patterns: &Patterns<'_>, term: &Term) -> Option<(Term, usize)> {
 
 impl Found {
     pub fn replace(self, graph: &mut Graph, id: NodeId) -> Result<()> {
-        let (shape, is_dense) = ([graph[id].len() / self.row_len, self.row_len], self.input.layout.is_dense());
+        let shape = [graph[id].len() / self.row_len, self.row_len];
+        let is_dense = self.input.layout.is_dense();
         let View { node, layout } = usable(graph, id, self.input, is_dense);
         let mut inputs = vec![View { node, layout: Layout { offset: layout.offset, ..Layout::dense(&shape) } }];
         for neutral in [1.0, 0.0] {
@@ -141,7 +143,8 @@ pub fn find_affine(patterns: &Patterns<'_>, id: NodeId) -> Option<Affine> {
     }
     let node = &graph[source.node];
     let row = |term: &Term| Row::of(graph, term, &node.shape);
-    let (scale, bias) = (row(&Term::View(node.inputs[1].clone()))?, row(&Term::View(node.inputs[2].clone()))?);
+    let scale = row(&Term::View(node.inputs[1].clone()))?;
+    let bias = row(&Term::View(node.inputs[2].clone()))?;
     // An infinite factor would turn a bias of zero into NaN.
     let operand = row(&operand).filter(|row| (0..node.shape[1]).all(|column| row.at(column).is_finite()))?;
     Some(Affine { normalization: source.node, is_product: op == BinaryOp::Mul, operand, scale, bias })

@@ -47,7 +47,8 @@ pub(super) fn render(subjects: &[Subject]) -> String {
         let _ = writeln!(text, "predictor {} on {}, runs: {runs}", subject.handle, subject.device);
         let _ = writeln!(text, "{:>12} {:>6}  {:width$}  layers", "mean us", "share", "kernel");
         for row in rows() {
-            let (mean, share) = (row.mean_us(), 100.0 * row.total_us / total_us.max(f64::MIN_POSITIVE));
+            let mean = row.mean_us();
+            let share = 100.0 * row.total_us / total_us.max(f64::MIN_POSITIVE);
             // A model's names must not reach a terminal as control characters.
             let layers: Vec<_> = row.step.layers.iter().map(|name| name.escape_debug().to_string()).collect();
             let _ = writeln!(text, "{mean:12.1} {share:5.1}%  {:width$}  {}", row.step.kernel, layers.join(" "));

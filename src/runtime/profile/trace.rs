@@ -58,8 +58,9 @@ pub(super) fn render(log: &Log) -> String {
     let mut tracks: HashMap<_, Lanes> = HashMap::new();
     for (start_us, timeline, span) in spans {
         let subject = &log.subjects[timeline.subject];
-        let (pid, kind, step) =
-            (subject.handle, kind_of(span.activity), &subject.rows[subject.row_of(span.activity)].step);
+        let pid = subject.handle;
+        let kind = kind_of(span.activity);
+        let step = &subject.rows[subject.row_of(span.activity)].step;
         // Whole nanoseconds, so that rounding cannot make neighbours overlap.
         let [start, end] = [start_us, start_us + span.duration_us].map(|us| ((us - first_us) * 1e3).round() / 1e3);
         let (lane, is_new) = tracks.entry((pid, kind)).or_default().place(start, end);

@@ -49,7 +49,9 @@ impl Locked<'_> {
     }
 
     fn notify(&self, roles: [bool; 3]) {
-        self.queue.bells.iter().zip(roles).filter(|&(_, due)| due).for_each(|(bell, _)| bell.sleepers.notify_all());
+        for (bell, _) in self.queue.bells.iter().zip(roles).filter(|&(_, due)| due) {
+            bell.sleepers.notify_all();
+        }
     }
 
     #[inline]
@@ -63,7 +65,8 @@ impl Locked<'_> {
 
     fn release_and_wake(&mut self) {
         loop {
-            let (roles, waker) = (self.ring_bells(), self.take_due_waker());
+            let roles = self.ring_bells();
+            let waker = self.take_due_waker();
             self.guard = None;
             self.notify(roles);
             let Some(waker) = waker else { return };
@@ -91,7 +94,8 @@ impl Locked<'_> {
     /// Whether the role's bell rang within a short while.
     fn spin(&mut self, role: Role, deadline: Option<Instant>) -> bool {
         let rings = &self.queue.bells[role as usize].rings;
-        let (seen, device) = (rings.load(Ordering::Relaxed), self.queue.network.origin.device);
+        let seen = rings.load(Ordering::Relaxed);
+        let device = self.queue.network.origin.device;
         let Some(permit) = spin::Permit::request(role, device) else { return false };
         self.unlocked(|| permit.spin(deadline, || rings.load(Ordering::Relaxed) != seen))
     }

@@ -136,7 +136,8 @@ impl Queue {
         self.refuse_own_monitor()?;
         let record = self.enqueue(submission)?;
         // Not even freeing the handle ends this wait early: the stream is the caller's again only afterwards.
-        let (mut state, mut may_spin) = (self.lock(), true);
+        let mut state = self.lock();
+        let mut may_spin = true;
         while !record.is_launched() && !state.has_let_go_of(&record) {
             state.pause(Role::Caller, None, &mut may_spin);
         }
@@ -260,7 +261,9 @@ impl Queue {
         let driver = state.driver.take().filter(|_| state.is_empty());
         let notifier = state.notifier.take();
         drop(state);
-        driver.into_iter().chain(notifier).for_each(|thread| drop(thread.join()));
+        for thread in driver.into_iter().chain(notifier) {
+            drop(thread.join());
+        }
     }
 }
 

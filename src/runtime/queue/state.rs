@@ -269,7 +269,9 @@ impl State {
         if !self.next_is_taken() {
             self.cancel_all();
         }
-        Role::ALL.into_iter().for_each(|role| self.ring(role));
+        for role in Role::ALL {
+            self.ring(role);
+        }
     }
 
     pub fn owes_callbacks(&self) -> bool {
@@ -328,7 +330,9 @@ impl State {
     pub fn restart_in_child(&mut self) {
         self.news = News::default();
         self.cancel_all();
-        self.callbacks.drain(..).for_each(|(_, callback)| mem::forget(callback));
+        for (_, callback) in self.callbacks.drain(..) {
+            mem::forget(callback);
+        }
         mem::forget((self.driver.take(), self.notifier.take(), mem::take(&mut self.wakers)));
         self.engine.get_or_insert_default();
         self.generation += 1;

@@ -61,7 +61,8 @@ fn a_full_queue_lets_each_submitter_in() {
 #[test]
 fn callbacks_come_once_and_in_order_through_a_drop() {
     check(3, || {
-        let (p, log) = (instant(2), Log::default());
+        let p = instant(2);
+        let log = Log::default();
         submit_logged(&p, 1, &log);
         submit_logged(&p, 2, &log);
         drop(p);
@@ -74,7 +75,8 @@ fn callbacks_come_once_and_in_order_through_a_drop() {
 #[test]
 fn cancelling_leaves_later_runs_alone() {
     check(3, || {
-        let (p, log) = (instant(2), Log::default());
+        let p = instant(2);
+        let log = Log::default();
         let first = submit_logged(&p, 1, &log);
         p.cancel().unwrap();
         assert!(first.is_ready());
@@ -100,7 +102,8 @@ fn freeing_wakes_a_waiter() {
 #[test]
 fn a_chain_outlives_its_source() {
     check(3, || {
-        let (source, reader) = (instant(2), instant(1));
+        let source = instant(2);
+        let reader = instant(1);
         set(&source, 1).forward().unwrap();
         reader.set_input_from_output("x", &source, 1).unwrap();
         let run = reader.forward().unwrap();
@@ -113,7 +116,8 @@ fn a_chain_outlives_its_source() {
 #[test]
 fn a_failure_travels_along_a_chain() {
     check(3, || {
-        let (source, reader) = (instant(1), instant(1));
+        let source = instant(1);
+        let reader = instant(1);
         set(&source, FORBIDDEN).forward().unwrap();
         reader.set_input_from_output("x", &source, 0).unwrap();
         assert_eq!(late(&reader.forward().unwrap()), Err(ErrorCode::RunFailed));
@@ -123,7 +127,8 @@ fn a_failure_travels_along_a_chain() {
 #[test]
 fn a_callback_resubmits_or_drops_its_predictor() {
     check(3, || {
-        let (p, (done, result)) = (Arc::new(instant(1)), loom::sync::mpsc::channel());
+        let p = Arc::new(instant(1));
+        let (done, result) = loom::sync::mpsc::channel();
         let owner = p.clone();
         let again = move |own: &Predictor, _| {
             let finish = move |_: &Predictor, run| done.send((late(&run), drop(owner)).0).unwrap();

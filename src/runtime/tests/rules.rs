@@ -26,13 +26,16 @@ impl Gate {
     }
 
     fn pass(&self, runs: usize) {
-        (0..runs).for_each(|_| self.passes.send(()).unwrap());
+        for _ in 0..runs {
+            self.passes.send(()).unwrap();
+        }
     }
 }
 
 /// The gate comes last, so that it is dropped first and cannot keep the predictor from stopping.
 fn gated(device: Device, depth: usize) -> (Predictor, Gate) {
-    let ((arrive, arrivals), (passes, pass)) = (channel(), channel());
+    let (arrive, arrivals) = channel();
+    let (passes, pass) = channel();
     let pass = Mutex::new(pass);
     let predictor = predictor(device, depth, move |observer| {
         observer.launched();
@@ -93,7 +96,8 @@ fn cancelling_frees_the_places_before_the_executor_stops() {
 
 #[test]
 fn dropping_a_source_spares_only_the_runs_up_to_the_one_taken() {
-    let ((source, gate), reader) = (gated(Device::Cpu, 4), instant(4));
+    let (source, gate) = gated(Device::Cpu, 4);
+    let reader = instant(4);
     let (done, log) = channel();
     let submit = |x| {
         let done = done.clone();
@@ -122,7 +126,9 @@ fn a_run_starts_although_its_caller_stops_computing_its_own() {
     let (started, starts) = channel();
     let p = predictor(Device::Cpu, 4, move |_| started.send(()).unwrap());
     for _ in 0..20 {
-        (0..50).for_each(|_| p.forward().unwrap().wait().unwrap());
+        for _ in 0..50 {
+            p.forward().unwrap().wait().unwrap();
+        }
         assert_eq!(starts.try_iter().count(), 50);
         p.forward().unwrap();
         starts.recv_timeout(PATIENCE).expect("nothing drove the run");
@@ -144,9 +150,12 @@ fn a_panic_fails_one_run_or_ends_one_callback() {
 fn a_callback_never_computes() {
     let (computed, threads) = channel();
     let other = predictor(Device::Cpu, 4, move |_| computed.send(thread::current().id()).unwrap());
-    let ((done, notifier), p) = (channel(), instant(1));
+    let (done, notifier) = channel();
+    let p = instant(1);
     p.forward_then(move |_, _| {
-        (0..100).for_each(|_| other.forward().unwrap().wait().unwrap());
+        for _ in 0..100 {
+            other.forward().unwrap().wait().unwrap();
+        }
         done.send(thread::current().id()).unwrap();
     })
     .unwrap();
@@ -162,7 +171,8 @@ fn a_run_is_a_future_that_wakes_once() {
             self.0.send(()).unwrap();
         }
     }
-    let ((p, gate), (alarm, rings)) = (gated(Device::Cpu, 4), channel());
+    let (p, gate) = gated(Device::Cpu, 4);
+    let (alarm, rings) = channel();
     let waker = Waker::from(Arc::new(Alarm(alarm)));
     let mut context = Context::from_waker(&waker);
     let mut future = pin!(async { read(&set(&p, 8).try_forward()?.await?, 1) });
@@ -176,7 +186,8 @@ fn a_run_is_a_future_that_wakes_once() {
 #[test]
 fn a_run_on_a_stream_returns_once_launched_and_uses_bound_memory() {
     let (p, gate) = gated(Device::Cuda(0), 4);
-    let (input, output) = (Arc::new(AtomicU8::new(30)), Arc::new(AtomicU8::new(0)));
+    let input = Arc::new(AtomicU8::new(30));
+    let output = Arc::new(AtomicU8::new(0));
     let address = |memory: &Arc<AtomicU8>| Arc::as_ptr(memory).expose_provenance() as u64;
     // SAFETY: the mock takes these addresses, and never looks at the stream.
     let run = unsafe {
@@ -203,7 +214,8 @@ fn the_hosts_signals_stay_off_our_threads() {
             libc::sigismember(&mask, signal) == 1
         }
     }
-    let ((done, masks), p) = (channel(), instant(1));
+    let (done, masks) = channel();
+    let p = instant(1);
     p.forward_then(move |_, _| done.send([libc::SIGTERM, libc::SIGSEGV].map(blocks)).unwrap()).unwrap();
     assert_eq!((masks.recv_timeout(PATIENCE), blocks(libc::SIGTERM)), (Ok([true, false]), false));
 }

@@ -98,7 +98,8 @@ pub fn stems(net: &Net) -> Result<Vec<Value>> {
 }
 
 pub fn inverted_residuals(net: &Net) -> Result<Vec<Value>> {
-    let (channels, stride) = (net.pick(&[3, 4, 5, 24]), net.between(1, 2));
+    let channels = net.pick(&[3, 4, 5, 24]);
+    let stride = net.between(1, 2);
     let x = pointwise(net, &net.input(&[net.between(1, 2), 3, net.between(5, 20), net.between(5, 20)]), channels)?;
     let y = pointwise(net, &x, 6 * channels)?.clamp(0.0, 6.0)?;
     let y = conv(net, &y, 6 * channels, [Window { stride, ..same(3) }; 2], 6 * channels)?.clamp(0.0, 6.0)?;
@@ -117,7 +118,9 @@ pub fn branches(net: &Net) -> Result<Vec<Value>> {
 }
 
 pub fn transformer(net: &Net) -> Result<Vec<Value>> {
-    let (batch, heads, depth) = (net.between(1, 2), 2, net.pick(&[8, 33, 64, 80]));
+    let batch = net.between(1, 2);
+    let heads = 2;
+    let depth = net.pick(&[8, 33, 64, 80]);
     let [queries, keys] = [(); 2].map(|()| net.pick(&[2, 17, 64, 130]));
     let heads_of = |length| net.input(&[batch, length, heads, depth]).swap_axes(1, 2);
     let mut scores = heads_of(queries)?.matmul(&heads_of(keys)?.transposed()?)?.mul(0.5)?;
@@ -134,7 +137,8 @@ pub fn transformer(net: &Net) -> Result<Vec<Value>> {
 /// Sizes at which the kernels share a result among blocks, or make several passes.
 pub fn long_axes(net: &Net) -> Result<Vec<Value>> {
     let x = net.input(&[net.pick(&[9001, 20_000]), 6]);
-    let (flat, line) = (x.flatten()?, x.at(1, 0)?);
+    let flat = x.flatten()?;
+    let line = x.at(1, 0)?;
     let positions = net.fed(net.uniform(DType::I64, &[3000], 0.0, 500.0));
     Ok(vec![
         flat.mean(&[0], false)?,
@@ -153,7 +157,8 @@ pub fn detection(net: &Net) -> Result<Vec<Value>> {
     let boxes = Value::concat(&[corner.clone(), corner.add(net.input(&[2, 2500, 2]).abs()?)?], 2)?;
     let classes = net.fed(net.uniform(DType::I64, &[2, 2500], -1.5, 2.0)).cast(DType::F32)?;
     let kept = boxes.suppress_overlaps(&classes, Nms { threshold: 0.2, inclusive: false }, net.pick(&[100, 2400]))?;
-    let (field, two) = (net.input(&[5]).abs()?, net.builder.full(DType::F32, &[5], 2.0)?);
+    let field = net.input(&[5]).abs()?;
+    let two = net.builder.full(DType::F32, &[5], 2.0)?;
     let fields = [&field, &field, &field, &field, &field, &field, &field, &two, &two];
     Ok(vec![kept, net.input(&[1, 3, 6, 6]).pool_regions(RegionMode::BilinearMean, fields)?])
 }

@@ -66,9 +66,13 @@ fn an_early_result_is_announced_and_profiled() {
             self.0.borrow_mut().push(index);
         }
     }
-    let (backend, len, listener, mut spans) = (open(Vec::new()), 100_000, Listener(RefCell::default()), Vec::new());
+    let backend = open(Vec::new());
+    let len = 100_000;
+    let listener = Listener(RefCell::default());
+    let mut spans = Vec::new();
     let mut executor = backend.compile(&two_outputs(len)).unwrap().executor().unwrap();
-    let (inputs, results) = ([filled(&*backend, len, 1.0)], [(); 2].map(|()| filled(&*backend, len, 0.0)));
+    let inputs = [filled(&*backend, len, 1.0)];
+    let results = [(); 2].map(|()| filled(&*backend, len, 0.0));
     executor.run(Run { inputs: &inputs, results: &results, observer: &listener, spans: Some(&mut spans) }).unwrap();
     assert_eq!(*listener.0.borrow(), [0]);
     let expected =
@@ -93,7 +97,8 @@ fn a_long_chain_of_kernels_needs_little_stack() {
 #[test]
 #[ignore = "needs a GPU"]
 fn memory_is_refused_clearly_and_given_back() {
-    let (backend, total) = (open(Vec::new()), backend::gpus()[0].memory_bytes as usize);
+    let total = backend::gpus()[0].memory_bytes as usize;
+    let backend = open(Vec::new());
     let error = backend.allocate(total + 1).err().unwrap();
     assert!(error.code() == ErrorCode::OutOfMemory && error.message().contains("GPU memory"), "{error}");
     for _ in 0..10 {

@@ -50,7 +50,8 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     // SAFETY: passed on to the caller.
     unsafe {
         each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * PANEL));
-        let (mut chunk, mut words) = (tile, depth.div_ceil(2));
+        let mut chunk = tile;
+        let mut words = depth.div_ceil(2);
         while words > 0 {
             let width = words.min(CHUNK);
             for index in 0..width {

@@ -24,7 +24,8 @@ impl Cut {
         let (tiles, width) = if arithmetic == Arithmetic::Plain {
             (rows.div_ceil(plain::tile_rows(simd.lanes())), plain::tile_panels(simd.lanes(), rows))
         } else {
-            let (wide, tall) = (rows.div_ceil(PREPARED_ROWS - 1), rows.div_ceil(PREPARED_ROWS));
+            let wide = rows.div_ceil(PREPARED_ROWS - 1);
+            let tall = rows.div_ceil(PREPARED_ROWS);
             let is_tall = panels.is_multiple_of(2) && (panels <= 4 || tall < wide && rows < 6 * wide);
             if is_tall { (tall, 2) } else { (wide, 3) }
         };
@@ -46,7 +47,8 @@ impl Cut {
     /// columns of the product are left.
     /// A tile of one panel does the least for each load, so a panel that would be left over gets company.
     pub fn next_columns(&self, left: usize, columns: usize) -> (usize, usize) {
-        let (whole, rest) = (left as u32 / self.width as u32, left as u32 % self.width as u32);
+        let whole = left as u32 / self.width as u32;
+        let rest = left as u32 % self.width as u32;
         match (self.width, whole as usize, rest) {
             (_, 0, _) => (left, 1),
             // Narrow vectors have a tile for half a panel.

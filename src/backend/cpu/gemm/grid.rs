@@ -20,9 +20,11 @@ impl Grid<'_> {
     #[inline(always)]
     pub fn for_each_tile(&self, mut visit: impl FnMut(*const f32, *const f32, &Sink, usize)) {
         let Self { rows, panels, width, .. } = *self;
-        let (mut left, mut first_sink) = (rows.start, self.sink);
+        let mut left = rows.start;
+        let mut first_sink = self.sink;
         for _ in 0..self.tiles {
-            let (mut right, mut column) = (panels.start, 0);
+            let mut right = panels.start;
+            let mut column = 0;
             for _ in 0..self.groups {
                 // Hiding the column keeps the compiler from spending its registers on a running address for each row.
                 visit(left, right, &first_sink.at(0, std::hint::black_box(column)), panels.columns - column);

@@ -141,7 +141,8 @@ impl Matrices {
 
     /// Some columns of a matrix, from the start of a panel. What follows them in memory is expected to be used next.
     pub fn panels(&self, matrix: usize, columns: Range<usize>) -> Panels {
-        let (Shape { arithmetic, depth, .. }, pitch) = (self.shape, self.shape.panel_lines() * PANEL);
+        let Shape { arithmetic, depth, .. } = self.shape;
+        let pitch = self.shape.panel_lines() * PANEL;
         let start = self.matrix(matrix).wrapping_add(self.shape.factor_floats() + columns.start / PANEL * pitch);
         let next = Next::Panels(start.wrapping_add(columns.len().div_ceil(PANEL) * pitch));
         Panels {

@@ -151,7 +151,8 @@ pub(super) use specialize;
 pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
     let arithmetic = panels.arithmetic;
     let cut = Cut::new(arithmetic, simd, rows.count, panels.in_matrix);
-    let (mut first, total) = (0, panels.columns.div_ceil(PANEL));
+    let mut first = 0;
+    let total = panels.columns.div_ceil(PANEL);
     // A single tile leaves no time for prefetches, and its own loads keep up unless it must wait for main memory.
     let is_streaming = cut.tiles == 1 && (arithmetic == Arithmetic::Plain || panels.are_cached);
     let is_small = total * panels.pitch <= BLOCK_FLOATS;
@@ -167,7 +168,8 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
         let steps = cut.tiles * arithmetic.steps(panels.depth) * ((end - first) / cut.width).max(1);
         let mut ahead = Lookahead::new(next, floats, steps);
         while first < end {
-            let (start, columns) = (panels.start.wrapping_add(first * panels.pitch), panels.columns - first * PANEL);
+            let start = panels.start.wrapping_add(first * panels.pitch);
+            let columns = panels.columns - first * PANEL;
             let (width, groups) = cut.next_columns(end - first, columns);
             for (tile, tiles) in cut.heights() {
                 let grid = Grid {

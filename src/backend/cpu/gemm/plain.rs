@@ -57,7 +57,8 @@ pub unsafe fn multiply<I: Isa>(isa: I, grid: &Grid<'_>, ahead: &mut Lookahead) {
 
 #[inline(always)]
 unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>, lookahead: &mut Lookahead) {
-    let (Grid { rows, panels, .. }, mut ahead) = (*grid, *lookahead);
+    let Grid { rows, panels, .. } = *grid;
+    let mut ahead = *lookahead;
     let run_length = panels.depth / rows.runs.len();
     // Too few sums would each wait for their own last result, so every other step goes to a second set.
     let alternates = I::LANES == PANEL && R * V < 8;
@@ -65,12 +66,14 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
         #[inline(always)]
         |first_row, mut right, sink, columns| {
             sink.prefetch(R, V * I::LANES);
-            let (mut sums, mut others) = ([[isa.zero(); V]; R], [[isa.zero(); V]; R]);
+            let mut sums = [[isa.zero(); V]; R];
+            let mut others = [[isa.zero(); V]; R];
             // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
             unsafe {
                 each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
                 for &run in rows.runs {
-                    let (mut left, end) = (first_row.add(run), right.add(run_length * PANEL));
+                    let mut left = first_row.add(run);
+                    let end = right.add(run_length * PANEL);
                     while right != end {
                         step(isa, &mut sums, (left, rows.pitch), (right, panels.pitch), &mut ahead);
                         (left, right) = (left.add(1), right.add(PANEL));

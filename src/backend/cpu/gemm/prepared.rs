@@ -39,9 +39,11 @@ impl Operands {
 /// # Safety
 /// As for [`super::Matrices::prepare`].
 pub unsafe fn prepare(isa: Avx512, shape: &Shape, cut: Cut, matrix: *const f32, rows: Rows<'_>, scratch: *mut f32) {
-    let (pitch, depth) = (shape.prepared_floats(), shape.depth);
+    let pitch = shape.prepared_floats();
+    let depth = shape.depth;
     let places = (0..cut.tiles).map(move |tile| {
-        let (first, count) = (cut.rows(tile).start, cut.rows(tile).len());
+        let first = cut.rows(tile).start;
+        let count = cut.rows(tile).len();
         (Rows::new(rows.start.wrapping_add(first * rows.pitch), rows.pitch, count), scratch.wrapping_add(first * pitch))
     });
     // SAFETY: passed on to the caller.
@@ -56,7 +58,8 @@ pub unsafe fn prepare(isa: Avx512, shape: &Shape, cut: Cut, matrix: *const f32, 
         }
         // Each half ends in a long wait for its sums, which the other half of a neighbouring tile fills.
         outlined!(isa, {
-            let (mut places, mut filled) = (places, None::<paired::Tile>);
+            let mut places = places;
+            let mut filled = None::<paired::Tile>;
             for _ in 0..=cut.tiles {
                 let mut next = None;
                 if let Some((rows, start)) = places.next() {
@@ -94,7 +97,8 @@ unsafe fn tiles<const R: usize, const V: usize, const PAIRED: bool>(
     grid: &Grid<'_>,
     lookahead: &mut Lookahead,
 ) {
-    let (panels, mut ahead) = (grid.panels, *lookahead);
+    let panels = grid.panels;
+    let mut ahead = *lookahead;
     grid.for_each_tile(
         #[inline(always)]
         |tile, right, sink, columns| {

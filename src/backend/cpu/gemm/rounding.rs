@@ -30,7 +30,9 @@ mod tests {
 
     #[test]
     fn errors_cancel_even_where_the_nearest_numbers_all_lie_on_one_side() {
-        let (mut rng, mut drift, mut total) = (fastrand::Rng::with_seed(1), 0.0, 0.0);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut drift = 0.0;
+        let mut total = 0.0;
         let step = 1.0 / 128.0;
         for _ in 0..2000 {
             let weight = 1.0 + step * (f32::from(rng.u8(..128)) + 0.2);

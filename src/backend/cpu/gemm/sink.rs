@@ -22,7 +22,8 @@ pub struct Sink {
 impl Sink {
     /// Stores sums as they are.
     pub fn new(output: *mut f32, pitch: usize) -> Self {
-        let (null, infinity) = (std::ptr::null(), f32::INFINITY);
+        let null = std::ptr::null();
+        let infinity = f32::INFINITY;
         Self {
             output,
             pitch,
@@ -129,7 +130,8 @@ impl Sink {
                     tile[row][vector] = tile[row][vector] + isa.load_up_to(source, lanes(vector));
                 });
             }
-            let (low, high) = (isa.splat(self.low), isa.splat(self.high));
+            let low = isa.splat(self.low);
+            let high = isa.splat(self.high);
             each_of_tile!(R, V, |row, vector| {
                 let target = self.output.add(row * self.pitch + vector * I::LANES);
                 tile[row][vector].at_least(low).at_most(high).store_up_to(target, lanes(vector));
@@ -154,7 +156,9 @@ impl Sink {
 #[inline(always)]
 fn prefetch_tile(mut start: *const f32, pitch: usize, rows: usize, columns: usize) {
     for _ in 0..rows {
-        (0..columns.div_ceil(PANEL)).for_each(|line| prefetch(start.wrapping_add(line * PANEL)));
+        for line in 0..columns.div_ceil(PANEL) {
+            prefetch(start.wrapping_add(line * PANEL));
+        }
         start = start.wrapping_add(pitch);
     }
 }

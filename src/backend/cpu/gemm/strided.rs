@@ -16,7 +16,8 @@ pub struct Strided {
 impl Strided {
     /// Matrix number `index` of a view whose last two axes are matrices.
     pub fn of(buffer: *const f32, layout: &Layout, mut index: usize) -> Self {
-        let (mut offset, batch_axes) = (layout.offset, layout.rank() - 2);
+        let mut offset = layout.offset;
+        let batch_axes = layout.rank() - 2;
         for (size, stride) in layout.axes().take(batch_axes).rev() {
             (offset, index) = (offset + (index % size) as isize * stride, index / size);
         }
@@ -104,8 +105,8 @@ impl Strided {
     pub unsafe fn pack(&self, simd: Simd, scratch: *mut f32) {
         let [depth, columns] = self.shape;
         for first in (0..columns).step_by(PANEL) {
-            let (panel, target) =
-                (self.columns(first..columns.min(first + PANEL)), scratch.wrapping_add(first * depth));
+            let panel = self.columns(first..columns.min(first + PANEL));
+            let target = scratch.wrapping_add(first * depth);
             // SAFETY: passed on to the caller.
             unsafe {
                 if self.strides[1] == 1 {

@@ -44,7 +44,8 @@ fn row_floats(geometry: &Geometry) -> usize {
 impl Chain {
     /// Whether it pays to run `next` in one chain with the stages, whose output only it reads.
     pub fn should_extend(stages: &[Stage], next: &dyn Layer, target: Target) -> bool {
-        let (last, geometry) = (&stages[stages.len() - 1].layer, next.geometry());
+        let last = &stages[stages.len() - 1].layer;
+        let geometry = next.geometry();
         let weights = stages.iter().map(|stage| stage.layer.weight_bytes()).sum::<usize>() + next.weight_bytes();
         let row_bytes = 4 * row_floats(last.geometry());
         stages.len() < MAX_STAGES
@@ -61,9 +62,11 @@ impl Chain {
     pub fn new(stages: Vec<Stage>, input_offset: usize) -> Self {
         let band_rows = BAND_PIXELS.div_ceil(stages[stages.len() - 1].layer.geometry().output[1]);
         let mut scratch_floats = stages.iter().map(|stage| stage.layer.scratch_floats()).max().unwrap_or(0);
-        let (mut rings, mut rows) = (Vec::new(), band_rows);
+        let mut rings = Vec::new();
+        let mut rows = band_rows;
         for pair in stages.windows(2).rev() {
-            let (writer, window) = (&pair[0].layer, pair[1].layer.geometry().window[0]);
+            let writer = &pair[0].layer;
+            let window = pair[1].layer.geometry().window[0];
             let step = writer.row_step().unwrap_or(1);
             rows = ((rows - 1) * window.stride + window.span() + step - 1)
                 .min(writer.geometry().output[0])
@@ -81,12 +84,15 @@ impl Chain {
 
     /// The output rows of each stage that a band of an image needs.
     fn needs(&self, band: usize) -> [Range<usize>; MAX_STAGES] {
-        let (mut needs, last) = ([const { 0..0 }; MAX_STAGES], self.rings.len());
+        let mut needs = [const { 0..0 }; MAX_STAGES];
+        let last = self.rings.len();
         needs[last] = band * self.band_rows..((band + 1) * self.band_rows).min(self.geometry(last).output[0]);
         for stage in (0..last).rev() {
-            let (rows, reader) = (needs[stage + 1].clone(), self.geometry(stage + 1));
+            let rows = needs[stage + 1].clone();
+            let reader = self.geometry(stage + 1);
             if !rows.is_empty() {
-                let (window, height) = (reader.window[0], reader.input[0]);
+                let window = reader.window[0];
+                let height = reader.input[0];
                 let step = self.stages[stage].layer.row_step().unwrap_or(1);
                 let start = window.source(rows.start, 0).clamp(0, height as isize) as usize;
                 let end = (window.source(rows.end - 1, window.size - 1) + 1).max(0) as usize;
@@ -114,10 +120,12 @@ impl Chain {
             let first_row = image * self.geometry(index).output[0];
             let mut y = needs[index].start.max(present[index].end);
             while y < needs[index].end {
-                let (mut images, mut end) = (self.whole_images(index, context), needs[index].end);
+                let mut images = self.whole_images(index, context);
+                let mut end = needs[index].end;
                 // Places a ring so that row `y` of this image falls where the layers look for it.
                 let mut place = |stage: usize| {
-                    let (ring, geometry) = (&self.rings[stage], self.geometry(stage));
+                    let ring = &self.rings[stage];
+                    let geometry = self.geometry(stage);
                     let lap = y - y % ring.rows;
                     end = end.min(lap + ring.rows);
                     let before = (image * geometry.output[0] + lap) * row_floats(geometry);
@@ -129,7 +137,8 @@ impl Chain {
                 if index > 0 && self.geometry(index).is_pointwise() {
                     images.input = place(index - 1);
                 } else if index > 0 {
-                    let (ring, writer) = (&self.rings[index - 1], self.geometry(index - 1));
+                    let ring = &self.rings[index - 1];
+                    let writer = self.geometry(index - 1);
                     let before = image * writer.output[0] * row_floats(writer);
                     (images.input, images.ring) = (scratch.wrapping_add(ring.offset).wrapping_sub(before), ring.rows);
                 }

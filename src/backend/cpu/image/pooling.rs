@@ -44,11 +44,14 @@ impl Pooling {
     #[inline(always)]
     unsafe fn pool<I: Isa>(&self, isa: I, images: &Images, rows: Range<usize>, channels: Range<usize>) {
         let geometry = &self.geometry;
-        let (window, width) = (&geometry.window[1], geometry.output[1]);
+        let window = &geometry.window[1];
+        let width = geometry.output[1];
         let starts = (geometry.input[1] + 1).saturating_sub(window.span());
         let whole = inside(window.source(0, 0), window.stride, width, starts);
         for row in rows {
-            let (image, y, mut x) = (row / geometry.output[0], row % geometry.output[0], 0);
+            let image = row / geometry.output[0];
+            let y = row % geometry.output[0];
+            let mut x = 0;
             while x < width {
                 let windows = Windows {
                     image,
@@ -73,7 +76,8 @@ impl Pooling {
     #[inline(always)]
     unsafe fn windows<I: Isa, const MAX: bool>(&self, isa: I, images: &Images, at: &Windows, channels: Range<usize>) {
         let geometry = &self.geometry;
-        let ([vertical, horizontal], step) = (&geometry.window, geometry.window[1].dilation * geometry.channels);
+        let [vertical, horizontal] = &geometry.window;
+        let step = geometry.window[1].dilation * geometry.channels;
         let empty = at.taps.iter().any(Range::is_empty);
         let initial = isa.splat(if !MAX {
             0.0
@@ -156,9 +160,12 @@ impl Layer for Pooling {
 
     /// Shares out channels too where rows are few, as in global pooling.
     unsafe fn run(&self, images: &Images, context: &Context<'_>) {
-        let (rows, channels) = (self.geometry.rows(), self.geometry.channels);
-        let (tasks, groups) = (context.target.tasks_for(self.cycles()), channels.div_ceil(GROUP));
-        let (row_parts, channel_parts) = (tasks.min(rows), (tasks / rows).clamp(1, groups));
+        let rows = self.geometry.rows();
+        let channels = self.geometry.channels;
+        let tasks = context.target.tasks_for(self.cycles());
+        let groups = channels.div_ceil(GROUP);
+        let row_parts = tasks.min(rows);
+        let channel_parts = (tasks / rows).clamp(1, groups);
         context.parallel(row_parts * channel_parts, |task, _| {
             let groups = part(groups, channel_parts, task % channel_parts);
             let channels = groups.start * GROUP..channels.min(groups.end * GROUP);

@@ -39,7 +39,9 @@ impl Suppression {
             if kept.is_multiple_of(BLOCK) {
                 *block = [[-1.0; BLOCK]; 5];
             }
-            block.iter_mut().zip(corners.into_iter().chain([class])).for_each(|(field, x)| field[kept % BLOCK] = x);
+            for (field, x) in block.iter_mut().zip(corners.into_iter().chain([class])) {
+                field[kept % BLOCK] = x;
+            }
             positions[kept] = position as i64;
             kept += 1;
             if kept == self.count {

@@ -16,7 +16,8 @@ pub struct RegionPool {
 impl RegionPool {
     #[inline(always)]
     fn pool<I: Isa>(&self, isa: I, images: &[f32], fields: &[f32; 9], pooled: &mut [f32]) {
-        let (height, width) = (self.images.shape[1], self.images.shape[2]);
+        let height = self.images.shape[1];
+        let width = self.images.shape[2];
         let Some(region) = Region::new(fields, self.images.shape[0]) else { return pooled.fill(0.0) };
         let is_max = matches!(self.mode, RegionMode::Max | RegionMode::BilinearMax);
         let share = if is_max { 1.0 } else { 1.0 / region.point_count() as f32 };
@@ -30,7 +31,8 @@ impl RegionPool {
                 let pixel = &images[((region.image * height + y) * width + x) * pooled.len()..];
                 let weight = isa.splat(weight * share);
                 for (total, channels) in pooled.chunks_mut(I::LANES).zip(pixel.chunks(I::LANES)) {
-                    let (old, x) = (isa.read(total), isa.read(channels));
+                    let old = isa.read(total);
+                    let x = isa.read(channels);
                     if is_max { old.at_least(x * weight) } else { x.mul_add(weight, old) }.write(total);
                 }
             },

@@ -36,7 +36,8 @@ impl Kernel for Scatter {
         // SAFETY: positions are int64; the rest have the node's type, which is that of its class.
         unsafe {
             for_class!(Class::of(self.dtype), T => {
-                let (base, updates) = (self.base.elements::<T>(context), self.updates.elements(context));
+                let base = self.base.elements::<T>(context);
+                let updates = self.updates.elements(context);
                 self.apply(base, self.positions.elements(context), updates, output_row(context, 0, base.len()));
             });
         }
@@ -52,7 +53,8 @@ impl CumulativeSum {
     /// # Safety
     /// As [`Kernel::run`], with `T` laid out as the node's type.
     unsafe fn run_as<T: Copy + Sync + Add<Output = T>>(&self, context: &Context<'_>) {
-        let (inner, block) = (self.input.shape[2], self.input.shape[1] * self.input.shape[2]);
+        let inner = self.input.shape[2];
+        let block = self.input.shape[1] * self.input.shape[2];
         // SAFETY: passed on to the caller.
         let values = unsafe { self.input.elements::<T>(context) };
         context.parallel_ranges(self.input.shape[0], 3 * block, |blocks, _| {
@@ -60,7 +62,9 @@ impl CumulativeSum {
                 // SAFETY: each block belongs to one task.
                 let sums = unsafe { output_row::<T>(context, number, block) };
                 sums.copy_from_slice(&values[number * block..][..block]);
-                (inner..block).for_each(|at| sums[at] = sums[at - inner] + sums[at]);
+                for at in inner..block {
+                    sums[at] = sums[at - inner] + sums[at];
+                }
             }
         });
     }

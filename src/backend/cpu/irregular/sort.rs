@@ -32,14 +32,18 @@ impl Sort {
             // SAFETY: the scratch space holds a key for each element of a row.
             let keys = unsafe { std::slice::from_raw_parts_mut(scratch.start::<K>(), len) };
             for row in rows {
-                keys.iter_mut().zip(&values[row * len..]).zip(0..).for_each(|((slot, &x), at)| *slot = key(x, at));
+                for ((slot, &x), at) in keys.iter_mut().zip(&values[row * len..]).zip(0..) {
+                    *slot = key(x, at);
+                }
                 if self.count < len {
                     keys.select_nth_unstable(self.count);
                 }
                 keys[..self.count].sort_unstable();
                 // SAFETY: each row belongs to one task.
                 let positions = unsafe { output_row::<i64>(context, row, self.count) };
-                positions.iter_mut().zip(&*keys).for_each(|(at, &key)| *at = (key.into() & position_mask) as i64);
+                for (at, &key) in positions.iter_mut().zip(&*keys) {
+                    *at = (key.into() & position_mask) as i64;
+                }
             }
         });
     }

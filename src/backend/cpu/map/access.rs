@@ -85,12 +85,14 @@ impl Operand<'_> {
         if self.access.contiguous && target.class.dtype() == self.source.dtype {
             return Register { data: first.cast_mut(), ..target };
         }
-        let ((starts, columns), stride) = (self.access.runs(tile), self.access.column_stride);
+        let (starts, columns) = self.access.runs(tile);
+        let stride = self.access.column_stride;
         // SAFETY: passed on to the caller.
         unsafe {
             if self.source.dtype == DType::F32 && matches!(stride, 0 | 1) && columns >= SHORT_ROW {
                 with_isa!(simd, |isa| for (row, &start) in starts.iter().enumerate() {
-                    let (from, to) = (first.cast::<f32>().offset(start), target.data.cast::<f32>().add(row * columns));
+                    let from = first.cast::<f32>().offset(start);
+                    let to = target.data.cast::<f32>().add(row * columns);
                     if stride == 1 { copy_row(isa, from, to, columns) } else { fill_row(isa, *from, to, columns) }
                 });
             } else if self.source.dtype == DType::F32 && is_transposed(starts, stride, columns) {
@@ -150,8 +152,10 @@ impl Operand<'_> {
     /// `offsets` has one for each column, or one for all.
     #[inline(never)]
     unsafe fn gather_row<S: Stored>(&self, row: usize, offsets: &[i64], columns: usize, target: Register) {
-        let (buffer, stride) = (self.buffer.cast::<S>(), self.access.column_stride as i64);
-        let (start, last) = ((self.start + self.access.rows[row]) as i64, self.source.len as i64 - 1);
+        let buffer = self.buffer.cast::<S>();
+        let stride = self.access.column_stride as i64;
+        let start = (self.start + self.access.rows[row]) as i64;
+        let last = self.source.len as i64 - 1;
         let element = |column: i64, offset: i64| {
             // SAFETY: the position is clamped to the buffer, which is not empty.
             unsafe { (*buffer.add((start + column * stride).wrapping_add(offset).min(last).max(0) as usize)).hold() }
@@ -203,11 +207,15 @@ fn each_element(starts: &[isize], stride: isize, columns: usize, mut visit: impl
     if columns < SHORT_ROW || is_transposed(starts, stride, columns) {
         for column in 0..columns {
             let along = column as isize * stride;
-            starts.iter().enumerate().for_each(|(row, start)| visit(row * columns + column, start + along));
+            for (row, start) in starts.iter().enumerate() {
+                visit(row * columns + column, start + along);
+            }
         }
     } else {
         for (row, start) in starts.iter().enumerate() {
-            (0..columns).for_each(|column| visit(row * columns + column, start + column as isize * stride));
+            for column in 0..columns {
+                visit(row * columns + column, start + column as isize * stride);
+            }
         }
     }
 }
@@ -219,7 +227,8 @@ unsafe fn load_elements<S: Stored>(
     columns: usize,
     target: Register,
 ) {
-    let (first, target) = (first.cast::<S>(), target.data.cast::<S::Held>());
+    let first = first.cast::<S>();
+    let target = target.data.cast::<S::Held>();
     // SAFETY: the caller vouches for every element of the tile, and for the target.
     each_element(starts, stride, columns, |index, at| unsafe { *target.add(index) = (*first.offset(at)).hold() });
 }
@@ -250,7 +259,8 @@ pub unsafe fn store(simd: Simd, value: Register, access: &Access, tile: &Tile, d
 }
 
 unsafe fn store_elements<S: Stored>(value: Register, starts: &[isize], stride: isize, columns: usize, first: *mut u8) {
-    let (first, value) = (first.cast::<S>(), value.data.cast::<S::Held>());
+    let first = first.cast::<S>();
+    let value = value.data.cast::<S::Held>();
     // SAFETY: the caller vouches for the register, and for every element of the tile.
     each_element(starts, stride, columns, |index, at| unsafe { *first.offset(at) = S::store(*value.add(index)) });
 }

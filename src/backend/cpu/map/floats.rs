@@ -12,7 +12,8 @@ const LARGEST_ANGLE: f32 = 8192.0;
 /// `each!(isa, target, |a, b| value)` sets the slice `target` from the slices `a` and `b`, a vector at a time.
 macro_rules! each {
     ($isa:ident, $target:ident, |$($operand:ident),+| $value:expr) => {{
-        let (mut at, len) = (0, $target.len());
+        let mut at = 0;
+        let len = $target.len();
         assert!($($operand.len() >= len)&&+);
         while at < len {
             $(
@@ -57,7 +58,8 @@ fn truth<I: Isa>(isa: I, mask: <I::Vector as Vector>::Mask) -> I::Vector {
 
 #[inline(always)]
 fn unary<I: Isa>(isa: I, op: UnaryOp, x: &[f32], target: &mut [f32]) -> bool {
-    let (one, half) = (isa.splat(1.0), isa.splat(0.5));
+    let one = isa.splat(1.0);
+    let half = isa.splat(0.5);
     match op {
         UnaryOp::Neg => each!(isa, target, |x| x.negated()),
         UnaryOp::Abs => each!(isa, target, |x| x.abs()),

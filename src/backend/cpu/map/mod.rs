@@ -50,7 +50,8 @@ impl MapKernel {
         let fits = map.expr.code.len() <= Map::MOST_INSTRUCTIONS && sources.len() <= Map::MOST_INPUTS;
         ensure!(fits, Internal, "a map is too long");
         let tiling = Tiling::new(node);
-        let (program, reduction) = (Program::new(&map.expr, &tiling), map.reduction.as_ref().map(|r| r.op));
+        let program = Program::new(&map.expr, &tiling);
+        let reduction = map.reduction.as_ref().map(|r| r.op);
         Ok(Self { simd, tiling, program, sources, dtype: node.dtype, reduction })
     }
 
@@ -121,7 +122,9 @@ impl Machine<'_> {
     /// The tile is one of the kernel's, the steps timed `Once` have run before the others, and `output` holds the tile.
     unsafe fn execute(&mut self, timing: Timing, tile: &Tile, output: Option<*mut u8>) -> Register {
         let MapKernel { simd, tiling, program, sources, .. } = self.kernel;
-        let (simd, len, last) = (*simd, tile.len(), program.steps.len() - 1);
+        let simd = *simd;
+        let len = tile.len();
+        let last = program.steps.len() - 1;
         for (index, step) in program.steps.iter().enumerate().filter(|(_, step)| step.timing == timing) {
             let own = self.scratch.wrapping_add(step.slot * SLOT_BYTES);
             let mut target = Register { data: output.filter(|_| index == last).unwrap_or(own), class: step.class };

@@ -82,10 +82,13 @@ impl Program {
             if last_use[index].is_none() {
                 steps[index].timing = Timing::Never;
             } else {
-                steps[index].operands().into_iter().for_each(|operand| _ = last_use[operand].get_or_insert(index));
+                for operand in steps[index].operands() {
+                    _ = last_use[operand].get_or_insert(index);
+                }
             }
         }
-        let (mut slots, mut free) = (0, Vec::new());
+        let mut slots = 0;
+        let mut free = Vec::new();
         for index in 0..steps.len() {
             if steps[index].timing == Timing::Never {
                 continue;

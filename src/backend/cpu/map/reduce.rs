@@ -47,7 +47,8 @@ impl Reducer {
     /// the reducer's own.
     pub unsafe fn add(&mut self, value: Register, len: usize) {
         let [outer, reduced, inner] = self.shape;
-        let (size, full) = (value.class.dtype().size(), outer * reduced * inner);
+        let size = value.class.dtype().size();
+        let full = outer * reduced * inner;
         let [current, other] = self.slots.map(|data| Register { data, ..value });
         // SAFETY: passed on to the caller; a slot holds any tile, and registers are read as their own class.
         unsafe {
@@ -86,7 +87,8 @@ impl Reducer {
     }
 
     fn track<T: Held>(&self, values: &[T], best: &mut [T], positions: &mut [i64]) {
-        let ([outer, _, inner], greatest) = (self.shape, self.op == ReduceOp::ArgMax);
+        let [outer, _, inner] = self.shape;
+        let greatest = self.op == ReduceOp::ArgMax;
         if self.seen == 0 {
             best.fill(T::of(Scalar::Float(if greatest { f64::NEG_INFINITY } else { f64::INFINITY })));
             positions.fill(0);
@@ -107,13 +109,15 @@ impl Reducer {
     /// Every tile has been added, and `output` has room for the group's results, which are adjacent.
     pub unsafe fn finish(self, output: *mut u8) {
         let [outer, reduced, inner] = self.shape;
-        let (len, count) = (outer * reduced * inner, outer * inner);
+        let len = outer * reduced * inner;
+        let count = outer * inner;
         // SAFETY: passed on to the caller; the results have the class of the values, or are int64 positions.
         unsafe {
             let Some(op) = self.combiner() else { return output.copy_from_nonoverlapping(self.slots[1], count * 8) };
             let divisor = (self.op == ReduceOp::Mean).then_some(self.reduced_len);
             if self.partial.class == Class::F32 && op != BinaryOp::Mul {
-                let (values, results) = (self.partial.elements(len), slice::from_raw_parts_mut(output.cast(), count));
+                let values = self.partial.elements(len);
+                let results = slice::from_raw_parts_mut(output.cast(), count);
                 with_isa!(self.simd, |isa| fold_floats(isa, op, values, inner, results));
                 divisor.inspect(|&divisor| results.iter_mut().for_each(|sum| *sum /= divisor as f32));
             } else {
@@ -137,7 +141,8 @@ fn fold<T: Held>(op: BinaryOp, divisor: Option<usize>, values: &[T], inner: usiz
 /// Sums, or takes the greatest or the least: the least is the greatest with all signs flipped.
 #[inline(always)]
 fn fold_floats<I: Isa>(isa: I, op: BinaryOp, values: &[f32], inner: usize, results: &mut [f32]) {
-    let (is_sum, flip) = (op == BinaryOp::Add, if op == BinaryOp::Min { -1.0 } else { 1.0 });
+    let is_sum = op == BinaryOp::Add;
+    let flip = if op == BinaryOp::Min { -1.0 } else { 1.0 };
     let neutral = isa.splat(if is_sum { 0.0 } else { f32::NEG_INFINITY });
     let lanes = isa.read(&[0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.]);
     let block = values.len() / results.len() * inner;
@@ -145,7 +150,8 @@ fn fold_floats<I: Isa>(isa: I, op: BinaryOp, values: &[f32], inner: usize, resul
     let step = if inner == 1 { I::LANES } else { inner };
     for (values, results) in values.chunks_exact(block).zip(results.chunks_exact_mut(inner)) {
         for (column, results) in (0..).step_by(I::LANES).zip(results.chunks_mut(I::LANES)) {
-            let (mut total, mut at) = (neutral, column);
+            let mut total = neutral;
+            let mut at = column;
             while at < block {
                 let x = isa.read(&values[at..]);
                 total = if is_sum {

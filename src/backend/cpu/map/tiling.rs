@@ -78,13 +78,16 @@ pub struct Tiling {
 
 impl Tiling {
     pub fn new(node: &Node) -> Self {
-        let (shape, kept) = (node.loop_shape(), node.shape.len());
+        let shape = node.loop_shape();
+        let kept = node.shape.len();
         let mut output = Layout::dense(&node.shape);
         output.strides.resize(shape.len(), 0);
         let layouts: Vec<&Layout> = node.inputs.iter().map(|input| &input.layout).chain([&output]).collect();
         let (order, most_columns) = order::choose(node, &shape, &layouts);
 
-        let (mut loops, mut row_axes, mut room) = (Vec::new(), Vec::new(), TILE);
+        let mut loops = Vec::new();
+        let mut row_axes = Vec::new();
+        let mut room = TILE;
         let mut columns = 1;
         for (depth, &axis) in order.iter().rev().enumerate() {
             let size = shape[axis];
@@ -155,7 +158,9 @@ impl Tiling {
             let at = index % along.count;
             index /= along.count;
             let (inputs, output) = along.strides.split_at(self.inputs.len());
-            tile.inputs.iter_mut().zip(inputs).for_each(|(start, stride)| *start += at as isize * stride);
+            for (start, stride) in tile.inputs.iter_mut().zip(inputs) {
+                *start += at as isize * stride;
+            }
             tile.output += at as isize * output[0];
             let left = along.size - at * along.extent;
             match along.role {

@@ -72,7 +72,8 @@ pub unsafe fn compute(instr: Instr, dtype: DType, registers: &[Register], target
                 apply(registers[x].elements(len), target.elements_mut(len), |x| scalar::activate(activation, x));
             }
             Instr::Binary(op, a, b) => for_class!(registers[a].class, T => {
-                let (a, b) = (registers[a].elements::<T>(len), registers[b].elements(len));
+                let a = registers[a].elements::<T>(len);
+                let b = registers[b].elements(len);
                 if op.is_comparison() { compare(op, a, b, target.elements_mut(len)) } else { binary(op, a, b, target.elements_mut(len)) }
             }),
             // Float64 and int64 are chosen alike, by their bits.
@@ -97,12 +98,16 @@ pub unsafe fn compute(instr: Instr, dtype: DType, registers: &[Register], target
 
 #[inline(always)]
 fn apply<S: Copy, T>(source: &[S], target: &mut [T], function: impl Fn(S) -> T) {
-    target.iter_mut().zip(source).for_each(|(result, &x)| *result = function(x));
+    for (result, &x) in target.iter_mut().zip(source) {
+        *result = function(x);
+    }
 }
 
 #[inline(always)]
 fn combine<S: Copy, T>(a: &[S], b: &[S], target: &mut [T], function: impl Fn(S, S) -> T) {
-    target.iter_mut().zip(a.iter().zip(b)).for_each(|(result, (&a, &b))| *result = function(a, b));
+    for (result, (&a, &b)) in target.iter_mut().zip(a.iter().zip(b)) {
+        *result = function(a, b);
+    }
 }
 
 /// # Safety

@@ -61,7 +61,8 @@ impl F32x16 {
         unsafe {
             macro_rules! fold {
                 ($low:expr, $high:expr, $a:expr, $b:expr) => {{
-                    let (a, b) = ($a, $b);
+                    let a = $a;
+                    let b = $b;
                     _mm512_add_ps($low(a, b), $high(a, b))
                 }};
             }
@@ -75,7 +76,8 @@ impl F32x16 {
                     )
                 };
             }
-            let (first, second) = (fold_four!(a, b, c, d), fold_four!(e, f, g, h));
+            let first = fold_four!(a, b, c, d);
+            let second = fold_four!(e, f, g, h);
             let halves = fold!(_mm512_shuffle_f32x4::<0x88>, _mm512_shuffle_f32x4::<0xdd>, first, second);
             Self(fold!(_mm512_shuffle_f32x4::<0x88>, _mm512_shuffle_f32x4::<0xdd>, halves, halves))
         }

@@ -62,7 +62,9 @@ pub fn exp_bounded<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn log<V: Vector>(x: V) -> V {
-    let (zero, one, two_23) = (x.constant(0.0), x.constant(1.0), x.constant(8_388_608.0));
+    let zero = x.constant(0.0);
+    let one = x.constant(1.0);
+    let two_23 = x.constant(8_388_608.0);
     let denormal = x.less(x.constant(f32::MIN_POSITIVE));
     let normal = V::select(denormal, x * two_23, x);
     let bias = V::select(denormal, x.constant(150.0), x.constant(127.0));
@@ -82,7 +84,8 @@ pub fn log<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn sigmoid<V: Vector>(x: V) -> V {
-    let (small, one) = (exp_bounded(x | x.constant(-0.0)), x.constant(1.0));
+    let small = exp_bounded(x | x.constant(-0.0));
+    let one = x.constant(1.0);
     V::select(x.less(x.constant(0.0)), small, one) / (one + small)
 }
 
@@ -95,7 +98,8 @@ fn gated<V: Vector>(x: V, y: V) -> V {
 
 #[inline(always)]
 pub fn tanh<V: Vector>(x: V) -> V {
-    let (magnitude, one) = (x.abs(), x.constant(1.0));
+    let magnitude = x.abs();
+    let one = x.constant(1.0);
     // tanh(x) / x in x^2, for |x| <= 0.6.
     let near = x * polynomial(x * x, [-5.8521647e-03, 2.0753626e-02, -5.37687e-02, 1.3331689e-01, -3.3333284e-01, 1.0]);
     let decay = exp_bounded(magnitude * x.constant(-2.0));
@@ -104,7 +108,8 @@ pub fn tanh<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn erf<V: Vector>(x: V) -> V {
-    let (magnitude, one) = (x.abs().at_most(x.constant(4.0)), x.constant(1.0));
+    let magnitude = x.abs().at_most(x.constant(4.0));
+    let one = x.constant(1.0);
     // erf(x) / x in x^2, for |x| <= 1.
     let near =
         [7.853858e-05, -8.0101925e-04, 5.1883277e-03, -2.6853811e-02, 1.12835854e-01, -3.7612626e-01, FRAC_2_SQRT_PI];
@@ -128,7 +133,8 @@ fn gelu<V: Vector>(x: V) -> V {
         -1.1511171e+00,
         -9.9999976e-01,
     ];
-    let (magnitude, limit) = (x.abs(), x.constant(6.0));
+    let magnitude = x.abs();
+    let limit = x.constant(6.0);
     let tail = exp_bounded(polynomial(magnitude, log_tail) * x.constant(LN_2));
     let tail = V::select(magnitude.less(limit), tail, x.constant(0.0));
     x * V::select(x.less(x.constant(0.0)), tail, x.constant(1.0) - tail)
@@ -220,7 +226,8 @@ mod tests {
         let check = |activation: Activation, exact: fn(f64) -> f64| {
             for simd in Simd::available() {
                 let mut values = samples();
-                let (data, count) = (values.as_mut_ptr(), values.len());
+                let data = values.as_mut_ptr();
+                let count = values.len();
                 // SAFETY: in place, over the whole vector.
                 with_isa!(simd, |isa| unsafe { activate(isa, activation, data, data, count) });
                 assert_near(&format!("{activation:?}"), &values, exact, 3e-7);

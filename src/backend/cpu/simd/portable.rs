@@ -33,7 +33,8 @@ impl Isa for Portable {
 impl Lanes {
     #[inline(always)]
     fn zip<T>(self, other: Self, lane: impl Fn(f32, f32) -> T) -> [T; 4] {
-        let (a, b) = (self.0, other.0);
+        let a = self.0;
+        let b = other.0;
         [lane(a[0], b[0]), lane(a[1], b[1]), lane(a[2], b[2]), lane(a[3], b[3])]
     }
 

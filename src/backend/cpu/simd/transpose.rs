@@ -17,9 +17,13 @@ pub unsafe fn transpose(source: Block<*const f32>, target: Block<*mut f32>, rows
     // SAFETY: passed on to the caller.
     unsafe {
         if columns < 4 {
-            (0..columns).for_each(|column| (0..rows).for_each(|row| *to(row, column) = *from(row, column)));
+            for column in 0..columns {
+                (0..rows).for_each(|row| *to(row, column) = *from(row, column));
+            }
         } else if rows < 4 {
-            (0..rows).for_each(|row| (0..columns).for_each(|column| *to(row, column) = *from(row, column)));
+            for row in 0..rows {
+                (0..columns).for_each(|column| *to(row, column) = *from(row, column));
+            }
         } else {
             // The last blocks may overlap those before them. Sixteen rows fill a cache line of the target.
             for first in (0..rows).step_by(16) {
@@ -72,12 +76,13 @@ mod tests {
         let source: Vec<f32> = (1..=40 * 23).map(|value| value as f32).collect();
         for (rows, columns) in (0..38).flat_map(|rows| (0..11).map(move |columns| (rows, columns))) {
             let mut target = vec![0.0; 11 * 41];
-            let (from, to) =
-                (Block { start: source.as_ptr(), pitch: 23 }, Block { start: target.as_mut_ptr(), pitch: 41 });
+            let from = Block { start: source.as_ptr(), pitch: 23 };
+            let to = Block { start: target.as_mut_ptr(), pitch: 41 };
             // SAFETY: both hold the largest of the sizes.
             unsafe { transpose(from, to, rows, columns) };
             for (index, &value) in target.iter().enumerate() {
-                let (row, column) = (index % 41, index / 41);
+                let row = index % 41;
+                let column = index / 41;
                 assert_eq!(value, if row < rows && column < columns { source[row * 23 + column] } else { 0.0 });
             }
         }

@@ -129,7 +129,8 @@ impl Board {
         section.work(0, 0);
         self.state.fetch_and(!OPEN, Relaxed);
         withdraw();
-        let (mut backoff, mut patient) = (Backoff::default(), true);
+        let mut backoff = Backoff::default();
+        let mut patient = true;
         while !self.state.load(Acquire).is_multiple_of(SEAT) {
             patient = patient && backoff.pause(|| ());
             if !patient {

@@ -213,7 +213,8 @@ pub struct Team {
 impl Team {
     /// Starts the helpers that are missing for `threads` threads in all.
     pub fn new(threads: usize) -> Result<Self> {
-        let (pool, threads) = (Pool::get(), threads.clamp(1, limits::THREADS));
+        let pool = Pool::get();
+        let threads = threads.clamp(1, limits::THREADS);
         pool.start_helpers(threads - 1)?;
         pool.teams.fetch_add(1, Relaxed);
         Ok(Self { pool, threads })
@@ -228,7 +229,8 @@ impl Team {
             return work(0, Tasks::alone(count));
         };
         let announce = || {
-            let (core, mut may_wait_here) = (placement::current_core(), false);
+            let core = placement::current_core();
+            let mut may_wait_here = false;
             self.pool.host_core.store(core.unwrap_or(usize::MAX), Relaxed);
             self.pool.posted.fetch_or(1 << at, SeqCst);
             for helper in &self.pool.helpers[..helpers] {
@@ -265,7 +267,9 @@ mod tests {
         let seats: Vec<_> = (0..team.threads).map(|_| AtomicBool::new(false)).collect();
         team.share(count, &|seat, tasks| {
             assert!(!seats[seat].swap(true, Relaxed), "seat {seat} was given twice");
-            tasks.for_each(|task| _ = done[task].fetch_add(1, Relaxed));
+            for task in tasks {
+                _ = done[task].fetch_add(1, Relaxed);
+            }
         });
         assert!(done.iter().all(|times| times.load(Relaxed) == 1));
     }

@@ -24,7 +24,8 @@ impl Layer {
 
     /// Whether `next`, its only reader, should compute it on the spot instead of reading its result.
     pub fn fuses_into(&self, next: &Layer) -> bool {
-        let (epilogue, [channels, rows, columns, _]) = (&self.conv.epilogue, four(&self.layout.shape));
+        let epilogue = &self.conv.epilogue;
+        let [channels, rows, columns, _] = four(&self.layout.shape);
         let clamps = epilogue.slopes.is_none() && matches!(epilogue.activation, None | Some(Activation::Clamp { .. }));
         let is_pointwise = next.conv.window == [Window::POINT; 2] && next.conv.groups == 1;
         let is_light = rows * columns <= 9 && channels <= FUSED_CHANNELS && next.layout.shape[0] <= FUSED_FILTERS;

@@ -68,13 +68,15 @@ impl Packing {
         if !self.by_taps {
             return tap * self.channels + channel;
         }
-        let (columns, chunk) = (self.taps[1], self.chunk());
+        let columns = self.taps[1];
+        let chunk = self.chunk();
         ((tap / columns * self.chunks() + channel / chunk) * columns + tap % columns) * chunk + channel % chunk
     }
 
     /// The column of the product that computes a filter. Of each eight columns a thread holds two (see `Fragment`).
     fn column(&self, filter: usize) -> usize {
-        let (lane, index) = (filter / self.run % 4, filter % self.run);
+        let lane = filter / self.run % 4;
+        let index = filter % self.run;
         filter / (4 * self.run) * (4 * self.run) + index / 2 * 8 + lane * 2 + index % 2
     }
 
@@ -92,18 +94,24 @@ impl Packing {
     }
 
     fn pack(&self, weights: &[f32], scale: impl Fn(usize) -> f32, packed: &mut [u8]) -> Result<()> {
-        let (steps, own_channels, own_filters) =
-            (self.steps(), self.channels / self.merged, self.filters / self.merged);
+        let steps = self.steps();
+        let own_channels = self.channels / self.merged;
+        let own_filters = self.filters / self.merged;
         let mut floats = Bytes::zeroed(steps * self.chunk() * 4)?;
-        let (values, mut encoded) = (floats.elements_mut::<f32>(), Bytes::zeroed(steps * self.row_bytes)?);
+        let values = floats.elements_mut::<f32>();
+        let mut encoded = Bytes::zeroed(steps * self.row_bytes)?;
         for (filter, weights) in weights.chunks_exact(self.depth() / self.merged).enumerate() {
-            let (group, local, scale) = (filter / self.filters, filter % self.filters, scale(filter));
+            let group = filter / self.filters;
+            let local = filter % self.filters;
+            let scale = scale(filter);
             values.fill(0.0);
             for (tap, mut rest) in weights.chunks_exact(own_channels).enumerate() {
                 let mut channel = local / own_filters * own_channels;
                 while !rest.is_empty() {
                     let (piece, later) = rest.split_at(rest.len().min(self.chunk() - channel % self.chunk()));
-                    values[self.term(tap, channel)..].iter_mut().zip(piece).for_each(|(to, x)| *to = x * scale);
+                    for (to, x) in values[self.term(tap, channel)..].iter_mut().zip(piece) {
+                        *to = x * scale;
+                    }
                     (rest, channel) = (later, channel + piece.len());
                 }
             }
@@ -149,18 +157,22 @@ impl Filters {
 
     pub fn pack(&self) -> Result<Tensor> {
         let weights = self.weights.select(&self.layout)?.cast(DType::F32)?;
-        let (weights, [count, rows, columns, _]) = (weights.elements::<f32>(), four(&self.layout.shape));
+        let weights = weights.elements::<f32>();
+        let [count, rows, columns, _] = four(&self.layout.shape);
         let scales = self.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
         let scale = |filter: usize| scales.map_or(1.0, |scales| scales[filter]);
         let [bias_at, slopes_at, end] = self.offsets();
         let packed = Tensor::build(DType::U8, &[end], |bytes| {
             for (tensor, start) in [(&self.epilogue.bias, bias_at), (&self.epilogue.slopes, slopes_at)] {
-                tensor.iter().for_each(|tensor| bytes[start..][..count * 4].copy_from_slice(tensor.bytes()));
+                for tensor in tensor.iter() {
+                    bytes[start..][..count * 4].copy_from_slice(tensor.bytes());
+                }
             }
             if let Some(packing) = &self.packing {
                 return packing.pack(weights, scale, bytes);
             }
-            let (packed, taps) = (bytes.elements_mut::<f32>(), rows * columns);
+            let packed = bytes.elements_mut::<f32>();
+            let taps = rows * columns;
             for (at, weight) in weights.iter().enumerate() {
                 packed[at % taps * count + at / taps] = weight * scale(at / taps);
             }

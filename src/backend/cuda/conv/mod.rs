@@ -71,7 +71,8 @@ struct Finish {
 
 impl Finish {
     fn new(filters: Filters, constants: &mut Constants) -> Self {
-        let ([bias, slopes, _], has_slopes) = (filters.offsets(), filters.epilogue.slopes.is_some());
+        let [bias, slopes, _] = filters.offsets();
+        let has_slopes = filters.epilogue.slopes.is_some();
         // Layers with and without a ReLU then share a kernel.
         let identity = Activation::Clamp { low: f32::NEG_INFINITY, high: f32::INFINITY };
         let (function, values) = activation_call(filters.epilogue.activation.unwrap_or(identity));
@@ -180,8 +181,10 @@ pub fn lower(
     if layer.is_depthwise() {
         return Depthwise::new(layer, constants).launch(&operands).map(Work::Ready);
     }
-    let (conv, [count, rows, columns, own_channels]) = (&layer.conv, four(&layer.layout.shape));
-    let (images, own_filters) = (&operands.images, count / conv.groups);
+    let conv = &layer.conv;
+    let [count, rows, columns, own_channels] = four(&layer.layout.shape);
+    let images = &operands.images;
+    let own_filters = count / conv.groups;
     let most_merged = GROUP_WIDTH / own_channels.min(own_filters);
     let merged = (1..=most_merged).rfind(|&merged| conv.groups.is_multiple_of(merged)).unwrap_or(1);
     let channels = own_channels * merged;
@@ -210,7 +213,7 @@ pub fn lower(
         taps: [rows, columns],
     };
     let finish = Finish::new(layer.filters(Some(packing)), constants);
-    let (window, depthwise) =
-        (before.unwrap_or(layer).conv.window, before.map(|layer| Depthwise::new(layer, constants)));
+    let window = before.unwrap_or(layer).conv.window;
+    let depthwise = before.map(|layer| Depthwise::new(layer, constants));
     Ok(Work::Convolution(Box::new(Convolution { method, packing, window, depthwise, operands, finish })))
 }

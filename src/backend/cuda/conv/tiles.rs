@@ -45,12 +45,13 @@ impl Cut {
     fn new(conv: &Convolution, variant: Variant) -> Self {
         let tile = &TILES[usize::from(variant.tile)];
         let size = [16 * tile.slabs * tile.warps[0], tile.columns * tile.warps[1]];
-        let (column_tiles, steps) =
-            (conv.packing.filters.div_ceil(size[1]), conv.packing.steps().div_ceil(variant.parts.into()));
+        let column_tiles = conv.packing.filters.div_ceil(size[1]);
+        let steps = conv.packing.steps().div_ceil(variant.parts.into());
         // A third stage helps only copies that are asynchronous.
         let stages = if conv.packing.passes > 0 && conv.method == Method::Copy { 3 } else { 2 };
         let shared_bytes = steps.min(stages) * (size[0] + size[1]) * 128;
-        let (out, run) = (&conv.operands.out.layout.shape, conv.depthwise.as_ref().map_or(1, Depthwise::run_length));
+        let out = &conv.operands.out.layout.shape;
+        let run = conv.depthwise.as_ref().map_or(1, Depthwise::run_length);
         let runs = out[2].div_ceil(run);
         let positions = out[0] * out[1] * runs * run;
         Self {
@@ -88,7 +89,8 @@ pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
         })
     });
     let rate = |variant: Variant| {
-        let (cut, parts) = (Cut::new(conv, variant), usize::from(variant.parts));
+        let cut = Cut::new(conv, variant);
+        let parts = usize::from(variant.parts);
         let may_split = cut.tiles * conv.packing.groups * parts <= (4 * card.multiprocessors).min(COUNTERS);
         let fits =
             cut.shared_bytes + LIST_BYTES <= card.shared_bytes && cut.size[1] < 2 * conv.packing.padded_filters();
@@ -98,8 +100,11 @@ pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
 }
 
 pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
-    let (cut, packing, parts) = (Cut::new(conv, variant), &conv.packing, usize::from(variant.parts));
-    let (images, out) = (&conv.operands.images, &conv.operands.out.layout.shape);
+    let cut = Cut::new(conv, variant);
+    let packing = &conv.packing;
+    let parts = usize::from(variant.parts);
+    let images = &conv.operands.images;
+    let out = &conv.operands.out.layout.shape;
     let strides: Vec<isize> = images.layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
     let [_, height, width, channels] = four(&images.layout.shape);
     // Offsets within a window have 32 bits.
@@ -135,7 +140,8 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
         cut.steps,
     ]);
     if let Some(depthwise) = &conv.depthwise {
-        let ([weights, bias, _], [low, high]) = (depthwise.finish.addresses, depthwise.finish.arguments);
+        let [weights, bias, _] = depthwise.finish.addresses;
+        let [low, high] = depthwise.finish.arguments;
         params.pointer(weights).pointer(bias).value(low).value(high).ints([out[2]]);
         kernel = depthwise.describe(kernel, lane_width(4, &[images]));
     }

@@ -62,10 +62,12 @@ impl Convolution {
 
     /// The same work on memory of its own, at the start of the arena, and the bytes of that memory.
     fn isolated(&self) -> (Self, usize) {
-        let (mut copy, mut end) = (self.clone(), 0);
+        let mut copy = self.clone();
+        let mut end = 0;
         let Operands { images, residual, out, .. } = &mut copy.operands;
         for operand in [images, out].into_iter().chain(residual) {
-            let (size, (low, high)) = (operand.element.size() as isize, operand.layout.bounds());
+            let size = operand.element.size() as isize;
+            let (low, high) = operand.layout.bounds();
             let start = end + (operand.base.offset + low * size) % 256 - low * size;
             *operand = Operand { base: Address::from(Space::Arena).plus(start), ..operand.clone() };
             end = ((start + (high + 1) * size) as usize).next_multiple_of(256) as isize;
@@ -105,7 +107,8 @@ impl Tuner {
     ) -> Result<Vec<Launch>> {
         let card = &self.gpu.card;
         let keys: Vec<String> = convolutions.iter().map(|conv| format!("{} {}", card.name, conv.key())).collect();
-        let (mut chosen, mut contests) = (HashMap::new(), Vec::new());
+        let mut chosen = HashMap::new();
+        let mut contests = Vec::new();
         for (conv, key) in convolutions.iter().zip(&keys) {
             if chosen.contains_key(key) {
                 continue;

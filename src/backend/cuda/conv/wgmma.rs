@@ -86,10 +86,14 @@ struct Cut {
 
 impl Cut {
     fn new(conv: &Convolution, variant: Variant, card: &Card) -> Self {
-        let (tile, packing, out) = (&TILES[usize::from(variant.tile)], &conv.packing, &conv.operands.out.layout.shape);
-        let (parts, resident) = (usize::from(variant.parts), usize::from(variant.resident));
+        let tile = &TILES[usize::from(variant.tile)];
+        let packing = &conv.packing;
+        let out = &conv.operands.out.layout.shape;
+        let parts = usize::from(variant.parts);
+        let resident = usize::from(variant.resident);
         let (shifts, reach) = if variant.shifted { (conv.window[1].size, conv.window[1].span() - 1) } else { (1, 0) };
-        let (positions, column_tiles) = (out[0] * out[1] * (out[2] + reach), packing.filters.div_ceil(tile.columns));
+        let positions = out[0] * out[1] * (out[2] + reach);
+        let column_tiles = packing.filters.div_ceil(tile.columns);
         let tiles = positions.div_ceil(tile.rows()) * column_tiles;
         let places = (card.multiprocessors * resident).div_ceil(packing.groups);
         let blocks = if parts > 1 { tiles } else { tiles.min(places) };
@@ -125,7 +129,9 @@ impl Cut {
 
     /// Rough cycles: enough to pick the few variants that are timed.
     fn estimate(&self, conv: &Convolution, card: &Card) -> f64 {
-        let (rows, columns, rounds) = (self.tile.rows() as f64, self.tile.columns as f64, self.rounds as f64);
+        let rows = self.tile.rows() as f64;
+        let columns = self.tile.columns as f64;
+        let rounds = self.rounds as f64;
         let turns = (self.tiles * self.parts * conv.packing.groups).div_ceil(card.multiprocessors) as f64;
         let slices = (self.shifts * conv.packing.row_bytes / 32) as f64;
         let multiply = rounds * slices * rows / 64.0 * (columns / 2.0).max(16.0 + columns / 4.0);
@@ -141,7 +147,8 @@ impl Cut {
 }
 
 pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
-    let (x, mut variants) = (conv.window[1], Vec::new());
+    let x = conv.window[1];
+    let mut variants = Vec::new();
     for (index, tile) in TILES.iter().enumerate().filter(|(_, tile)| tile.columns < 2 * conv.packing.padded_filters()) {
         for shifted in [false, true].into_iter().filter(|&shifted| !shifted || x.stride == 1 && x.size > 1) {
             let steps = conv.packing.steps() / if shifted { x.size } else { 1 };
@@ -173,7 +180,8 @@ fn instruction(columns: usize, element: Element) -> String {
     };
     let count = columns / 2;
     let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let (registers, sums) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
+    let registers = list(|i| format!("%{i}"));
+    let sums = list(|i| format!("\"+f\"(sums[{i}])"));
     format!(
         "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{registers}}}, \
          %{count}, %{}, 1, 1, 1{transposes};\" : {sums} : \"l\"(a), \"l\"(b))",
@@ -182,9 +190,14 @@ fn instruction(columns: usize, element: Element) -> String {
 }
 
 pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launch> {
-    let (cut, packing, [y, x]) = (Cut::new(conv, variant, card), &conv.packing, conv.window);
-    let (images, out) = (&conv.operands.images, &conv.operands.out.layout.shape);
-    let (shape, tile, widened) = (four(&images.layout.shape), cut.tile, out[2] + cut.reach);
+    let cut = Cut::new(conv, variant, card);
+    let packing = &conv.packing;
+    let [y, x] = conv.window;
+    let images = &conv.operands.images;
+    let out = &conv.operands.out.layout.shape;
+    let shape = four(&images.layout.shape);
+    let tile = cut.tile;
+    let widened = out[2] + cut.reach;
     let pointwise = conv.window == [Window::POINT; 2];
     let last_corner =
         |window: Window, outputs: usize, extent: usize| (window.source(outputs - 1, 0) - (extent as isize - 1)) as i32;

@@ -16,7 +16,8 @@ impl Function {
     /// # Safety
     /// `image` is what NVRTC produced: the driver trusts it.
     pub unsafe fn load(gpu: &Gpu, image: &[u8], entry: &CStr) -> Result<Self> {
-        let (_entered, action) = (gpu.enter()?, "load a kernel");
+        let _entered = gpu.enter()?;
+        let action = "load a kernel";
         // SAFETY: the caller vouches for the image, and every handle comes from the call before.
         unsafe {
             let module = fetch(action, |out| sys::cuModuleLoadData(out, image.as_ptr().cast()))?;
@@ -87,11 +88,13 @@ pub struct Replay {
 
 impl Replay {
     pub fn new(gpu: &'static Gpu, calls: impl Iterator<Item = Result<Call>>) -> Result<Self> {
-        let (_entered, action) = (gpu.enter()?, "build a graph");
+        let _entered = gpu.enter()?;
+        let action = "build a graph";
         // SAFETY: a plain creation.
         let graph = unsafe { fetch(action, |out| sys::cuGraphCreate(out, 0)) }?;
         let mut replay = Self { gpu, graph: Shared(graph), executable: Shared(ptr::null_mut()), nodes: Vec::new() };
-        let (mut awaited, mut group) = (Vec::new(), Vec::new());
+        let mut awaited = Vec::new();
+        let mut group = Vec::new();
         for call in calls {
             let call = call?;
             if call.order == Order::After {
@@ -106,7 +109,8 @@ impl Replay {
     }
 
     fn add(&mut self, call: &Call, awaited: &[sys::CUgraphNode]) -> Result<sys::CUgraphNode> {
-        let (action, graph) = ("add a kernel to a graph", self.graph.0);
+        let action = "add a kernel to a graph";
+        let graph = self.graph.0;
         let first = if awaited.is_empty() { ptr::null() } else { awaited.as_ptr() };
         // SAFETY: all nodes are of this graph, and the driver copies what the pointers refer to.
         unsafe {
@@ -135,7 +139,8 @@ impl Replay {
 
     /// Gives the launch with this index other parameters, from the next replay on.
     pub fn update(&mut self, index: usize, call: &Call) -> Result<()> {
-        let (executable, node) = (self.executable.0, self.nodes[index].0);
+        let executable = self.executable.0;
+        let node = self.nodes[index].0;
         // SAFETY: the node is of the graph that was instantiated, and the driver copies the parameters.
         let update =
             || call.describe(|params| unsafe { sys::cuGraphExecKernelNodeSetParams_v2(executable, node, params) });

@@ -50,7 +50,8 @@ pub struct PinnedMemory {
 
 impl PinnedMemory {
     pub fn new(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
-        let (size, action) = (padded(bytes)?, format!("pin {bytes} bytes of host memory"));
+        let size = padded(bytes)?;
+        let action = format!("pin {bytes} bytes of host memory");
         // SAFETY: a plain allocation.
         let start =
             unsafe { gpu.fetch(&action, |out| sys::cuMemHostAlloc(out, size, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }?;
@@ -77,7 +78,10 @@ impl Gpu {
     /// Checks that a range that the caller names is memory of this GPU.
     pub fn check_range(&self, address: u64, bytes: usize) -> Result<()> {
         use sys::CUpointer_attribute::*;
-        let (mut number, mut kind, mut start, mut size) = (-1i32, 0u32, 0u64, 0usize);
+        let mut number = -1i32;
+        let mut kind = 0u32;
+        let mut start = 0u64;
+        let mut size = 0usize;
         let mut attributes = [
             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,

@@ -64,7 +64,8 @@ fn start() -> Result<i32> {
     let start = || unsafe {
         ensure!(sys::is_culib_present(), Device, "no GPU is available: the CUDA driver (libcuda) is not installed");
         let version: i32 = fetch("read the driver's version", |out| sys::cuDriverGetVersion(out))?;
-        let (major, minor) = (version / 1000, version % 1000 / 10);
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
         ensure!(version >= OLDEST_DRIVER, Device, "the GPU driver supports CUDA {major}.{minor}, but 12.0 is needed");
         check(sys::cuInit(0), "start the GPU driver")?;
         Ok(version)
@@ -97,7 +98,9 @@ impl Card {
     pub fn query(number: usize) -> Result<Self> {
         let count = device_count()?;
         ensure!(number < count, Device, "there is no GPU number {number}: this machine has {count}");
-        let (action, device, mut name) = ("query the GPU", number as sys::CUdevice, [0 as c_char; 256]);
+        let action = "query the GPU";
+        let device = number as sys::CUdevice;
+        let mut name = [0 as c_char; 256];
         // SAFETY: the device exists, and the name keeps its last zero.
         unsafe {
             let number =

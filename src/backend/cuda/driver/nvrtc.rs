@@ -21,7 +21,8 @@ pub fn version() -> Result<(i32, i32)> {
         Device,
         "the GPU needs NVRTC 12 or 13, and no libnvrtc is on the library search path or in $CUDA_HOME"
     );
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the library is present.
     check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
     ensure!(major >= 12, Device, "the GPU needs NVRTC 12 or 13, not {major}.{minor}");
@@ -113,7 +114,9 @@ pub fn compile(
     let (_names, names) = terminated(headers.iter().map(|header| header.0));
     let (_texts, texts) = terminated(headers.iter().map(|header| header.1));
     let (_options, options) = terminated(options.iter().copied().chain([target.as_str()]));
-    let (mut program, name, count) = (ptr::null_mut(), c"kernel.cu".as_ptr(), headers.len() as i32);
+    let mut program = ptr::null_mut();
+    let name = c"kernel.cu".as_ptr();
+    let count = headers.len() as i32;
     // SAFETY: every string is terminated, and outlives the program.
     check(unsafe { sys::nvrtcCreateProgram(&mut program, source[0], name, count, texts.as_ptr(), names.as_ptr()) })?;
     let program = Program(program);

@@ -108,7 +108,8 @@ impl Event {
 
     /// Returns once the work before the event is done. An event that was never recorded is done.
     pub fn wait(&self) -> Result<()> {
-        let (_entered, start) = (self.gpu.enter()?, Instant::now());
+        let _entered = self.gpu.enter()?;
+        let start = Instant::now();
         for polls in 1u64.. {
             // SAFETY: the handle is alive.
             match unsafe { sys::cuEventQuery(self.handle.0) } {

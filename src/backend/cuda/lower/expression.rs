@@ -168,7 +168,8 @@ pub fn generate(expr: &Expr, sources: &[Source], result: DType, params: &mut Par
     }
     let Generator { params, fields, loads, .. } = generator;
     params.align();
-    let (kind, last) = (register_type(result), cast(&format!("r{}", expr.code.len() - 1), expr.dtype(), result));
+    let kind = register_type(result);
+    let last = cast(&format!("r{}", expr.code.len() - 1), expr.dtype(), result);
     format!(
         "#include \"expression.cuh\"
 typedef {kind} Value;

@@ -17,10 +17,12 @@ fn source_of_copy(graph: &Graph, images: &View) -> Option<View> {
 
 /// Lets convolutions read through copies and through depthwise convolutions, and returns the latter by their readers.
 pub fn fuse(graph: &mut Graph) -> HashMap<NodeId, Layer> {
-    let (readers, mut depthwise) = (graph.reader_counts(), HashMap::new());
+    let readers = graph.reader_counts();
+    let mut depthwise = HashMap::new();
     for id in 0..graph.nodes.len() {
         let (Op::Conv(conv), [images, others @ ..]) = (&graph[id].op, &graph[id].inputs[..]) else { continue };
-        let (before, absorbed) = (images.node, &graph[images.node]);
+        let before = images.node;
+        let absorbed = &graph[images.node];
         let is_alone = readers[before] == 1 && others.iter().all(|other| other.node != before);
         if conv.groups > 1 || !is_alone || !graph.is_whole(images) {
             continue;

@@ -39,7 +39,8 @@ struct Runs {
 
 impl Runs {
     fn cut(layouts: &mut [Layout], axis: usize) -> Self {
-        let (length, steps) = (layouts[0].shape[axis], layouts.iter().map(|layout| layout.strides[axis]).collect());
+        let length = layouts[0].shape[axis];
+        let steps = layouts.iter().map(|layout| layout.strides[axis]).collect();
         for layout in layouts {
             layout.shape[axis] = length.div_ceil(RUN);
             layout.strides[axis] *= RUN as isize;
@@ -65,7 +66,9 @@ pub fn map(expr: &Expr, sources: &[Source], dtype: DType, out: &Operand) -> Resu
     let lead = largest(&layouts[..sources.len()]).filter(|&input| layouts[input].strides[last].abs() > 1);
     let axis = lead.and_then(|input| contiguous_axis(&layouts[input])).unwrap_or(last);
     let runs = Runs::cut(&mut layouts, axis);
-    let (shape, threads, rank) = (&layouts[0].shape, layouts[0].len(), rank.max(RANK));
+    let shape = &layouts[0].shape;
+    let threads = layouts[0].len();
+    let rank = rank.max(RANK);
 
     let mut params = Params::with_indices(wide);
     let code = generate(expr, sources, dtype.widened(), &mut params);
@@ -137,7 +140,8 @@ pub fn reduce(
     let rank = layouts[0].rank();
     let lead_axis = largest(&layouts[..sources.len()]).and_then(|input| contiguous_axis(&layouts[input]));
     let across = lead_axis.filter(|&axis| axis < boundary);
-    let (mut kept, mut reduced) = (axes_of(&layouts, 0..boundary), axes_of(&layouts, boundary..rank));
+    let mut kept = axes_of(&layouts, 0..boundary);
+    let mut reduced = axes_of(&layouts, boundary..rank);
     if let Some(axis) = across {
         let order: Vec<usize> = (0..boundary).filter(|&other| other != axis).chain([axis]).collect();
         kept = kept.iter().map(|layout| layout.permuted(&order)).collect();
@@ -145,10 +149,11 @@ pub fn reduce(
     let side = if across.is_some() { &mut kept } else { &mut reduced };
     let last = side[0].rank() - 1;
     let runs = Runs::cut(side, last);
-    let (results, terms) = (kept[0].len(), reduced[0].len());
+    let results = kept[0].len();
+    let terms = reduced[0].len();
     let (lanes, parts) = sharing(card, results, terms, across.is_some());
-    let (blocks, ranks) =
-        (results.div_ceil(THREADS / lanes), [&kept, &reduced].map(|l| l[0].rank().max(REDUCTION_RANK)));
+    let blocks = results.div_ceil(THREADS / lanes);
+    let ranks = [&kept, &reduced].map(|l| l[0].rank().max(REDUCTION_RANK));
 
     let finds_position = matches!(reduction.op, ReduceOp::ArgMax | ReduceOp::ArgMin);
     let value = if finds_position { expr.dtype() } else { dtype.widened() };

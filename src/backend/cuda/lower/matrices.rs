@@ -16,9 +16,13 @@ fn is_wide(inputs: &[Operand], out: &Operand) -> bool {
 }
 
 pub fn matmul(target: &Target, inputs: &[Operand], out: &Operand) -> Result<Launch> {
-    let (a, b, wide) = (&inputs[0].layout, &inputs[1].layout, is_wide(inputs, out));
+    let a = &inputs[0].layout;
+    let b = &inputs[1].layout;
+    let wide = is_wide(inputs, out);
     let rank = a.rank() - 2;
-    let (rows, depth, columns) = (a.shape[rank], a.shape[rank + 1], b.shape[rank + 1]);
+    let rows = a.shape[rank];
+    let depth = a.shape[rank + 1];
+    let columns = b.shape[rank + 1];
     let order: Vec<usize> = (0..rank).collect();
     let mut batch: [Layout; 2] = [a.permuted(&order), b.permuted(&order)];
     let batch_rank = coalesce(&mut batch, rank).max(3);
@@ -33,7 +37,9 @@ pub fn matmul(target: &Target, inputs: &[Operand], out: &Operand) -> Result<Laun
 
 pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand) -> Result<Launch> {
     let [batch, queries, heads, columns] = super::four(&out.layout.shape);
-    let (keys, depth, wide) = (inputs[1].layout.shape[2], inputs[1].layout.shape[3], is_wide(inputs, out));
+    let keys = inputs[1].layout.shape[2];
+    let depth = inputs[1].layout.shape[3];
+    let wide = is_wide(inputs, out);
     let width = if columns.max(depth) <= TILE / 2 { TILE / 2 } else { TILE };
     let tiles = [columns.div_ceil(width), queries.div_ceil(TILE), heads];
     let mut params = Params::with_indices(wide);
@@ -55,14 +61,16 @@ pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand)
 }
 
 pub fn rows(function: RowFunction, inputs: &[Operand], out: &Operand) -> Result<Launch> {
-    let (rows, length) = (inputs[0].layout.shape[0], inputs[0].layout.shape[1]);
+    let rows = inputs[0].layout.shape[0];
+    let length = inputs[0].layout.shape[1];
     let (label, epsilon, center, log) = match function {
         RowFunction::Softmax { log } => ("softmax", 0.0, false, log),
         RowFunction::Normalize { epsilon, center } => ("normalize", epsilon, center, false),
     };
     // A thread keeps eight elements in registers.
     let lanes = length.div_ceil(8).next_power_of_two().min(1024);
-    let (rows_a_block, wide) = (128usize.div_ceil(lanes), needs_wide_indices([&Layout::dense(&[length])]));
+    let rows_a_block = 128usize.div_ceil(lanes);
+    let wide = needs_wide_indices([&Layout::dense(&[length])]);
     let factors = [inputs.get(1), inputs.get(2)];
     let mut params = Params::with_indices(wide);
     params.pointer(out.address()).pointer(inputs[0].address());

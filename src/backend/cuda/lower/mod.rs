@@ -79,7 +79,8 @@ impl Lowering<'_> {
     }
 
     fn map(&mut self, id: NodeId, Map { expr, reduction }: &Map, out: &Operand) -> Result<Launch> {
-        let (graph, node) = (self.graph, &self.graph[id]);
+        let graph = self.graph;
+        let node = &self.graph[id];
         let source = |(operand, view): (_, &View)| expression::Source { operand, buffer_len: graph[view.node].len() };
         let sources: Vec<_> = self.operands(&node.inputs)?.into_iter().zip(&node.inputs).map(source).collect();
         match reduction {
@@ -135,20 +136,25 @@ impl Lowering<'_> {
 }
 
 pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
-    let (accuracy, mut graph) = (Accuracy::of(graph), graph.clone());
+    let accuracy = Accuracy::of(graph);
+    let mut graph = graph.clone();
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
     let placement = Placement::new(&graph, target.narrow, slicing.as_ref().map_or(&[], |slicing| &slicing.ends))?;
-    let (steps, ends) = (placement.schedule.steps.clone(), placement.schedule.segment_ends.clone());
+    let steps = placement.schedule.steps.clone();
+    let ends = placement.schedule.segment_ends.clone();
     let segment_of = |id: NodeId| ends.partition_point(|&end| end < steps[id]);
     let mut segments: Vec<Segment> = ends.iter().map(|_| Segment::default()).collect();
-    graph.results().enumerate().for_each(|(index, id)| segments[segment_of(id)].results.push(index));
+    for (index, id) in graph.results().enumerate() {
+        segments[segment_of(id)].results.push(index);
+    }
 
     let mut lowering = Lowering { graph: &graph, target, accuracy, placement, fused, constants: Constants::default() };
     let mut sequence: Vec<NodeId> = (0..graph.nodes.len()).collect();
     sequence.sort_by_key(|&id| steps[id]);
     // Unrolled networks launch the same few kernels thousands of times.
-    let (mut kernels, mut open_step) = (HashSet::<Arc<Kernel>>::new(), 0);
+    let mut kernels = HashSet::<Arc<Kernel>>::new();
+    let mut open_step = 0;
     for id in sequence {
         let (node, Some(out)) = (&graph[id], lowering.placement.result(id)) else { continue };
         let place = || format!("{} {:?}", node.op.name(), node.layers.first().map_or("", |layer| layer));

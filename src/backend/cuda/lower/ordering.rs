@@ -41,7 +41,8 @@ pub fn sort(descending: bool, input: &Operand, out: &Operand) -> Result<Vec<Laun
 
 /// Sorting the updates by position applies them in order without atomics.
 pub fn scatter(op: ScatterOp, dtype: DType, inputs: &[Operand], out: &Operand) -> Result<Vec<Launch>> {
-    let (count, order) = (inputs[1].layout.len(), Address::from(Space::Scratch));
+    let count = inputs[1].layout.len();
+    let order = Address::from(Space::Scratch);
     let order_bytes = (count * 8).next_multiple_of(ENTRY_BYTES);
     let by = |op| binary(op, "a", "b");
     let combine = match op {
@@ -62,7 +63,8 @@ pub fn scatter(op: ScatterOp, dtype: DType, inputs: &[Operand], out: &Operand) -
 }
 
 pub fn cumulative_sum(input: &Operand, out: &Operand) -> Result<Launch> {
-    let (length, inner) = (input.layout.shape[1], input.layout.shape[2]);
+    let length = input.layout.shape[1];
+    let inner = input.layout.shape[2];
     let lines = input.layout.len() / length;
     let lanes = if length >= 32 && (inner < 8 || lines < 4096) { 32 } else { 1 };
     let mut params = Params::default();

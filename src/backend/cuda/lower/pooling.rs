@@ -24,11 +24,12 @@ pub fn lane_width(widest: usize, images: &[&Operand]) -> usize {
 }
 
 pub fn pool(card: &Card, pool: &Pool, input: &Operand, out: &Operand) -> Result<Launch> {
-    let ([_, height, width, channels], [_, out_height, out_width, _]) =
-        (four(&input.layout.shape), four(&out.layout.shape));
+    let [_, height, width, channels] = four(&input.layout.shape);
+    let [_, out_height, out_width, _] = four(&out.layout.shape);
     let [y, x] = pool.window;
     let lane = lane_width(input.element.per_vector(), &[input, out]);
-    let (taps, threads) = (y.size * x.size, out.layout.len() / lane);
+    let taps = y.size * x.size;
+    let threads = out.layout.len() / lane;
     // The size of a window over the whole image changes with the image.
     let is_global = [y.size, x.size] == [height, width] && taps > 9;
     let unrolled = taps <= UNROLLED_TAPS && !is_global;

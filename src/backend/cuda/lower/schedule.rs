@@ -25,8 +25,12 @@ pub fn schedule(graph: &Graph, breaks: &[NodeId], launches: impl Fn(NodeId) -> b
     let work = |id: NodeId| if launches(id) { bytes(id).min(LONG_BYTES) + KERNEL_BYTES } else { 0 };
     let mut work_left: u64 = (0..graph.nodes.len()).map(|id| work(id) as u64).sum();
     let mut is_output = vec![false; graph.nodes.len()];
-    graph.outputs.iter().for_each(|output| is_output[output.node] = true);
-    let (mut steps, mut segment_ends, mut latest) = (Vec::with_capacity(graph.nodes.len()), Vec::new(), 0usize);
+    for output in graph.outputs.iter() {
+        is_output[output.node] = true;
+    }
+    let mut steps = Vec::with_capacity(graph.nodes.len());
+    let mut segment_ends = Vec::new();
+    let mut latest = 0usize;
     for (id, node) in graph.nodes.iter().enumerate() {
         let ready = node.inputs.iter().map(|input| steps[input.node]).max().unwrap_or(0);
         let floor = segment_ends.last().copied().unwrap_or(0);

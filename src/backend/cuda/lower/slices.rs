@@ -27,7 +27,8 @@ fn keeps_samples_apart(layout: &Layout, batch: usize, len: usize) -> bool {
 
 /// The nodes that compute each sample of `input` on its own, on large images.
 fn head(graph: &Graph, input: NodeId, batch: usize) -> Vec<NodeId> {
-    let (results, mut head) = (graph.result_indices(), Vec::new());
+    let results = graph.result_indices();
+    let mut head = Vec::new();
     for (id, node) in graph.nodes.iter().enumerate().filter(|&(id, _)| results[id].is_none()) {
         let is_sliced = |view: &View| view.node == input || head.contains(&view.node);
         let is_separable = match &node.op {
@@ -69,9 +70,11 @@ pub fn slice_batch(graph: &mut Graph) -> Option<Slicing> {
         new_ids[id] = add(&mut graph.nodes, node.clone());
     }
 
-    let (mut parts, mut ends) = (vec![Vec::new(); head.len()], Vec::new());
+    let mut parts = vec![Vec::new(); head.len()];
+    let mut ends = Vec::new();
     for slice in 0..SLICES {
-        let (first, end) = (batch * slice / SLICES, batch * (slice + 1) / SLICES);
+        let first = batch * slice / SLICES;
+        let end = batch * (slice + 1) / SLICES;
         for (&id, parts) in head.iter().zip(&mut parts) {
             let mut node = old[id].clone();
             let weights = matches!(node.op, Op::Conv(_)).then_some(1);
@@ -99,10 +102,16 @@ pub fn slice_batch(graph: &mut Graph) -> Option<Slicing> {
     }
     for (id, node) in rest() {
         let mut node = node.clone();
-        node.inputs.iter_mut().for_each(|view| view.node = new_ids[view.node]);
+        for view in &mut node.inputs {
+            view.node = new_ids[view.node];
+        }
         new_ids[id] = add(&mut graph.nodes, node);
     }
-    graph.inputs.iter_mut().for_each(|input| input.node = new_ids[input.node]);
-    graph.results_mut().for_each(|id| *id = new_ids[*id]);
+    for input in &mut graph.inputs {
+        input.node = new_ids[input.node];
+    }
+    for id in graph.results_mut() {
+        *id = new_ids[*id];
+    }
     Some(Slicing { input, ends })
 }

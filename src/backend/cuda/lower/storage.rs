@@ -67,7 +67,9 @@ pub fn multiplied(graph: &Graph, narrow: Element) -> Vec<Element> {
 pub fn choose(graph: &Graph, narrow: Element, multiplied: &[Element]) -> Vec<Element> {
     let mut elements: Vec<_> = graph.nodes.iter().map(|node| Element::Plain(node.dtype)).collect();
     let mut votes = vec![Vote::Indifferent; graph.nodes.len()];
-    graph.results().for_each(|id| votes[id] = Vote::Impossible);
+    for id in graph.results() {
+        votes[id] = Vote::Impossible;
+    }
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         let can_store = match &node.op {
             Op::Conv(_) | Op::Pool(_) | Op::Concat { .. } | Op::Normalize { .. } | Op::Attention { .. } => true,

@@ -47,7 +47,8 @@ fn is_centered(n: &Layer, key: &str) -> Result<bool> {
 fn decode(offsets: &Value, anchors: &Value, scales: [f64; 4], largest_growth: f64) -> Result<Value> {
     let (shift, growth) = halves(&offsets.mul(offsets.builder().tabulate(offsets.dtype(), &[4], |i| scales[i])?)?)?;
     let (center, size) = halves(anchors)?;
-    let (center, half) = (shift.mul(&size)?.add(center)?, growth.min(largest_growth)?.exp()?.mul(&size)?.mul(0.5)?);
+    let center = shift.mul(&size)?.add(center)?;
+    let half = growth.min(largest_growth)?.exp()?.mul(&size)?.mul(0.5)?;
     join(&[center.sub(&half)?, center.add(&half)?])
 }
 
@@ -62,7 +63,8 @@ fn box_iou(n: &Layer) -> Result<Value> {
     let corners = |boxes: &Value| halves(&if is_centered(n, "format")? { to_corners(boxes)? } else { boxes.clone() });
     let (left, right) = n.pair()?;
     let last = left.axis(-1)?;
-    let (left, right) = (corners(&left.reshape_axes(last..last, &vec![1; right.axis(-1)?])?)?, corners(&right)?);
+    let left = corners(&left.reshape_axes(last..last, &vec![1; right.axis(-1)?])?)?;
+    let right = corners(&right)?;
     let area = |low: &Value, high: &Value| {
         let sides = high.sub(low)?.relu()?;
         sides.reduce(ReduceOp::Product, &[sides.axis(-1)?], false)
@@ -74,18 +76,22 @@ fn box_iou(n: &Layer) -> Result<Value> {
 
 /// Every size at the first ratio, then the first size at every other ratio, around each pixel.
 fn priors(n: &Layer) -> Result<Value> {
-    let (height, width) = (n.data()?.size(2)?, n.data()?.size(3)?);
+    let height = n.data()?.size(2)?;
+    let width = n.data()?.size(3)?;
     let (sizes, ratios): (Vec<f64>, Vec<f64>) = (n.get("sizes", vec![1.0])?, n.get("ratios", vec![1.0])?);
     ensure!(!sizes.is_empty() && !ratios.is_empty(), InvalidModel, "sizes and ratios must not be empty");
     let shapes = sizes.iter().map(|&size| (size, ratios[0])).chain(ratios[1..].iter().map(|&ratio| (sizes[0], ratio)));
     let aspect = height as f64 / width as f64;
     let halves: Vec<_> =
         shapes.map(|(size, ratio)| [size * aspect * ratio.sqrt() / 2.0, size / ratio.sqrt() / 2.0]).collect();
-    let (steps, offsets) = (n.tuple("steps", Some([-1.0; 2]))?, n.tuple("offsets", Some([0.5; 2]))?);
+    let steps = n.tuple("steps", Some([-1.0; 2]))?;
+    let offsets = n.tuple("offsets", Some([0.5; 2]))?;
     let steps = if steps.iter().all(|&step| step > 0.0) { steps } else { [1.0 / height as f64, 1.0 / width as f64] };
     let clip = n.flag("clip")?;
     let corners = n.builder.tabulate(n.data()?.dtype(), &[height, width, halves.len(), 4], |index| {
-        let (pixel, shape, coordinate) = (index / 4 / halves.len(), index / 4 % halves.len(), index % 4);
+        let pixel = index / 4 / halves.len();
+        let shape = index / 4 % halves.len();
+        let coordinate = index % 4;
         let (position, axis) = if coordinate % 2 == 0 { (pixel % width, 1) } else { (pixel / width, 0) };
         let half = halves[shape][coordinate % 2];
         let corner = (position as f64 + offsets[axis]) * steps[axis] + if coordinate < 2 { -half } else { half };
@@ -117,7 +123,8 @@ fn detections(n: &Layer) -> Result<Value> {
     let scores = foreground.reduce(ReduceOp::Max, &[1], false)?;
     let ids = foreground.reduce(ReduceOp::ArgMax, &[1], false)?.convert(scores.dtype())?;
     let valid = scores.greater_equal(n.get("threshold", 0.01)?)?;
-    let (offsets, anchors) = (n.operand(1)?.reshape(&[batch, count, 4])?, n.operand(2)?.reshape(&[count, 4])?);
+    let offsets = n.operand(1)?.reshape(&[batch, count, 4])?;
+    let anchors = n.operand(2)?.reshape(&[count, 4])?;
     let variances = n.tuple("variances", Some([0.1, 0.1, 0.2, 0.2]))?;
     let boxes = decode(&offsets, &to_center(&anchors)?, variances, f64::INFINITY)?;
     let boxes = if n.get("clip", true)? { boxes.clamp(0.0, 1.0)? } else { boxes };
@@ -133,7 +140,8 @@ fn detections(n: &Layer) -> Result<Value> {
         order = Value::concat(&[order, valid.argsort(1, true, count)?.slice(1, top..count)?], 1)?;
     }
     let rows = pick_rows(&rows, &order)?;
-    let (candidates, ids) = (rows.slice(1, 0..top)?, rows.at(2, 0)?);
+    let candidates = rows.slice(1, 0..top)?;
+    let ids = rows.at(2, 0)?;
     let groups = if n.flag("force_suppress")? { candidates.at(2, 0)?.min(0.0)? } else { candidates.at(2, 0)? };
     let kept = candidates.slice(2, 2..6)?.suppress_overlaps(&groups, Nms { threshold, inclusive: true }, top)?;
     let ids = ids.full_like(-1)?.scatter(&[(1, &kept)], &ids.gather(&[(1, &kept)])?, ScatterOp::Replace)?;
@@ -144,7 +152,8 @@ fn detections(n: &Layer) -> Result<Value> {
 fn box_nms(n: &Layer) -> Result<Value> {
     let data = n.data()?;
     let rows = data.to_float()?.merge_axes(0..data.axis(-2)?)?;
-    let ([batch, count, fields], start) = (rows.dims()?, n.get("coord_start", 2usize)?);
+    let [batch, count, fields] = rows.dims()?;
+    let start = n.get("coord_start", 2usize)?;
     let top = usize::try_from(n.get("topk", -1i64)?).map_or(count, |top| top.min(count));
     if top == 0 {
         return Ok(data.clone());
@@ -165,7 +174,8 @@ fn box_nms(n: &Layer) -> Result<Value> {
     // Negative groups mark the boxes to leave out, so negative classes take the odd numbers.
     let groups =
         ids.abs()?.mul(2)?.add(ids.less(0)?.cast(DType::I32)?)?.keep_where(&valid.gather(&[(1, &order)])?, -1)?;
-    let (candidates, centered) = (pick_rows(&rows, &order)?, is_centered(n, "in_format")?);
+    let candidates = pick_rows(&rows, &order)?;
+    let centered = is_centered(n, "in_format")?;
     let boxes = candidates.slice_by(2, start, 4, 1)?;
     let corners = if centered { to_corners(&boxes)? } else { boxes.clone() };
     let nms = Nms { threshold: n.get("overlap_thresh", 0.5)? as f32, inclusive: false };

@@ -43,9 +43,15 @@ pub fn windows(n: &Layer, rank: usize) -> Result<Vec<Window>> {
         items if items.contains(&0) => Err(n.invalid(key, "expected at least 1")),
         items => Ok(items),
     });
-    let (sizes, strides, dilations, pads) = (sizes?, strides?, dilations?, per_axis(n, "pad", rank, 0)?);
+    let sizes = sizes?;
+    let strides = strides?;
+    let dilations = dilations?;
+    let pads = per_axis(n, "pad", rank, 0)?;
     let window = |axis: usize| {
-        let (size, stride, dilation, pad) = (sizes[axis], strides[axis], dilations[axis], pads[axis]);
+        let size = sizes[axis];
+        let stride = strides[axis];
+        let dilation = dilations[axis];
+        let pad = pads[axis];
         let window = Window { size, stride, dilation, pad_before: pad, pad_after: pad };
         window.validate().map(|()| window)
     };
@@ -75,23 +81,27 @@ impl ChannelAxis {
 
 /// Checks the number of filters, and adds the bias that is this input.
 fn add_bias(n: &Layer, sums: Value, position: usize, no_bias_by_default: bool) -> Result<Value> {
-    let (found, filters) = (sums.size(1)?, n.required::<usize>("num_filter")?);
+    let found = sums.size(1)?;
+    let filters = n.required::<usize>("num_filter")?;
     ensure!(found == filters, InvalidModel, "the weights have {found} filters, and num_filter is {filters}");
     if n.get("no_bias", no_bias_by_default)? { Ok(sums) } else { sums.add(n.per_channel(position, &sums, 1)?) }
 }
 
 fn convolution(n: &Layer) -> Result<Value> {
     let channels = ChannelAxis::of(n)?;
-    let (x, weights) = (channels.to_front(n.data()?)?, channels.to_front(&n.operand(1)?)?);
+    let x = channels.to_front(n.data()?)?;
+    let weights = channels.to_front(&n.operand(1)?)?;
     let sums = x.conv(&weights, &windows(n, x.rank() - 2)?, n.positive("num_group", Some(1))?)?;
     channels.restore(&add_bias(n, sums, 2, false)?)
 }
 
 fn deconvolution(n: &Layer) -> Result<Value> {
     let channels = ChannelAxis::of(n)?;
-    let (x, weights) = (channels.to_front(n.data()?)?, channels.to_front(&n.operand(1)?)?);
+    let x = channels.to_front(n.data()?)?;
+    let weights = channels.to_front(&n.operand(1)?)?;
     let rank = x.rank() - 2;
-    let (mut windows, extra) = (windows(n, rank)?, per_axis(n, "adj", rank, 0)?);
+    let mut windows = windows(n, rank)?;
+    let extra = per_axis(n, "adj", rank, 0)?;
     let mut sizes = per_axis(n, "target_shape", rank, 0)?;
     let has_target = sizes.iter().any(|&size| size > 0);
     for (axis, (window, size)) in windows.iter_mut().zip(&mut sizes).enumerate() {
@@ -110,9 +120,11 @@ fn deconvolution(n: &Layer) -> Result<Value> {
 
 fn deformable(n: &Layer, modulated: bool) -> Result<Value> {
     n.choice("layout", &["NCHW"])?;
-    let (groups, mask) = (n.positive("num_deformable_group", Some(1))?, modulated.then(|| n.operand(2)).transpose()?);
+    let groups = n.positive("num_deformable_group", Some(1))?;
+    let mask = modulated.then(|| n.operand(2)).transpose()?;
     let deformation = Deformation { groups, offsets: &n.operand(1)?, mask: mask.as_ref(), fades: modulated };
-    let (position, groups) = (2 + usize::from(modulated), n.positive("num_group", Some(1))?);
+    let position = 2 + usize::from(modulated);
+    let groups = n.positive("num_group", Some(1))?;
     let sums = n.data()?.deformable_conv(&n.operand(position)?, &windows(n, 2)?, groups, &deformation)?;
     add_bias(n, sums, position + 1, false)
 }
@@ -131,8 +143,10 @@ fn col2im(n: &Layer) -> Result<Value> {
 
 /// Compares each pixel of the first image with those around it in the second, and averages over patches.
 fn correlation(n: &Layer) -> Result<Value> {
-    let (kernel, stride) = (n.positive("kernel_size", Some(1))?, n.positive("stride1", Some(1))?);
-    let (reach, step) = (n.get("max_displacement", 1usize)?, n.positive("stride2", Some(1))?);
+    let kernel = n.positive("kernel_size", Some(1))?;
+    let stride = n.positive("stride1", Some(1))?;
+    let reach = n.get("max_displacement", 1usize)?;
+    let step = n.positive("stride2", Some(1))?;
     if kernel % 2 == 0 {
         return Err(n.invalid("kernel_size", "expected an odd number"));
     }
@@ -144,7 +158,7 @@ fn correlation(n: &Layer) -> Result<Value> {
     let shifted =
         second.unfold(&[Window { size: reach / step * 2 + 1, dilation: step, ..Window::POINT }; 2], PadMode::ZEROS)?;
     let compared = if n.get("is_multiply", true)? { first.mul(shifted)? } else { first.sub(shifted)?.abs()? };
-    let (compared, patch) =
-        (compared.mean(&[1], false)?.merge_axes(1..3)?, [Window { size: kernel, stride, ..Window::POINT }; 2]);
+    let compared = compared.mean(&[1], false)?.merge_axes(1..3)?;
+    let patch = [Window { size: kernel, stride, ..Window::POINT }; 2];
     compared.pool(PoolKind::Average { count_padding: true }, &patch, &compared.window_counts(&patch)?)
 }

@@ -95,13 +95,15 @@ fn logspace(n: &Layer) -> Result<Value> {
 }
 
 fn eye(n: &Layer, rows: usize, columns: Option<usize>) -> Result<Value> {
-    let (columns, offset) = (columns.unwrap_or(rows), n.get("k", 0i64)?);
+    let columns = columns.unwrap_or(rows);
+    let offset = n.get("k", 0i64)?;
     let element = |index: usize| i64::from((index / columns) as i64 + offset == (index % columns) as i64);
     n.builder.tabulate(dtype(n)?, &[rows, columns], element)
 }
 
 fn indices(n: &Layer) -> Result<Value> {
-    let (shape, dtype) = (n.required::<Vec<usize>>("dimensions")?, n.get("dtype", DType::I32)?);
+    let shape = n.required::<Vec<usize>>("dimensions")?;
+    let dtype = n.get("dtype", DType::I32)?;
     element_count(&shape)?;
     let positions = |axis: usize| n.builder.iota(dtype, shape[axis], axis, shape.len())?.broadcast_to(&shape);
     Value::stack(&(0..shape.len()).map(positions).collect::<Result<Vec<_>>>()?, 0)

@@ -270,7 +270,8 @@ fn activation(n: &Layer) -> Result<Value> {
 
 /// The randomised kind has its slopes as a second output.
 fn leaky_relu(n: &Layer) -> Result<Vec<Value>> {
-    let (x, slope) = (n.data()?, n.get("slope", 0.25)?);
+    let x = n.data()?;
+    let slope = n.get("slope", 0.25)?;
     let leak = |slope: f64| x.activate(Activation::LeakyRelu { slope: slope as f32 });
     Ok(match n.choice("act_type", &["leaky", "prelu", "rrelu", "elu", "selu", "gelu"])? {
         "leaky" => vec![leak(slope)?],
@@ -294,14 +295,17 @@ fn hard_sigmoid(n: &Layer) -> Result<Value> {
 }
 
 fn clip(n: &Layer) -> Result<Value> {
-    let (x, low, high) = (n.data()?, n.required::<f64>("a_min")?, n.required::<f64>("a_max")?);
+    let x = n.data()?;
+    let low = n.required::<f64>("a_min")?;
+    let high = n.required::<f64>("a_max")?;
     if low <= high { x.clamp(low, high) } else { x.max(low)?.replace_where(&x.greater(high)?, high) }
 }
 
 fn smooth_l1(n: &Layer) -> Result<Value> {
     let sharpness = n.get("scalar", 1.0)?.powi(2);
     in_floats(n, |x| {
-        let (magnitude, knee) = (x.abs()?, sharpness.recip());
+        let magnitude = x.abs()?;
+        let knee = sharpness.recip();
         magnitude.sub(knee / 2.0)?.keep_where(&magnitude.greater(knee)?, x.square()?.mul(sharpness / 2.0)?)
     })
 }
@@ -322,7 +326,8 @@ fn add_n(n: &Layer) -> Result<Value> {
 
 /// A condition with one axis picks whole rows.
 fn select(n: &Layer) -> Result<Value> {
-    let (condition, chosen) = (n.data()?, n.input(1)?);
+    let condition = n.data()?;
+    let chosen = n.input(1)?;
     let condition = if condition.rank() == 1 { condition.along(0, chosen.rank())? } else { condition.clone() };
     chosen.keep_where(&condition, n.input(2)?.convert(chosen.dtype())?)
 }

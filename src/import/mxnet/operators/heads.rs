@@ -35,7 +35,9 @@ fn class_labels(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
 fn sequence_labels(_: &Attributes, shapes: &mut Shapes) -> Result<()> {
     if let [_, batch @ (1..), _] = shapes.input(0)[..] {
         shapes.fill_input(1, &[batch, 1]);
-        (2..4).for_each(|lengths| shapes.fill_input(lengths, &[batch]));
+        for lengths in 2..4 {
+            shapes.fill_input(lengths, &[batch]);
+        }
     }
     Ok(())
 }
@@ -65,8 +67,10 @@ fn log_sum(terms: &[Value]) -> Result<Value> {
 /// The forward algorithm over each label sequence with blanks around its labels. As in MXNet, a sequence too long
 /// for its data costs nothing.
 fn ctc_loss(n: &Layer) -> Result<Value> {
-    let (scores, labels) = (n.data()?.convert(DType::F32)?.softmax(2, true)?, n.input(1)?.cast(DType::I64)?);
-    let ([steps, batch, classes], [_, places]) = (scores.dims()?, labels.dims()?);
+    let scores = n.data()?.convert(DType::F32)?.softmax(2, true)?;
+    let labels = n.input(1)?.cast(DType::I64)?;
+    let [steps, batch, classes] = scores.dims()?;
+    let [_, places] = labels.dims()?;
     let (blank, filler) =
         if n.choice("blank_label", &["first", "last"])? == "first" { (0, 0) } else { (classes as i64 - 1, -1) };
     let lengths = |position: usize| n.input(position)?.cast(DType::I64)?.reshape(&[batch, 1]);

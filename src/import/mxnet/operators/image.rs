@@ -34,7 +34,8 @@ fn to_tensor(n: &Layer) -> Result<Value> {
 
 /// Here the channels come first.
 fn normalize(n: &Layer) -> Result<Value> {
-    let (x, axis) = (n.data()?.to_float()?, first_axis(n)?);
+    let x = n.data()?.to_float()?;
+    let axis = first_axis(n)?;
     let channels = x.size(axis)?;
     let per_channel = |key: &str, default: f64| {
         let numbers = n.get(key, vec![default])?;
@@ -124,7 +125,8 @@ fn target_size(n: &Layer, [height, width]: [usize; 2]) -> Result<[usize; 2]> {
 }
 
 fn resize(n: &Layer) -> Result<Value> {
-    let (x, first) = (n.data()?, first_axis(n)?);
+    let x = n.data()?;
+    let first = first_axis(n)?;
     ensure!(!x.is_empty(), InvalidModel, "the picture is empty");
     let inputs = [x.size(first)?, x.size(first + 1)?];
     let outputs = target_size(n, inputs)?;
@@ -140,7 +142,8 @@ fn resize(n: &Layer) -> Result<Value> {
     if inputs == outputs {
         return Ok(x.clone());
     }
-    let (mut rows, mut columns) = (method.taps(inputs[0], outputs[0])?, method.taps(inputs[1], outputs[1])?);
+    let mut rows = method.taps(inputs[0], outputs[0])?;
+    let mut columns = method.taps(inputs[1], outputs[1])?;
     if x.dtype() == DType::U8 && method != Method::Area {
         for (_, weight) in rows.taps.iter_mut().chain(&mut columns.taps) {
             *weight = (*weight * FIXED_ONE).round_ties_even() / FIXED_ONE;
@@ -162,7 +165,8 @@ fn resize(n: &Layer) -> Result<Value> {
 
 /// The second pass of a linear resize of bytes, which drops low bits just where OpenCV does.
 fn blend_byte_rows(narrowed: &Value, axis: usize, rows: &Taps) -> Result<Value> {
-    let (builder, count) = (narrowed.builder(), rows.taps.len() / 2);
+    let builder = narrowed.builder();
+    let count = rows.taps.len() / 2;
     let fixed = narrowed.mul(FIXED_ONE / 16.0)?.cast(DType::I32)?;
     let term = |tap: usize| {
         let sources = builder.tabulate(DType::I64, &[count], |row| rows.taps[2 * row + tap].0)?;

@@ -23,7 +23,8 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn embedding(n: &Layer) -> Result<Value> {
-    let (table, shape) = (n.input(1)?, [n.required::<usize>("input_dim")?, n.required("output_dim")?]);
+    let table = n.input(1)?;
+    let shape = [n.required::<usize>("input_dim")?, n.required("output_dim")?];
     ensure!(table.dims()? == shape, InvalidModel, "expected weights of shape {shape:?}, found {:?}", table.shape());
     table.take(0, n.data()?)
 }
@@ -51,7 +52,8 @@ fn take(n: &Layer) -> Result<Value> {
 }
 
 fn batch_take(n: &Layer) -> Result<Value> {
-    let (x, indices) = (n.data()?, n.input(1)?);
+    let x = n.data()?;
+    let indices = n.input(1)?;
     let rows = x.reshape(&[indices.len(), x.len() / indices.len().max(1)])?;
     rows.gather(&[(1, &indices.along(0, 2)?)])?.reshape(indices.shape())
 }
@@ -65,7 +67,8 @@ fn pick(n: &Layer) -> Result<Value> {
 }
 
 fn one_hot(n: &Layer) -> Result<Value> {
-    let (indices, dtype) = (n.data()?.cast(DType::I64)?, n.get("dtype", DType::F32)?);
+    let indices = n.data()?.cast(DType::I64)?;
+    let dtype = n.get("dtype", DType::F32)?;
     let hot = indices.unsqueeze(indices.rank())?.equal(n.builder.iota(DType::I64, n.required("depth")?, 0, 1)?)?;
     n.builder.full(dtype, &[], n.get("on_value", 1.0)?)?.keep_where(&hot, n.get("off_value", 0.0)?)
 }
@@ -91,7 +94,8 @@ fn gather_nd(n: &Layer) -> Result<Value> {
 }
 
 fn scatter_nd(n: &Layer) -> Result<Value> {
-    let (updates, shape) = (n.data()?, n.required::<Vec<usize>>("shape")?);
+    let updates = n.data()?;
+    let shape = n.required::<Vec<usize>>("shape")?;
     let coordinates = coordinates(n, &shape)?;
     let zeros = n.builder.full(updates.dtype(), &shape, 0)?;
     let depth = coordinates.len();
@@ -100,7 +104,8 @@ fn scatter_nd(n: &Layer) -> Result<Value> {
 }
 
 fn index_copy(n: &Layer) -> Result<Value> {
-    let (x, indices) = (n.data()?, n.input(1)?);
+    let x = n.data()?;
+    let indices = n.input(1)?;
     let rows = n.shaped(2, "new rows", &[&[indices.len()], x.shape().get(1..).unwrap_or_default()].concat())?;
     x.scatter(&[(0, &indices.along(0, x.rank())?)], &rows, ScatterOp::Replace)
 }
@@ -123,14 +128,16 @@ fn raveled_layout(n: &Layer) -> Result<Layout> {
 }
 
 fn ravel(n: &Layer) -> Result<Value> {
-    let (x, layout) = (n.data()?, raveled_layout(n)?);
+    let x = n.data()?;
+    let layout = raveled_layout(n)?;
     ensure!(x.size(0)? == layout.rank(), InvalidModel, "expected {} rows of coordinates", layout.rank());
     let strides = n.builder.tabulate(DType::I64, &[layout.rank()], |axis| layout.strides[axis] as i64)?;
     x.cast(DType::I64)?.mul(strides.along(0, x.rank())?)?.sum(&[0], false)?.convert(x.dtype())
 }
 
 fn unravel(n: &Layer) -> Result<Value> {
-    let (positions, layout) = (n.data()?.cast(DType::I64)?, raveled_layout(n)?);
+    let positions = n.data()?.cast(DType::I64)?;
+    let layout = raveled_layout(n)?;
     let coordinate = |(size, stride): (usize, isize)| {
         let quotient = positions.div(stride as i64)?;
         if size == 0 { Ok(quotient) } else { quotient.floor_mod(size as i64) }
@@ -142,7 +149,8 @@ fn unravel(n: &Layer) -> Result<Value> {
 fn histogram(n: &Layer) -> Result<Vec<Value>> {
     let x = n.data()?.flatten()?;
     let edges = if n.text("bin_cnt").is_some() {
-        let (bins, [low, high]) = (n.positive("bin_cnt", None)?, n.tuple::<f64, 2>("range", None)?);
+        let bins = n.positive("bin_cnt", None)?;
+        let [low, high] = n.tuple::<f64, 2>("range", None)?;
         let (low, high) = if low == high { (low - 0.5, high + 0.5) } else { (low, high) };
         n.builder.tabulate(x.dtype(), &[bins + 1], |edge| low + (high - low) * edge as f64 / bins as f64)?
     } else {

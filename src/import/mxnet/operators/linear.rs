@@ -44,7 +44,8 @@ pub fn contract(left: &Value, left_axes: &[usize], right: &Value, right_axes: &[
         let matrix = ordered.merge_axes(kept.len()..value.rank())?.merge_axes(0..kept.len())?;
         sizes(value, &kept).map(|shape| (matrix, shape))
     };
-    let ((left, left_shape), (right, right_shape)) = (rows(left, left_axes)?, rows(right, right_axes)?);
+    let (left, left_shape) = rows(left, left_axes)?;
+    let (right, right_shape) = rows(right, right_axes)?;
     left.matmul(&right.transposed()?)?.reshape(&[left_shape, right_shape].concat())
 }
 
@@ -91,13 +92,15 @@ type Projection = (usize, usize, usize);
 
 /// From `[time, batch, heads * projections * width]` to `[batch, heads, time, width]`.
 fn projection(n: &Layer, (input, index, count): Projection) -> Result<Value> {
-    let (packed, heads) = (n.operand(input)?, n.positive("heads", None)?);
+    let packed = n.operand(input)?;
+    let heads = n.positive("heads", None)?;
     let [time, batch, features] = packed.dims()?;
     packed.reshape(&[time, batch, heads, count, features / heads / count])?.at(3, index)?.move_axis(0, 2)
 }
 
 fn scores(n: &Layer, queries: Projection, keys: Projection) -> Result<Value> {
-    let (queries, keys) = (projection(n, queries)?, projection(n, keys)?);
+    let queries = projection(n, queries)?;
+    let keys = projection(n, keys)?;
     queries.matmul(&keys.transposed()?)?.mul((queries.size(3)? as f64).sqrt().recip())?.merge_axes(0..2)
 }
 

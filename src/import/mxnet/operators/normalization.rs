@@ -38,7 +38,8 @@ pub const OPERATORS: &[Operator] = &[
 
 /// What MXNet calls its third output is the inverse of the standard deviation.
 fn batch_norm(n: &Layer) -> Result<Vec<Value>> {
-    let (x, epsilon) = (n.data()?, n.get("eps", 1e-3)?);
+    let x = n.data()?;
+    let epsilon = n.get("eps", 1e-3)?;
     let [scale, bias, mean, variance] = [n.input(1)?, n.input(2)?, n.input(3)?, n.input(4)?];
     let scale = if n.get("fix_gamma", true)? { &scale.full_like(1)? } else { scale };
     let mut outputs = vec![x.batch_norm(n.axis("axis", 1, x)?, [scale, bias, mean, variance], epsilon)?];
@@ -68,13 +69,15 @@ fn with_statistics(n: &Layer, normalized: Value, x: &Value, axes: &[usize], keep
 fn layer_norm(n: &Layer) -> Result<Vec<Value>> {
     let x = n.data()?;
     let axis = n.axis("axis", -1, x)?;
-    let (scale, bias) = (n.per_channel(1, x, axis)?, n.per_channel(2, x, axis)?);
+    let scale = n.per_channel(1, x, axis)?;
+    let bias = n.per_channel(2, x, axis)?;
     with_statistics(n, x.normalize(&[axis], n.get("eps", 1e-5)?, true, Some(&scale), Some(&bias))?, x, &[axis], true)
 }
 
 /// MXNet 1 has a scale and a bias for each group, and MXNet 2 for each channel.
 fn group_norm(n: &Layer) -> Result<Vec<Value>> {
-    let (x, groups) = (n.data()?, n.positive("num_groups", Some(1))?);
+    let x = n.data()?;
+    let groups = n.positive("num_groups", Some(1))?;
     let normalized = x.group_norm(groups, n.get("eps", 1e-5)?)?;
     let grouped = x.reshape_axes(1..2, &[groups, x.size(1)? / groups])?;
     let parameter = |position: usize| match n.input(position)?.len() == groups {
@@ -86,7 +89,8 @@ fn group_norm(n: &Layer) -> Result<Vec<Value>> {
 
 fn instance_norm(n: &Layer) -> Result<Value> {
     let x = n.data()?;
-    let (scale, bias) = (n.per_channel(1, x, 1)?, n.per_channel(2, x, 1)?);
+    let scale = n.per_channel(1, x, 1)?;
+    let bias = n.per_channel(2, x, 1)?;
     x.normalize(&x.all_axes()[2..], n.get("eps", 1e-3)?, true, Some(&scale), Some(&bias))
 }
 
@@ -101,14 +105,17 @@ fn l2_normalization(n: &Layer) -> Result<Value> {
 }
 
 fn local_response(n: &Layer) -> Result<Value> {
-    let (size, alpha, beta) = (n.positive("nsize", None)?, n.get("alpha", 1e-4)?, n.get("beta", 0.75)?);
+    let size = n.positive("nsize", None)?;
+    let alpha = n.get("alpha", 1e-4)?;
+    let beta = n.get("beta", 0.75)?;
     n.data()?.local_response_norm(size, alpha, beta, n.get("knorm", 2.0)?)
 }
 
 /// With `use_length`, positions past each row's length are left out, and give zeros.
 fn softmax(n: &Layer, sign: f64, log: bool) -> Result<Value> {
     let data = n.data()?.to_float()?;
-    let (axis, dtype) = (n.axis("axis", -1, &data)?, n.get("dtype", data.dtype())?);
+    let axis = n.axis("axis", -1, &data)?;
+    let dtype = n.get("dtype", data.dtype())?;
     let factor = sign / n.get("temperature", 1.0)?;
     let x = data.convert(common_type(data.dtype(), dtype))?;
     let x = if factor == 1.0 { x } else { x.mul(factor)? };

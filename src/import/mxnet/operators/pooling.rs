@@ -76,7 +76,8 @@ fn pooling_v1(n: &Layer) -> Result<Value> {
 }
 
 fn adaptive(n: &Layer) -> Result<Value> {
-    let (x, [_, _, height, width]) = (n.data()?, n.data()?.dims()?);
+    let x = n.data()?;
+    let [_, _, height, width] = n.data()?.dims()?;
     let bins = match n.list::<usize>("output_size")?[..] {
         [] => [1, 1],
         [both @ (1..)] => [both, both],
@@ -97,7 +98,8 @@ fn adaptive(n: &Layer) -> Result<Value> {
 /// Each bin covers every element that its share of the axis touches.
 fn bin_means(size: usize, bins: usize) -> Result<Taps> {
     taps(bins, size.div_ceil(bins) + 1, |bin, tap| {
-        let (start, end) = (bin * size / bins, ((bin + 1) * size).div_ceil(bins));
+        let start = bin * size / bins;
+        let end = ((bin + 1) * size).div_ceil(bins);
         let weight = if start + tap < end { ((end - start) as f64).recip() } else { 0.0 };
         ((start + tap).min(end.saturating_sub(1)) as i64, weight)
     })

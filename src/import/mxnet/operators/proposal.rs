@@ -22,11 +22,15 @@ fn infer_image_info(_: &Attributes, shapes: &mut Shapes) -> Result<()> {
 fn anchors(n: &Layer, [height, width]: [usize; 2], stride: f64) -> Result<Value> {
     let ratios: Vec<f64> = n.get("ratios", vec![0.5, 1.0, 2.0])?;
     let scales: Vec<f64> = n.get("scales", vec![4.0, 8.0, 16.0, 32.0])?;
-    let (count, channels) = (ratios.len().saturating_mul(scales.len()), n.data()?.size(1)?);
+    let count = ratios.len().saturating_mul(scales.len());
+    let channels = n.data()?.size(1)?;
     ensure!(channels / 2 == count, InvalidModel, "{channels} channels are not two scores for each of {count} anchors");
     n.builder.tabulate(DType::F32, &[height, width, count, 4], |index| {
-        let (cell, anchor, coordinate) = (index / 4 / count, index / 4 % count, index % 4);
-        let (ratio, scale) = (ratios[anchor / scales.len()] as f32, scales[anchor % scales.len()]);
+        let cell = index / 4 / count;
+        let anchor = index / 4 % count;
+        let coordinate = index % 4;
+        let ratio = ratios[anchor / scales.len()] as f32;
+        let scale = scales[anchor % scales.len()];
         let across = (((stride * stride) as f32 / ratio).floor().sqrt() + 0.5).floor();
         let (side, position) =
             if coordinate % 2 == 0 { (across, cell % width) } else { ((across * ratio + 0.5).floor(), cell / width) };
@@ -39,7 +43,8 @@ fn regress(n: &Layer, anchors: &Value, deltas: &Value) -> Result<Value> {
     if n.flag("iou_loss")? {
         return anchors.add(deltas);
     }
-    let ((low, high), (shift, growth)) = (halves(anchors)?, halves(deltas)?);
+    let (low, high) = halves(anchors)?;
+    let (shift, growth) = halves(deltas)?;
     let size = high.sub(&low)?.add(1.0)?;
     let center = shift.mul(&size)?.add(low.add(&high)?.mul(0.5)?)?;
     let half = growth.exp()?.mul(&size)?.sub(1.0)?.mul(0.5)?;
@@ -49,9 +54,10 @@ fn regress(n: &Layer, anchors: &Value, deltas: &Value) -> Result<Value> {
 /// The corners `[batch, n, 4]` and scores `[batch, n]` of all anchors. Those that are too small, or lie in the padding
 /// of the image, score -1.
 fn candidates(n: &Layer) -> Result<(Value, Value)> {
-    let ([batch, channels, height, width], stride) =
-        (n.data()?.dims()?, n.positive("feature_stride", Some(16))? as f64);
-    let (anchors, count) = (anchors(n, [height, width], stride)?, channels / 2);
+    let [batch, channels, height, width] = n.data()?.dims()?;
+    let stride = n.positive("feature_stride", Some(16))? as f64;
+    let anchors = anchors(n, [height, width], stride)?;
+    let count = channels / 2;
     let scores = n.data()?.convert(DType::F32)?.slice(1, count..2 * count)?.move_axis(1, 3)?.unsqueeze(4)?;
     let deltas = n.shaped(1, "box deltas", &[batch, 4 * count, height, width])?.convert(DType::F32)?;
     let deltas = deltas.move_axis(1, 3)?.reshape_axes(3..4, &[count, 4])?;
@@ -75,7 +81,8 @@ fn candidates(n: &Layer) -> Result<(Value, Value)> {
 /// Rows of image and corners. If too few boxes survive, they repeat.
 fn proposals(n: &Layer) -> Result<Vec<Value>> {
     let (boxes, scores) = candidates(n)?;
-    let ([batch, count], wanted) = (scores.dims()?, n.positive("rpn_post_nms_top_n", Some(300))?);
+    let [batch, count] = scores.dims()?;
+    let wanted = n.positive("rpn_post_nms_top_n", Some(300))?;
     let top = limited(n, "rpn_pre_nms_top_n", 6000, count)?;
     let order = scores.argsort(1, true, top)?;
     let (low, high) = halves(&pick_rows(&boxes, &order)?)?;

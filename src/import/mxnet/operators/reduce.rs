@@ -27,7 +27,8 @@ pub const OPERATORS: &[Operator] = &[
 
 /// No axes mean all of them.
 fn reduced_axes(n: &Layer, key: &str) -> Result<Vec<usize>> {
-    let (listed, exclude) = (n.axes(key, n.data()?)?, n.flag("exclude")?);
+    let listed = n.axes(key, n.data()?)?;
+    let exclude = n.flag("exclude")?;
     let mut axes = n.data()?.all_axes();
     axes.retain(|axis| listed.is_empty() || listed.contains(axis) != exclude);
     Ok(axes)
@@ -42,7 +43,8 @@ fn without_nan(n: &Layer, neutral: f64) -> Result<Value> {
 }
 
 fn norm(n: &Layer) -> Result<Value> {
-    let (x, dtype) = (n.data()?.to_float()?, n.get("out_dtype", n.data()?.dtype())?);
+    let x = n.data()?.to_float()?;
+    let dtype = n.get("out_dtype", n.data()?.dtype())?;
     let norm = match n.choice("ord", &["2", "1"])? {
         "1" => reduce(n, &x.abs()?, Sum)?,
         _ => reduce(n, &x.square()?, Sum)?.sqrt()?,
@@ -51,7 +53,8 @@ fn norm(n: &Layer) -> Result<Value> {
 }
 
 fn moments(n: &Layer) -> Result<Vec<Value>> {
-    let (axes, keep) = (reduced_axes(n, "axes")?, n.flag("keepdims")?);
+    let axes = reduced_axes(n, "axes")?;
+    let keep = n.flag("keepdims")?;
     // A sum over axes of size 1 only drops them.
     n.data()?.mean_and_variance(&axes)?.iter().map(|moment| moment.sum(&axes, keep)).collect()
 }
@@ -91,7 +94,8 @@ fn topk(n: &Layer) -> Result<Vec<Value>> {
     let (x, axis) = n.data_along(Some(-1))?;
     let count = usize::try_from(n.get("k", 1i64)?).ok().filter(|&count| count > 0).map_or(x.size(axis), Ok)?;
     let order = x.argsort(axis, !n.flag("is_ascend")?, count)?;
-    let (values, indices) = (|| x.gather(&[(axis, &order)]), || order.convert(n.get("dtype", DType::F32)?));
+    let values = || x.gather(&[(axis, &order)]);
+    let indices = || order.convert(n.get("dtype", DType::F32)?);
     Ok(match n.choice("ret_typ", &["indices", "value", "both", "mask"])? {
         "indices" => vec![indices()?],
         "value" => vec![values()?],

@@ -32,7 +32,8 @@ struct Regions<'a> {
 
 impl<'a> Regions<'a> {
     fn new(layer: &'a Layer, fields: usize, bins: [usize; 2]) -> Result<Self> {
-        let (rows, _) = (layer.input(1)?, layer.data()?.dims::<4>()?);
+        let rows = layer.input(1)?;
+        let _ = layer.data()?.dims::<4>()?;
         ensure!(rows.dims()? == [rows.size(0)?, fields], InvalidModel, "expected regions of {fields} numbers each");
         ensure!(!bins.contains(&0), InvalidModel, "pooled_size must be at least 1");
         element_count(&bins)?;
@@ -85,7 +86,8 @@ impl<'a> Regions<'a> {
     /// Pools with upright grids. `maps` splits the channels as `[classes, channels, rows, columns]`, and each bin
     /// reads the map that its position falls in.
     fn pool(&self, mode: RegionMode, [down, across]: &[Points; 2], maps: [usize; 4]) -> Result<Value> {
-        let (data, [classes, _, rows, columns]) = (self.layer.data()?, maps);
+        let data = self.layer.data()?;
+        let [classes, _, rows, columns] = maps;
         let images =
             data.slice(1, 0..element_count(&maps)?)?.reshape_axes(1..2, &maps)?.move_axis(2, 4)?.merge_axes(0..4)?;
         let class = self.layer.builder.iota(DType::F32, classes, 1, 4)?;
@@ -128,14 +130,16 @@ fn max_pooling(n: &Layer) -> Result<Value> {
 }
 
 fn align(n: &Layer) -> Result<Value> {
-    let (regions, aligned) = (Regions::new(n, 5, n.tuple("pooled_size", None)?)?, n.flag("aligned")?);
+    let regions = Regions::new(n, 5, n.tuple("pooled_size", None)?)?;
+    let aligned = n.flag("aligned")?;
     let points = both_sides(|side| {
         let (start, end) =
             regions.ends(side, |corner| corner.mul(regions.scale)?.sub(if aligned { 0.5 } else { 0.0 }))?;
         let length = if aligned { end.sub(&start)? } else { end.sub(&start)?.max(1.0)? };
         regions.samples(side, &start, &length, "sample_ratio")
     })?;
-    let ([rows, columns], channels) = (regions.bins, n.data()?.size(1)?);
+    let [rows, columns] = regions.bins;
+    let channels = n.data()?.size(1)?;
     let maps = if n.flag("position_sensitive")? {
         [1, channels / rows / columns, rows, columns]
     } else {
@@ -153,7 +157,8 @@ fn rotated_align(n: &Layer) -> Result<Value> {
         regions.samples(side, &length.mul(-0.5)?, &length, "sampling_ratio")
     })?;
     let angle = regions.field(5)?.mul(PI / 180.0)?;
-    let (sin, cos) = (angle.unary(UnaryOp::Sin)?, angle.unary(UnaryOp::Cos)?);
+    let sin = angle.unary(UnaryOp::Sin)?;
+    let cos = angle.unary(UnaryOp::Cos)?;
     let y = down.first.mul(&cos)?.sub(across.first.mul(&sin)?)?.add(scaled(2)?)?;
     let x = across.first.mul(&cos)?.add(down.first.mul(&sin)?)?.add(scaled(1)?)?;
     let steps = [down.step.mul(&cos)?, down.step.mul(&sin)?, across.step.mul(&sin)?.neg()?, across.step.mul(&cos)?];
@@ -181,10 +186,12 @@ fn position_sensitive(n: &Layer) -> Result<Value> {
 /// The third input shifts each part of each region, for each class.
 fn deformable(n: &Layer) -> Result<Value> {
     let bins: usize = n.required("pooled_size")?;
-    let (regions, samples) = (Regions::new(n, 5, [bins; 2])?, n.positive("sample_per_part", Some(1))?);
+    let regions = Regions::new(n, 5, [bins; 2])?;
+    let samples = n.positive("sample_per_part", Some(1))?;
     ensure!(samples <= limits::REGION_SAMPLES, LimitExceeded, "sample_per_part is over {}", limits::REGION_SAMPLES);
     let parts = n.optional("part_size")?.filter(|&size| size > 0).unwrap_or(bins);
-    let (mut classes, mut shifts) = (1, None);
+    let mut classes = 1;
+    let mut shifts = None;
     if !n.flag("no_trans")? {
         classes = (n.input(2)?.size(1)? / 2).max(1);
         let count = regions.rows.size(0)?;
@@ -195,16 +202,16 @@ fn deformable(n: &Layer) -> Result<Value> {
     let points = both_sides(|side| {
         let (start, length) = regions.rounded(side)?;
         let bin = length.div(bins as f64)?;
-        let (mut first, step) =
-            (regions.per_bin(side, |number| number)?.mul(&bin)?.add(start.sub(0.5)?)?, bin.div(samples as f64)?);
+        let mut first = regions.per_bin(side, |number| number)?.mul(&bin)?.add(start.sub(0.5)?)?;
+        let step = bin.div(samples as f64)?;
         if let Some(shifts) = &shifts {
             first = first.add(shifts.at(2, 1 - side)?.mul(&length)?)?;
         }
         // Samples more than half a pixel outside the image do not count.
         let positions = n.builder.iota(DType::F32, samples, 0, 5)?.mul(&step)?.add(&first)?;
         let count = |which: Value| which.cast(DType::F32)?.sum(&[0], false);
-        let (skipped, reached) =
-            (count(positions.less(-0.5)?)?, count(positions.less_equal(regions.extent(side)? - 0.5)?)?);
+        let skipped = count(positions.less(-0.5)?)?;
+        let reached = count(positions.less_equal(regions.extent(side)? - 0.5)?)?;
         Ok(Points { first: first.add(skipped.mul(&step)?)?, step, count: reached.sub(skipped)? })
     })?;
     regions.pool(RegionMode::BilinearMean, &points, grouped_maps(n, classes)?)

@@ -14,17 +14,20 @@ pub const OPERATORS: &[Operator] = &[
 
 /// `width` taps for each of `outputs`, from a function of the output and the tap.
 pub fn taps(outputs: usize, width: usize, tap: impl Fn(usize, usize) -> (i64, f64)) -> Result<Taps> {
-    let (count, mut taps) = (element_count(&[outputs, width])?, Vec::new());
+    let count = element_count(&[outputs, width])?;
+    let mut taps = Vec::new();
     taps.try_reserve_exact(count).map_err(|_| error!(OutOfMemory, "out of memory: cannot allocate {count} taps"))?;
     taps.extend((0..count).map(|index| tap(index / width, index % width)));
     Ok(Taps { width, taps })
 }
 
 fn upsampling(n: &Layer) -> Result<Value> {
-    let (scale, [_, channels, height, width]) = (n.positive("scale", None)?, n.data()?.dims()?);
+    let scale = n.positive("scale", None)?;
+    let [_, channels, height, width] = n.data()?.dims()?;
     let sizes = [element_count(&[height, scale])?, element_count(&[width, scale])?];
     if n.required_choice("sample_type", &["nearest", "bilinear"])? == "bilinear" {
-        let (size, pad) = (2 * scale - scale % 2, scale / 2);
+        let size = 2 * scale - scale % 2;
+        let pad = scale / 2;
         let window = Window { size, stride: scale, dilation: 1, pad_before: pad, pad_after: pad };
         return n.data()?.conv_transpose(&n.operand(1)?, &[window; 2], channels, &sizes);
     }
@@ -58,7 +61,8 @@ fn resized_size(n: &Layer, axis: usize, [size_key, scale_key]: [&str; 2]) -> Res
 }
 
 fn resize(n: &Layer) -> Result<Value> {
-    let (x, aligned) = (n.data()?, n.get("align_corners", true)?);
+    let x = n.data()?;
+    let aligned = n.get("align_corners", true)?;
     let [batch, channels, _, _] = x.dims()?;
     let sizes = [resized_size(n, 2, ["height", "scale_height"])?, resized_size(n, 3, ["width", "scale_width"])?];
     element_count(&[batch, channels, sizes[0], sizes[1]])?;

@@ -43,7 +43,8 @@ impl Stack {
         if projection.is_some() && mode != "lstm" {
             return Err(attributes.invalid("projection_size", "only an LSTM projects its state"));
         }
-        let (layers, hidden) = (attributes.positive("num_layers", None)?, attributes.positive("state_size", None)?);
+        let layers = attributes.positive("num_layers", None)?;
+        let hidden = attributes.positive("state_size", None)?;
         Ok(Self { mode, layers, directions: 1 + usize::from(attributes.flag("bidirectional")?), hidden, projection })
     }
 
@@ -63,8 +64,9 @@ impl Stack {
             "gru" => 3,
             _ => 1,
         };
-        let (rows, width, count) =
-            (element_count(&[gates, self.hidden])?, self.output_width(), self.layers * self.directions);
+        let rows = element_count(&[gates, self.hidden])?;
+        let width = self.output_width();
+        let count = self.layers * self.directions;
         let too_few = || error!(InvalidModel, "{} parameters are too few for these sizes", packed.len());
         let bias_start = packed.len().checked_sub(element_count(&[count, 2, rows])?).ok_or_else(too_few)?;
         let biases = packed.slice(0, bias_start..packed.len())?.reshape(&[count, 2, rows])?;
@@ -104,35 +106,43 @@ impl Stack {
 fn infer_states(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
     if let [_, batch, _] = shapes.input(0)[..] {
         let states = Stack::of(attributes)?.state_shapes(batch);
-        (2..).zip(&states).for_each(|(position, shape)| shapes.fill_input(position, shape));
+        for (position, shape) in (2..).zip(&states) {
+            shapes.fill_input(position, shape);
+        }
         shapes.fill_input(2 + states.len(), &[batch]);
     }
     Ok(())
 }
 
 fn rnn(n: &Layer) -> Result<Vec<Value>> {
-    let (stack, [_, batch, features]) = (Stack::of(n)?, n.data()?.dims()?);
+    let stack = Stack::of(n)?;
+    let [_, batch, features] = n.data()?.dims()?;
     let parameters = stack.unpack(&n.operand(1)?.flatten()?, features)?;
     let initial = (2..).zip(stack.state_shapes(batch)).map(|(position, shape)| n.shaped(position, "a state", &shape));
     let initial = initial.collect::<Result<Vec<_>>>()?;
     let lengths = n.flag("use_sequence_length")?.then(|| n.input(2 + initial.len())).transpose()?;
     let (low, high): (Option<f64>, Option<f64>) =
         (n.optional("lstm_state_clip_min")?, n.optional("lstm_state_clip_max")?);
-    let (bounds, clip_nan) =
-        ([low.unwrap_or(f64::NEG_INFINITY), high.unwrap_or(f64::INFINITY)], n.flag("lstm_state_clip_nan")?);
+    let bounds = [low.unwrap_or(f64::NEG_INFINITY), high.unwrap_or(f64::INFINITY)];
+    let clip_nan = n.flag("lstm_state_clip_nan")?;
     let clip = |memory: &Value| {
         let clipped = memory.clamp(bounds[0], bounds[1])?;
         if clip_nan { clipped.replace_where(&memory.is_nan()?, bounds[0]) } else { Ok(clipped) }
     };
     let clip = low.or(high).map(|_| &clip as Transform);
 
-    let (mut sequence, mut outputs, mut finals) = (n.data()?.clone(), Vec::new(), vec![Vec::new(); initial.len()]);
+    let mut sequence = n.data()?.clone();
+    let mut outputs = Vec::new();
+    let mut finals = vec![Vec::new(); initial.len()];
     for (index, Parameters { input_weights, state_weights, projection, biases }) in parameters.iter().enumerate() {
-        let (cell, reverse) = (stack.cell(projection.as_ref(), clip), index % stack.directions == 1);
+        let cell = stack.cell(projection.as_ref(), clip);
+        let reverse = index % stack.directions == 1;
         let layer = Recurrent { cell, input_weights, state_weights, biases: Some(biases.each_ref()), lengths, reverse };
         let states = initial.iter().map(|state| state.at(0, index)).collect::<Result<Vec<_>>>()?;
         let (output, states) = layer.run(&sequence, &states)?;
-        finals.iter_mut().zip(states).for_each(|(all, state)| all.push(state));
+        for (all, state) in finals.iter_mut().zip(states) {
+            all.push(state);
+        }
         outputs.push(output);
         if outputs.len() == stack.directions {
             sequence = Value::concat(&std::mem::take(&mut outputs), 2)?;
@@ -156,7 +166,8 @@ fn time_and_lengths(n: &Layer) -> Result<(usize, Option<Value>)> {
     if !n.flag("use_sequence_length")? {
         return Ok((time, None));
     }
-    let (x, lengths) = (n.data()?, n.input(1)?);
+    let x = n.data()?;
+    let lengths = n.input(1)?;
     Ok((time, Some(lengths.cast(DType::I64)?.reshape(&[x.size(1 - time)?])?.along(1 - time, x.rank())?)))
 }
 
@@ -169,12 +180,14 @@ fn last(n: &Layer) -> Result<Value> {
 }
 
 fn mask(n: &Layer) -> Result<Value> {
-    let (x, (time, lengths)) = (n.data()?, time_and_lengths(n)?);
+    let x = n.data()?;
+    let (time, lengths) = time_and_lengths(n)?;
     let Some(lengths) = lengths else { return Ok(x.clone()) };
     x.keep_where(&n.builder.iota(DType::I64, x.size(time)?, time, x.rank())?.less(lengths)?, n.get("value", 0.0)?)
 }
 
 fn reverse(n: &Layer) -> Result<Value> {
-    let (x, (time, lengths)) = (n.data()?, time_and_lengths(n)?);
+    let x = n.data()?;
+    let (time, lengths) = time_and_lengths(n)?;
     lengths.map_or_else(|| x.flip(time), |lengths| x.reverse_prefixes(time, &lengths))
 }

@@ -43,15 +43,19 @@ pub enum Step {
 /// Reshapes by MXNet's codes, from the right if the attribute `reverse` is set. `special` tells what the codes other
 /// than -1 mean; those that it leaves are sizes.
 pub fn reshape_by_codes(n: &Layer, key: &str, special: fn(i64) -> Option<Step>) -> Result<Value> {
-    let (x, reverse) = (n.data()?, n.flag("reverse")?);
-    let (mut sizes, mut codes) = (x.shape().to_vec(), n.required::<Vec<i64>>(key)?);
+    let x = n.data()?;
+    let reverse = n.flag("reverse")?;
+    let mut sizes = x.shape().to_vec();
+    let mut codes = n.required::<Vec<i64>>(key)?;
     if reverse {
         sizes.reverse();
         codes.reverse();
     }
     let misfit = || n.invalid(key, format_args!("it does not fit shape {:?}", x.shape()));
     let size_of = |code: i64| if code == -1 { Ok(None) } else { usize::try_from(code).map(Some).map_err(|_| misfit()) };
-    let (mut sizes, mut codes, mut shape) = (sizes.into_iter(), codes.into_iter(), Vec::new());
+    let mut sizes = sizes.into_iter();
+    let mut codes = codes.into_iter();
+    let mut shape = Vec::new();
     while let Some(code) = codes.next() {
         let mut next_size = || sizes.next().ok_or_else(misfit);
         match special(code).map_or_else(|| size_of(code).map(Step::Size), Ok)? {
@@ -112,7 +116,8 @@ fn reshape_like(n: &Layer) -> Result<Value> {
         ensure!(0 <= first && first <= last && last <= rank, InvalidModel, "{begin} and {end} do not fit {value:?}");
         Ok(first as usize..last as usize)
     };
-    let (x, like) = (n.data()?, n.input(1)?);
+    let x = n.data()?;
+    let like = n.input(1)?;
     x.reshape_axes(range(x, ["lhs_begin", "lhs_end"])?, &like.shape()[range(like, ["rhs_begin", "rhs_end"])?])
 }
 
@@ -175,7 +180,8 @@ fn tile(n: &Layer) -> Result<Value> {
 }
 
 fn broadcast_to(n: &Layer) -> Result<Value> {
-    let (x, mut shape) = (n.data()?, n.list::<usize>("shape")?);
+    let x = n.data()?;
+    let mut shape = n.list::<usize>("shape")?;
     shape
         .iter_mut()
         .rev()
@@ -188,7 +194,9 @@ fn broadcast_to(n: &Layer) -> Result<Value> {
 fn broadcast_axes(x: &Value, axes: &[usize], sizes: &[usize]) -> Result<Value> {
     ensure!(axes.len() == sizes.len(), InvalidModel, "{} axes are given {} sizes", axes.len(), sizes.len());
     let mut shape = x.shape().to_vec();
-    axes.iter().zip(sizes).for_each(|(&axis, &size)| shape[axis] = size);
+    for (&axis, &size) in axes.iter().zip(sizes) {
+        shape[axis] = size;
+    }
     x.broadcast_to(&shape)
 }
 
@@ -197,7 +205,8 @@ fn broadcast_axis(n: &Layer) -> Result<Value> {
 }
 
 fn broadcast_like(n: &Layer) -> Result<Value> {
-    let (x, like) = (n.data()?, n.input(1)?);
+    let x = n.data()?;
+    let like = n.input(1)?;
     if n.text("lhs_axes").or(n.text("rhs_axes")).is_none() {
         return x.broadcast_to(like.shape());
     }
@@ -211,8 +220,10 @@ fn diag(n: &Layer) -> Result<Value> {
 
 /// The diagonal over the attributes `axis1` and `axis2` at this offset, as the last axis.
 pub fn diagonal(n: &Layer, offset_key: &str) -> Result<Value> {
-    let (x, offset) = (n.data()?, n.get(offset_key, 0i64)?);
-    let (first, second) = (n.axis("axis1", 0, x)?, n.axis("axis2", 1, x)?);
+    let x = n.data()?;
+    let offset = n.get(offset_key, 0i64)?;
+    let first = n.axis("axis1", 0, x)?;
+    let second = n.axis("axis2", 1, x)?;
     let shifted = if offset < 0 { first } else { second };
     let size = x.size(shifted)?;
     let diagonal = x.slice(shifted, offset.unsigned_abs().min(size as u64) as usize..size)?.diagonal(first, second)?;
@@ -224,7 +235,8 @@ pub fn diagonal_matrix(elements: &Value, offset: i64) -> Result<Value> {
     let size = elements.len().saturating_add(usize::try_from(offset.unsigned_abs()).unwrap_or(usize::MAX));
     element_count(&[size, size])?;
     let [rows, columns] = [0, 1].map(|axis| elements.builder().iota(DType::I64, size, axis, 2));
-    let (rows, columns) = (rows?, columns?);
+    let rows = rows?;
+    let columns = columns?;
     let picked = elements.flatten()?.take(0, if offset < 0 { &columns } else { &rows })?;
     picked.keep_where(&rows.add(offset)?.equal(&columns)?, 0)
 }

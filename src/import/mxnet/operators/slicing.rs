@@ -53,7 +53,8 @@ impl Run {
 
 /// A run for every axis of the data.
 fn runs(n: &Layer) -> Result<Vec<Run>> {
-    let (shape, steps) = (n.data()?.shape(), n.list::<Option<i64>>("step")?);
+    let shape = n.data()?.shape();
+    let steps = n.list::<Option<i64>>("step")?;
     let (begins, ends): (Vec<Option<i64>>, Vec<Option<i64>>) = (n.required("begin")?, n.required("end")?);
     let fits = begins.len() == ends.len() && begins.len().max(steps.len()) <= shape.len();
     ensure!(fits, InvalidModel, "begin, end and step do not fit each other or the {} axes of the data", shape.len());
@@ -83,7 +84,8 @@ fn slice_axis(n: &Layer) -> Result<Value> {
 }
 
 fn slice_like(n: &Layer) -> Result<Value> {
-    let (x, like) = (n.data()?, n.input(1)?);
+    let x = n.data()?;
+    let like = n.input(1)?;
     let axes = Some(n.axes("axes", x)?).filter(|axes| !axes.is_empty()).unwrap_or_else(|| x.all_axes());
     axes.into_iter().try_fold(x.clone(), |x, axis| x.slice(axis, 0..like.size(axis)?))
 }
@@ -93,7 +95,8 @@ fn crop(n: &Layer) -> Result<Value> {
         [_, like] => [like.size(2)?, like.size(3)?],
         _ => n.tuple("h_w", None)?,
     };
-    let (offsets, centered) = (n.tuple("offset", Some([0, 0]))?, n.flag("center_crop")?);
+    let offsets = n.tuple("offset", Some([0, 0]))?;
+    let centered = n.flag("center_crop")?;
     (0..2).try_fold(n.data()?.clone(), |x, side| {
         let start = if centered { x.size(side + 2)?.saturating_sub(sizes[side]) / 2 } else { offsets[side] };
         x.slice_by(side + 2, start, sizes[side], 1)
@@ -102,15 +105,18 @@ fn crop(n: &Layer) -> Result<Value> {
 
 /// Each element looks up whether the slice covers it, and with which of the new values.
 fn assign(n: &Layer, values: &Value) -> Result<Value> {
-    let (x, runs) = (n.data()?, runs(n)?);
+    let x = n.data()?;
+    let runs = runs(n)?;
     let values = values.broadcast_to(&runs.iter().map(|run| run.count).collect::<Vec<_>>())?;
     if values.is_empty() {
         return Ok(x.clone());
     }
-    let (mut covered, mut sources) = (n.builder.full(DType::Bool, &[], 1)?, Vec::new());
+    let mut covered = n.builder.full(DType::Bool, &[], 1)?;
+    let mut sources = Vec::new();
     for (axis, Run { start, count, step }) in runs.into_iter().enumerate() {
         let source = |position: usize| {
-            let (index, miss) = ((position as i64 - start) / step, (position as i64 - start) % step);
+            let index = (position as i64 - start) / step;
+            let miss = (position as i64 - start) % step;
             if miss == 0 && index < count as i64 { index } else { -1 }
         };
         let source = n.builder.tabulate(DType::I64, &[x.size(axis)?], source)?.along(axis, x.rank())?;
@@ -125,7 +131,8 @@ fn assign_scalar(n: &Layer) -> Result<Value> {
 }
 
 fn split(n: &Layer) -> Result<Vec<Value>> {
-    let (x, count) = (n.data()?, n.positive("num_outputs", None)?);
+    let x = n.data()?;
+    let count = n.positive("num_outputs", None)?;
     let axis = n.axis("axis", 1, x)?;
     ensure!(x.size(axis)?.is_multiple_of(count), InvalidModel, "axis {axis} does not split into {count} equal parts");
     parts(n, axis, &even_starts(x.size(axis)?, count)?)
@@ -147,7 +154,8 @@ fn even_starts(size: usize, count: usize) -> Result<Vec<usize>> {
 }
 
 fn parts(n: &Layer, axis: usize, starts: &[usize]) -> Result<Vec<Value>> {
-    let (x, squeeze) = (n.data()?, n.flag("squeeze_axis")?);
+    let x = n.data()?;
+    let squeeze = n.flag("squeeze_axis")?;
     let size = x.size(axis)?;
     let part = |(position, &start): (usize, &usize)| {
         let part = x.slice(axis, start..starts.get(position + 1).map_or(size, |&end| end.min(size)))?;
@@ -162,7 +170,8 @@ fn concat(n: &Layer) -> Result<Value> {
 
 /// The attribute `pad_width`: before and after each axis. A negative width crops.
 pub fn pad_widths(n: &Layer) -> Result<Vec<(i64, i64)>> {
-    let (widths, rank) = (n.required::<Vec<i64>>("pad_width")?, n.data()?.rank());
+    let widths = n.required::<Vec<i64>>("pad_width")?;
+    let rank = n.data()?.rank();
     if widths.len() != 2 * rank {
         return Err(n.invalid("pad_width", format_args!("expected two widths for each of {rank} axes")));
     }

@@ -11,7 +11,8 @@ pub const OPERATORS: Table = &[("Attention", Many(attention)), ("RotaryEmbedding
 
 /// An input as `[batch, heads, length, features]`; with three axes, an attribute counts its heads.
 fn split_heads(call: &Call, index: usize, attribute: &str) -> Result<Value> {
-    let (x, heads) = (call.input(index)?, call.attribute_or(attribute, 0_usize)?);
+    let x = call.input(index)?;
+    let heads = call.attribute_or(attribute, 0_usize)?;
     if x.rank() == 4 {
         return Ok(x.clone());
     }
@@ -27,7 +28,8 @@ fn join_heads(call: &Call, x: Value) -> Result<Value> {
 
 /// What is added to the scores `[batch, heads, queries, keys]`, if anything.
 fn score_bias(call: &Call, dtype: DType, queries: usize, keys: usize) -> Result<Option<Value>> {
-    let (mut bias, mut conditions) = (None, Vec::new());
+    let mut bias = None;
+    let mut conditions = Vec::new();
     if let Some(mask) = call.optional_input(3)? {
         let last = mask.axis(-1)?;
         let mut widths = vec![(0, 0); mask.rank()];
@@ -49,8 +51,8 @@ fn score_bias(call: &Call, dtype: DType, queries: usize, keys: usize) -> Result<
         query = query.add(lengths.along(0, 4)?.sub(queries as i64)?)?;
         conditions.push(key.less(lengths.along(0, 4)?)?);
     }
-    let (left, right) =
-        (call.attribute_or("left_window_size", -1_i64)?, call.attribute_or("right_window_size", -1_i64)?);
+    let left = call.attribute_or("left_window_size", -1_i64)?;
+    let right = call.attribute_or("right_window_size", -1_i64)?;
     let right = if call.flag("is_causal")? { 0 } else { right };
     for (reach, from, to) in [(left, &key, &query), (right, &query, &key)] {
         if reach >= 0 {
@@ -72,8 +74,10 @@ fn attention(call: &Call) -> Result<Vec<Value>> {
         let new = split_heads(call, index, "kv_num_heads")?;
         call.optional_input(past)?.map_or(Ok(new.clone()), |past| Value::concat(&[past.clone(), new], 2))
     };
-    let (keys, values) = (with_past(1, 4)?, with_past(2, 5)?);
-    let ([_, heads, length, features], [_, shared_heads, total, _]) = (queries.dims()?, keys.dims()?);
+    let keys = with_past(1, 4)?;
+    let values = with_past(2, 5)?;
+    let [_, heads, length, features] = queries.dims()?;
+    let [_, shared_heads, total, _] = keys.dims()?;
     let divides = shared_heads > 0 && heads.is_multiple_of(shared_heads);
     ensure!(divides, InvalidModel, "queries {queries:?} cannot share the heads of keys {keys:?}");
     let per_query = |x: &Value| x.convert(queries.dtype())?.repeat(1, heads / shared_heads);

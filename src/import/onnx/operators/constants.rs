@@ -53,11 +53,13 @@ fn shape(call: &Call) -> Result<Value> {
 fn range(call: &Call) -> Result<Value> {
     call.ignore(&["stash_type"]);
     let dtype = call.input(0)?.dtype();
-    let (start, limit) = (call.required_scalar(0, "start")?, call.required_scalar(1, "limit")?);
+    let start = call.required_scalar(0, "start")?;
+    let limit = call.required_scalar(1, "limit")?;
     let delta = call.required_scalar(2, "delta")?;
     ensure!(delta.is_true(), InvalidModel, "its step is 0");
     if dtype.is_float() {
-        let (start, delta) = (start.as_f64(), delta.as_f64());
+        let start = start.as_f64();
+        let delta = delta.as_f64();
         // Rounding as the tensor's own type would keeps 0.3 / 0.1 from making a fourth element.
         let count = Scalar::Float((limit.as_f64() - start) / delta).cast(dtype.widened()).as_f64().ceil();
         return call.builder.tabulate(dtype, &[count as usize], |index| start + index as f64 * delta);
@@ -84,10 +86,12 @@ pub fn true_positions(call: &Call, index: usize, role: &str) -> Result<Tensor> {
 }
 
 fn non_zero(call: &Call) -> Result<Value> {
-    let (shape, positions) = (call.input(0)?.shape(), true_positions(call, 0, "only")?);
+    let shape = call.input(0)?.shape();
+    let positions = true_positions(call, 0, "only")?;
     let positions = positions.elements::<i64>();
     call.builder.tabulate(DType::I64, &[shape.len(), positions.len()], |index| {
-        let (axis, position) = (index / positions.len(), positions[index % positions.len()] as usize);
+        let axis = index / positions.len();
+        let position = positions[index % positions.len()] as usize;
         (position / shape[axis + 1..].iter().product::<usize>() % shape[axis]) as i64
     })
 }

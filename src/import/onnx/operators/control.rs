@@ -28,7 +28,8 @@ pub const OPERATORS: Table = &[
 ];
 
 fn choose_branch<'a>(call: &Call<'a>) -> Result<&'a Body> {
-    let (then, otherwise) = (call.required("then_branch")?, call.required("else_branch")?);
+    let then = call.required("then_branch")?;
+    let otherwise = call.required("else_branch")?;
     Ok(if call.required_scalar(0, "condition")?.is_true() { then } else { otherwise })
 }
 
@@ -78,7 +79,8 @@ fn erase(call: &Call) -> Result<Item> {
 }
 
 fn concat_from_sequence(call: &Call) -> Result<Value> {
-    let (values, axis) = (call.sequence(0)?, call.required("axis")?);
+    let values = call.sequence(0)?;
+    let axis = call.required("axis")?;
     let Some(first) = values.first() else { bail!(InvalidModel, "the sequence is empty") };
     if call.flag("new_axis")? {
         Value::stack(values, first.unsqueeze(0)?.axis(axis)?)
@@ -88,9 +90,11 @@ fn concat_from_sequence(call: &Call) -> Result<Value> {
 }
 
 fn split_to_sequence(call: &Call) -> Result<Item> {
-    let (x, keep_axis) = (call.input(0)?, call.attribute_or("keepdims", true)?);
+    let x = call.input(0)?;
+    let keep_axis = call.attribute_or("keepdims", true)?;
     let axis = call.axis(x, 0)?;
-    let (size, split) = (x.size(axis)?, call.optional_input(1)?);
+    let size = x.size(axis)?;
+    let split = call.optional_input(1)?;
     let given = sizes(&call.known_ints(1, "split")?.unwrap_or(vec![1]))?;
     let lengths = match given[..] {
         [length] if split.is_none_or(|split| split.rank() == 0) => {

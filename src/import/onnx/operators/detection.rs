@@ -37,7 +37,8 @@ fn roi_align(call: &Call) -> Result<Value> {
 /// Boxes as their least and then their greatest corner.
 fn ordered_corners(call: &Call) -> Result<Value> {
     let boxes = call.input(0)?;
-    let (first, second) = (boxes.slice(2, 0..2)?, boxes.slice(2, 2..4)?);
+    let first = boxes.slice(2, 0..2)?;
+    let second = boxes.slice(2, 2..4)?;
     if call.flag("center_point_box")? {
         let half = second.mul(0.5)?;
         return Value::concat(&[first.sub(&half)?, first.add(&half)?], 2);
@@ -47,7 +48,8 @@ fn ordered_corners(call: &Call) -> Result<Value> {
 
 /// The result has a row for every box that could be selected. Those that are come first, and the rest are -1.
 fn non_max_suppression(call: &Call) -> Result<Value> {
-    let (boxes, scores) = (call.input(0)?, call.input(1)?);
+    let boxes = call.input(0)?;
+    let scores = call.input(1)?;
     let [batch, classes, count] = scores.dims()?;
     ensure!(boxes.shape() == [batch, count, 4], InvalidModel, "boxes {boxes:?} do not fit scores {scores:?}");
     let most =

@@ -100,7 +100,8 @@ fn pow(call: &Call) -> Result<Value> {
 }
 
 fn modulo(call: &Call) -> Result<Value> {
-    let (x, divisor) = (call.input(0)?, call.input(1)?);
+    let x = call.input(0)?;
+    let divisor = call.input(1)?;
     if call.flag("fmod")? { x.binary(BinaryOp::Rem, divisor) } else { x.floor_mod(divisor) }
 }
 
@@ -109,7 +110,8 @@ fn clip(call: &Call) -> Result<Value> {
     if call.opset() < 11 {
         return x.clamp(call.attribute_or("min", f64::NEG_INFINITY)?, call.attribute_or("max", f64::INFINITY)?);
     }
-    let (low, high) = (call.optional_input(1)?, call.optional_input(2)?);
+    let low = call.optional_input(1)?;
+    let high = call.optional_input(2)?;
     if x.dtype().is_float() && low.into_iter().chain(high).all(Value::is_constant) {
         let bound = |index, role, default| {
             Ok::<_, crate::Error>(call.known_scalar(index, role)?.map_or(default, |x| x.as_f64()))
@@ -132,12 +134,14 @@ fn gelu(call: &Call) -> Result<Value> {
 }
 
 fn swish(call: &Call) -> Result<Value> {
-    let (x, alpha) = (call.input(0)?, call.attribute_or("alpha", 1.0)?);
+    let x = call.input(0)?;
+    let alpha = call.attribute_or("alpha", 1.0)?;
     if alpha == 1.0 { x.activate(Activation::Silu) } else { x.mul(alpha)?.sigmoid()?.mul(x) }
 }
 
 fn celu(call: &Call) -> Result<Value> {
-    let (x, alpha) = (call.input(0)?, call.attribute_or("alpha", 1.0)?);
+    let x = call.input(0)?;
+    let alpha = call.attribute_or("alpha", 1.0)?;
     x.relu()?.add(x.div(alpha)?.unary(UnaryOp::Expm1)?.mul(alpha)?.min(0.0)?)
 }
 
@@ -148,7 +152,8 @@ fn selu(call: &Call) -> Result<Value> {
 }
 
 fn shrink(call: &Call) -> Result<Value> {
-    let (x, bias) = (call.input(0)?.to_float()?, call.attribute_or("bias", 0.0)?);
+    let x = call.input(0)?.to_float()?;
+    let bias = call.attribute_or("bias", 0.0)?;
     let threshold = call.attribute_or("lambd", 0.5)?;
     let above = x.sub(bias)?.keep_where(&x.greater(threshold)?, 0.0)?;
     x.add(bias)?.keep_where(&x.less(-threshold)?, above)?.convert(call.input(0)?.dtype())

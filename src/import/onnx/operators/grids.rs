@@ -70,8 +70,10 @@ fn borrowed(coordinates: &[(usize, Value)]) -> Vec<(usize, &Value)> {
 }
 
 fn grid_sample(call: &Call) -> Result<Value> {
-    let (x, grid) = (call.input(0)?, call.input(1)?.to_float()?);
-    let (rank, last) = (x.rank(), grid.axis(-1)?);
+    let x = call.input(0)?;
+    let grid = call.input(1)?.to_float()?;
+    let rank = x.rank();
+    let last = grid.axis(-1)?;
     let fits = rank > 2 && grid.rank() == rank && grid.shape()[0] == x.shape()[0] && grid.shape()[last] == rank - 2;
     ensure!(fits, InvalidModel, "the grid {grid:?} does not fit {x:?}");
     ensure!(rank <= 5, Unsupported, "it samples more than 3 axes");
@@ -83,14 +85,16 @@ fn grid_sample(call: &Call) -> Result<Value> {
         ("bicubic", Mode::Cubic),
     ];
     let paddings = [("zeros", Padding::Zeros), ("border", Padding::Border), ("reflection", Padding::Reflection)];
-    let (mode, padding) = (call.choice("mode", &modes)?, call.choice("padding_mode", &paddings)?);
+    let mode = call.choice("mode", &modes)?;
+    let padding = call.choice("padding_mode", &paddings)?;
     let margin = if call.flag("align_corners")? { 0.0 } else { 0.5 };
 
     // The points run along a new axis 2; cubic taps run along the spatial axes after it.
     let images = x.unsqueeze(2)?;
     let mut points = vec![x.shape()[0], 1, grid.shape()[1..last].iter().product()];
     points.resize(rank + 1, 1);
-    let (mut coordinates, mut weights) = (Vec::new(), call.builder.full(grid.dtype(), &[], 1)?);
+    let mut coordinates = Vec::new();
+    let mut weights = call.builder.full(grid.dtype(), &[], 1)?;
     for axis in 3..=rank {
         let extent = Extent { size: images.size(axis)? as f64, margin, padding };
         let position = extent.pixels(&grid.at(last, rank - axis)?.reshape(&points)?)?;
@@ -119,7 +123,9 @@ fn grid_sample(call: &Call) -> Result<Value> {
 }
 
 fn affine_grid(call: &Call) -> Result<Value> {
-    let (theta, size, aligned) = (call.input(0)?, call.required_sizes(1, "size")?, call.flag("align_corners")?);
+    let theta = call.input(0)?;
+    let size = call.required_sizes(1, "size")?;
+    let aligned = call.flag("align_corners")?;
     let [batch, rank, columns] = theta.dims()?;
     let fits = columns == rank + 1 && size.len() == rank + 2 && size[0] == batch;
     ensure!(fits, InvalidModel, "the matrices {theta:?} do not fit the size {size:?}");

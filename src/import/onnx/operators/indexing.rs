@@ -62,7 +62,8 @@ fn compress(call: &Call) -> Result<Value> {
 
 /// The indices of an element-wise gather or scatter, with their axis. They may cover only part of the other axes.
 fn element_indices(call: &Call) -> Result<(usize, Value)> {
-    let (x, indices) = (call.input(0)?, call.input(1)?);
+    let x = call.input(0)?;
+    let indices = call.input(1)?;
     let axis = call.axis(x, 0)?;
     let covered = |other: usize| other == axis || indices.shape()[other] <= x.shape()[other];
     ensure!(
@@ -74,7 +75,8 @@ fn element_indices(call: &Call) -> Result<(usize, Value)> {
 }
 
 fn gather_elements(call: &Call) -> Result<Value> {
-    let (mut x, (axis, indices)) = (call.input(0)?.clone(), element_indices(call)?);
+    let mut x = call.input(0)?.clone();
+    let (axis, indices) = element_indices(call)?;
     for (other, &size) in indices.shape().iter().enumerate().filter(|&(other, _)| other != axis) {
         x = x.slice(other, 0..size)?;
     }
@@ -82,7 +84,8 @@ fn gather_elements(call: &Call) -> Result<Value> {
 }
 
 fn scatter_elements(call: &Call) -> Result<Value> {
-    let ((axis, indices), updates) = (element_indices(call)?, call.input(2)?);
+    let (axis, indices) = element_indices(call)?;
+    let updates = call.input(2)?;
     ensure!(updates.shape() == indices.shape(), InvalidModel, "updates {updates:?} do not fit indices {indices:?}");
     scatter(call, call.input(0)?, &[(axis, &indices)], updates)
 }
@@ -100,7 +103,8 @@ fn scatter(call: &Call, x: &Value, indices: &[(usize, &Value)], updates: &Value)
         return x.scatter(indices, updates, op);
     }
     let wide = if x.dtype().is_float() { x.dtype() } else { DType::I64 };
-    let (base, updates) = (x.convert(wide)?, updates.convert(wide)?);
+    let base = x.convert(wide)?;
+    let updates = updates.convert(wide)?;
     let sums = base.scatter(indices, &updates, ScatterOp::Add)?;
     let counts = base.full_like(1)?.scatter(indices, &updates.full_like(1)?, ScatterOp::Add)?;
     // The mean of integers rounds down.
@@ -120,12 +124,15 @@ struct Tuples {
 
 impl Tuples {
     fn new(call: &Call, batch: usize) -> Result<Self> {
-        let (x, indices) = (call.input(0)?, call.input(1)?);
+        let x = call.input(0)?;
+        let indices = call.input(1)?;
         let last = indices.axis(-1)?;
-        let (outer, width) = (&indices.shape()[..last], indices.shape()[last]);
+        let outer = &indices.shape()[..last];
+        let width = indices.shape()[last];
         let fits = batch <= last && batch + width <= x.rank() && outer[..batch] == x.shape()[..batch];
         ensure!(fits, InvalidModel, "cannot index {x:?} by {indices:?} with {batch} batch axes");
-        let (data, inner) = (x.unsqueeze(batch)?, &x.shape()[batch + width..]);
+        let data = x.unsqueeze(batch)?;
+        let inner = &x.shape()[batch + width..];
         let mut picked = [&outer[..batch], &[outer[batch..].iter().product()]].concat();
         picked.resize(data.rank(), 1);
         let coordinate = |part| {
@@ -148,7 +155,8 @@ fn gather_nd(call: &Call) -> Result<Value> {
 }
 
 fn scatter_nd(call: &Call) -> Result<Value> {
-    let (tuples, updates) = (Tuples::new(call, 0)?, call.input(2)?);
+    let tuples = Tuples::new(call, 0)?;
+    let updates = call.input(2)?;
     ensure!(updates.shape() == tuples.shape, InvalidModel, "updates are {updates:?}, expected {:?}", tuples.shape);
     let origin = call.builder.full(DType::I64, &[], 0)?;
     let indices = [&[(0, &origin)], &tuples.indices()[..]].concat();
@@ -156,11 +164,14 @@ fn scatter_nd(call: &Call) -> Result<Value> {
 }
 
 fn tensor_scatter(call: &Call) -> Result<Value> {
-    let (cache, update) = (call.input(0)?, call.input(1)?);
-    let (axis, rank) = (call.axis(cache, -2)?, cache.rank());
+    let cache = call.input(0)?;
+    let update = call.input(1)?;
+    let axis = call.axis(cache, -2)?;
+    let rank = cache.rank();
     let fits = update.rank() == rank && (0..rank).all(|a| a == axis || update.shape()[a] == cache.shape()[a]);
     ensure!(fits && axis > 0, InvalidModel, "cannot write {update:?} into {cache:?} along axis {axis}");
-    let (size, mut positions) = (cache.size(axis)?, call.builder.iota(DType::I64, update.size(axis)?, axis, rank)?);
+    let size = cache.size(axis)?;
+    let mut positions = call.builder.iota(DType::I64, update.size(axis)?, axis, rank)?;
     if let Some(starts) = call.optional_input(2)? {
         positions = positions.add(starts.along(0, rank)?)?;
     }
@@ -171,7 +182,8 @@ fn tensor_scatter(call: &Call) -> Result<Value> {
 }
 
 fn one_hot(call: &Call) -> Result<Value> {
-    let (indices, values) = (call.input(0)?, call.input(2)?.reshape(&[2])?);
+    let indices = call.input(0)?;
+    let values = call.input(2)?.reshape(&[2])?;
     let depth = sizes(&[call.required_scalar(1, "depth")?.as_i64()])?[0];
     let axis = call.axis(&indices.unsqueeze(0)?, -1)?;
     let classes = call.builder.iota(DType::I64, depth, axis, indices.rank() + 1)?;
@@ -180,7 +192,8 @@ fn one_hot(call: &Call) -> Result<Value> {
 
 fn reverse_sequence(call: &Call) -> Result<Value> {
     let x = call.input(0)?;
-    let (batch, time) = (x.axis(call.attribute_or("batch_axis", 1)?)?, x.axis(call.attribute_or("time_axis", 0)?)?);
+    let batch = x.axis(call.attribute_or("batch_axis", 1)?)?;
+    let time = x.axis(call.attribute_or("time_axis", 0)?)?;
     let lengths = call.input(1)?.reshape(&[x.size(batch)?])?.along(batch, x.rank())?;
     let outside = lengths.less(0)?.or(&lengths.greater(x.size(time)? as i64)?)?;
     call.forbid(&outside, "a length is out of range")?;

@@ -43,8 +43,8 @@ fn epsilon(call: &Call) -> Result<f64> {
 fn batch_norm(call: &Call) -> Result<Vec<Value>> {
     // MXNet's exporter wrote `spatial` as 0 beside parameters for each channel, and those of any other size are refused.
     call.ignore(&["momentum", "spatial"]);
-    let (x, [scale, bias, mean, variance]) =
-        (call.input(0)?, [call.input(1)?, call.input(2)?, call.input(3)?, call.input(4)?]);
+    let x = call.input(0)?;
+    let [scale, bias, mean, variance] = [call.input(1)?, call.input(2)?, call.input(3)?, call.input(4)?];
     // A vector is a batch with one channel.
     let images = if x.rank() == 1 { x.unsqueeze(1)? } else { x.clone() };
     let normalized =
@@ -87,7 +87,9 @@ fn trailing_axes(call: &Call, x: &Value) -> Result<Vec<usize>> {
 
 fn layer_norm(call: &Call) -> Result<Vec<Value>> {
     let x = call.input(0)?;
-    let (axes, epsilon, stash_type) = (trailing_axes(call, x)?, epsilon(call)?, call.dtype("stash_type")?);
+    let axes = trailing_axes(call, x)?;
+    let epsilon = epsilon(call)?;
+    let stash_type = call.dtype("stash_type")?;
     let mut results = vec![x.normalize(&axes, epsilon, true, Some(call.input(1)?), call.optional_input(2)?)?];
     if call.output_count() > 1 {
         let x = x.convert(stash_type.unwrap_or(DType::F32))?;
@@ -99,7 +101,8 @@ fn layer_norm(call: &Call) -> Result<Vec<Value>> {
 
 fn rms_norm(call: &Call) -> Result<Value> {
     call.ignore(&["stash_type"]);
-    let (x, scale) = (call.input(0)?, call.input(1)?);
+    let x = call.input(0)?;
+    let scale = call.input(1)?;
     x.normalize(&trailing_axes(call, x)?, epsilon(call)?, false, Some(scale), None)?.convert(scale.dtype())
 }
 
@@ -110,13 +113,15 @@ fn lp_normalize(call: &Call) -> Result<Value> {
 }
 
 fn mean_variance_norm(call: &Call) -> Result<Value> {
-    let (x, listed) = (call.input(0)?, call.attribute_or("axes", vec![0_i64, 2, 3])?);
+    let x = call.input(0)?;
+    let listed = call.attribute_or("axes", vec![0_i64, 2, 3])?;
     let axes = if listed.is_empty() { x.all_axes() } else { distinct_axes(&listed, x.rank())? };
     let [mean, variance] = x.mean_and_variance(&axes)?;
     x.sub(mean)?.div(variance.sqrt()?.add(call.attribute_or("epsilon", 1e-9)?)?)
 }
 
 fn local_response_norm(call: &Call) -> Result<Value> {
-    let (alpha, beta) = (call.attribute_or("alpha", 1e-4)?, call.attribute_or("beta", 0.75)?);
+    let alpha = call.attribute_or("alpha", 1e-4)?;
+    let beta = call.attribute_or("beta", 0.75)?;
     call.input(0)?.local_response_norm(call.required("size")?, alpha, beta, call.attribute_or("bias", 1.0)?)
 }

@@ -24,8 +24,9 @@ type Function = Box<dyn Fn(&Value) -> Result<Value>>;
 /// The activations of every direction in turn. Each takes from the lists the parameters that it needs.
 fn activations(call: &Call, defaults: &[&str], directions: usize) -> Result<Vec<Function>> {
     let list = |name| call.attribute_or::<&[f32]>(name, &[]).map(|list| list.iter().map(|&number| f64::from(number)));
-    let (mut alphas, mut betas, clip) =
-        (list("activation_alpha")?, list("activation_beta")?, call.attribute::<f64>("clip")?);
+    let mut alphas = list("activation_alpha")?;
+    let mut betas = list("activation_beta")?;
+    let clip = call.attribute::<f64>("clip")?;
     let names: Vec<&str> = match call.attribute::<&[String]>("activations")? {
         Some(names) => names.iter().map(String::as_str).collect(),
         None => defaults.repeat(directions),
@@ -36,7 +37,8 @@ fn activations(call: &Call, defaults: &[&str], directions: usize) -> Result<Vec<
         let name = name.to_ascii_lowercase();
         let takes_both = matches!(name.as_str(), "affine" | "scaledtanh" | "hardsigmoid");
         let takes_alpha = takes_both || matches!(name.as_str(), "leakyrelu" | "thresholdedrelu" | "elu");
-        let (alpha, beta) = (takes_alpha.then(|| alphas.next()).flatten(), takes_both.then(|| betas.next()).flatten());
+        let alpha = takes_alpha.then(|| alphas.next()).flatten();
+        let beta = takes_both.then(|| betas.next()).flatten();
         // An LSTM's third activation reads the cell state, which is not clipped.
         let clip = clip.filter(|_| index % defaults.len() < 2);
         Box::new(move |x: &Value| {
@@ -78,10 +80,15 @@ fn recurrent(call: &Call, kind: Kind) -> Result<Vec<Value>> {
         Kind::Lstm => (4, &["sigmoid", "tanh", "tanh"]),
     };
     let options: [(_, &[bool]); 3] = [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
-    let (reversals, batch_first) = (call.choice("direction", &options)?, call.flag("layout")?);
+    let reversals = call.choice("direction", &options)?;
+    let batch_first = call.flag("layout")?;
     let batch_second = |value: &Value| if batch_first { value.swap_axes(0, 1) } else { Ok(value.clone()) };
-    let (x, input_weights, state_weights) = (batch_second(call.input(0)?)?, call.input(1)?, call.input(2)?);
-    let ([_, batch, features], [_, _, hidden], directions) = (x.dims()?, state_weights.dims()?, reversals.len());
+    let x = batch_second(call.input(0)?)?;
+    let input_weights = call.input(1)?;
+    let state_weights = call.input(2)?;
+    let [_, batch, features] = x.dims()?;
+    let [_, _, hidden] = state_weights.dims()?;
+    let directions = reversals.len();
     let stated = call.attribute_or("hidden_size", hidden)?;
     ensure!(stated == hidden, InvalidModel, "attribute 'hidden_size' is {stated}, but the weights have {hidden}");
     shaped(call, 1, "W", &[directions, gates * hidden, features])?;
@@ -107,7 +114,8 @@ fn recurrent(call: &Call, kind: Kind) -> Result<Vec<Value>> {
             };
             value.as_ref().map(split).transpose()
         };
-        let (biases, peepholes) = (parts(&biases, 2)?, parts(&peepholes, 3)?);
+        let biases = parts(&biases, 2)?;
+        let peepholes = parts(&peepholes, 3)?;
         // ONNX orders an LSTM's gates input, output, forget, cell, and a GRU's update, reset, hidden.
         let cell = match kind {
             Kind::Simple => Cell::Simple { activation: activation(0) },
@@ -135,7 +143,9 @@ fn recurrent(call: &Call, kind: Kind) -> Result<Vec<Value>> {
         };
         let states = initial.iter().map(|state| state.at(0, direction)).collect::<Result<Vec<_>>>()?;
         let (outputs, states) = layer.run(&x, &states)?;
-        results.iter_mut().zip([outputs].into_iter().chain(states)).for_each(|(list, value)| list.push(value));
+        for (list, value) in results.iter_mut().zip([outputs].into_iter().chain(states)) {
+            list.push(value);
+        }
     }
     let outputs = Value::stack(&results[0], 1)?;
     let outputs = if batch_first { outputs.move_axis(2, 0) } else { Ok(outputs) };

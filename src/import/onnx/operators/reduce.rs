@@ -26,8 +26,10 @@ pub const OPERATORS: Table = &[
 
 /// `reduction` keeps the axes. They are an input, and no longer an attribute, from opset `since`.
 fn reduce(call: &Call, since: i64, reduction: fn(&Value, &[usize]) -> Result<Value>) -> Result<Value> {
-    let (x, listed) = (call.input(0)?, call.moved_ints("axes", since, 1)?.unwrap_or_default());
-    let (keep_axes, none_means_all) = (call.attribute_or("keepdims", true)?, !call.flag("noop_with_empty_axes")?);
+    let x = call.input(0)?;
+    let listed = call.moved_ints("axes", since, 1)?.unwrap_or_default();
+    let keep_axes = call.attribute_or("keepdims", true)?;
+    let none_means_all = !call.flag("noop_with_empty_axes")?;
     let axes = if listed.is_empty() && none_means_all { x.all_axes() } else { distinct_axes(&listed, x.rank())? };
     let reduced = reduction(x, &axes)?.convert(x.dtype())?;
     let kept = (0..x.rank()).filter(|axis| keep_axes || !axes.contains(axis));
@@ -58,7 +60,8 @@ fn log_sum_exp(x: &Value, axes: &[usize]) -> Result<Value> {
 
 fn position_of(call: &Call, op: ReduceOp) -> Result<Value> {
     let x = call.input(0)?;
-    let (axis, keep_axis) = (call.axis(x, 0)?, call.attribute_or("keepdims", true)?);
+    let axis = call.axis(x, 0)?;
+    let keep_axis = call.attribute_or("keepdims", true)?;
     if call.flag("select_last_index")? {
         return x.flip(axis)?.reduce(op, &[axis], keep_axis)?.subtracted_from(x.size(axis)? as i64 - 1);
     }
@@ -67,7 +70,8 @@ fn position_of(call: &Call, op: ReduceOp) -> Result<Value> {
 
 fn cumulative_sum(call: &Call) -> Result<Value> {
     let axis = call.input(0)?.axis(call.required_scalar(1, "axis")?.as_i64())?;
-    let (reverse, exclusive) = (call.flag("reverse")?, call.flag("exclusive")?);
+    let reverse = call.flag("reverse")?;
+    let exclusive = call.flag("exclusive")?;
     let turned = |x: &Value| if reverse { x.flip(axis) } else { Ok(x.clone()) };
     let mut x = turned(call.input(0)?)?;
     if exclusive && !x.is_empty() {

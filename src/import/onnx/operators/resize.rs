@@ -43,7 +43,9 @@ impl Axis {
     }
 
     fn source(&self, position: usize) -> f64 {
-        let (position, input, output) = (position as f64, self.input as f64, self.output as f64);
+        let position = position as f64;
+        let input = self.input as f64;
+        let output = self.output as f64;
         let unscaled = |position: f64| position * self.scale.1 / self.scale.0;
         let (start, end) = self.region;
         match self.transform {
@@ -80,7 +82,8 @@ struct Filter {
 
 impl Filter {
     fn weight(&self, distance: f64) -> f64 {
-        let (x, a) = (distance.abs(), self.cubic_coefficient);
+        let x = distance.abs();
+        let a = self.cubic_coefficient;
         match self.mode {
             Mode::Cubic if x <= 1.0 => ((a + 2.0) * x - (a + 3.0)) * x * x + 1.0,
             Mode::Cubic if x < 2.0 => a * (x - 1.0) * (x - 2.0) * (x - 2.0),
@@ -134,7 +137,8 @@ fn transform(call: &Call) -> Result<Transform> {
 }
 
 fn resized_axes(call: &Call, x: &Value) -> Result<Vec<Axis>> {
-    let (listed, transform) = (axes_or_all(x, call.attribute("axes")?)?, transform(call)?);
+    let listed = axes_or_all(x, call.attribute("axes")?)?;
+    let transform = transform(call)?;
     let scales = match call.opset() {
         ..9 => call.required::<&[f32]>("scales")?.iter().map(|&scale| scale.into()).collect(),
         9 | 10 => known_floats(call, 1, "scales")?,
@@ -185,13 +189,18 @@ fn resize(call: &Call) -> Result<Value> {
         ("floor", f32::floor),
         ("ceil", f32::ceil),
     ];
-    let (round, outside) = (call.choice("nearest_mode", &roundings)?, call.attribute_or("extrapolation_value", 0.0)?);
-    let (axes, mut shape) = (resized_axes(call, x)?, x.shape().to_vec());
-    axes.iter().for_each(|axis| shape[axis.index] = axis.output);
+    let round = call.choice("nearest_mode", &roundings)?;
+    let outside = call.attribute_or("extrapolation_value", 0.0)?;
+    let axes = resized_axes(call, x)?;
+    let mut shape = x.shape().to_vec();
+    for axis in axes.iter() {
+        shape[axis.index] = axis.output;
+    }
     if element_count(&shape)? == 0 {
         return call.builder.full(x.dtype(), &shape, 0);
     }
-    let (mut result, mut filtered) = (x.clone(), Vec::new());
+    let mut result = x.clone();
+    let mut filtered = Vec::new();
     for axis in &axes {
         let early_round = if axis.scale() < 1.0 { f32::ceil } else { f32::floor };
         match filter.mode {

@@ -31,7 +31,9 @@ pub fn axes_or_all(x: &Value, axes: Option<Vec<i64>>) -> Result<Vec<usize>> {
 }
 
 fn reshape(call: &Call) -> Result<Value> {
-    let (x, wanted, zero_is_size) = (call.input(0)?, call.required_ints(1, "shape")?, call.flag("allowzero")?);
+    let x = call.input(0)?;
+    let wanted = call.required_ints(1, "shape")?;
+    let zero_is_size = call.flag("allowzero")?;
     let mismatch = || error!(InvalidModel, "cannot reshape {:?} to {wanted:?}", x.shape());
     let free = wanted.iter().position(|&size| size == -1);
     let size = |(axis, &size): (usize, &i64)| match size {
@@ -48,7 +50,8 @@ fn reshape(call: &Call) -> Result<Value> {
 }
 
 fn flatten(call: &Call) -> Result<Value> {
-    let (x, axis) = (call.input(0)?, call.attribute_or("axis", 1_i64)?);
+    let x = call.input(0)?;
+    let axis = call.attribute_or("axis", 1_i64)?;
     let (outer, inner) = x.shape().split_at(if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? });
     x.reshape(&[outer.iter().product(), inner.iter().product()])
 }
@@ -64,7 +67,8 @@ fn squeeze(call: &Call) -> Result<Value> {
 }
 
 fn unsqueeze(call: &Call) -> Result<Value> {
-    let (x, axes) = (call.input(0)?, present(call.moved_ints("axes", 13, 1)?, "axes")?);
+    let x = call.input(0)?;
+    let axes = present(call.moved_ints("axes", 13, 1)?, "axes")?;
     let mut axes = distinct_axes(&axes, x.rank() + axes.len())?;
     axes.sort_unstable();
     axes.iter().try_fold(x.clone(), |x, &axis| x.unsqueeze(axis))
@@ -81,7 +85,8 @@ fn expand(call: &Call) -> Result<Value> {
 }
 
 fn tile(call: &Call) -> Result<Value> {
-    let (x, repeats) = (call.input(0)?, call.required_sizes(1, "repeats")?);
+    let x = call.input(0)?;
+    let repeats = call.required_sizes(1, "repeats")?;
     ensure!(repeats.len() == x.rank(), InvalidModel, "repeats {repeats:?} do not fit shape {:?}", x.shape());
     repeats.iter().enumerate().rev().try_fold(x.clone(), |x, (axis, &times)| x.tile(axis, times))
 }
@@ -101,7 +106,8 @@ pub fn even_lengths(size: usize, length: usize, count: usize) -> Vec<usize> {
 }
 
 pub fn split_into(x: &Value, axis: usize, lengths: &[usize]) -> Result<Vec<Value>> {
-    let (size, total) = (x.size(axis)?, lengths.iter().try_fold(0_usize, |total, &length| total.checked_add(length)));
+    let size = x.size(axis)?;
+    let total = lengths.iter().try_fold(0_usize, |total, &length| total.checked_add(length));
     ensure!(total == Some(size), InvalidModel, "lengths {lengths:?} do not add up to axis {axis} of {:?}", x.shape());
     let mut end = 0;
     let part = |&length: &usize| {
@@ -112,8 +118,10 @@ pub fn split_into(x: &Value, axis: usize, lengths: &[usize]) -> Result<Vec<Value
 }
 
 fn split(call: &Call) -> Result<Vec<Value>> {
-    let (x, count) = (call.input(0)?, call.output_count());
-    let (axis, stated) = (call.axis(x, 0)?, call.attribute_or("num_outputs", count)?);
+    let x = call.input(0)?;
+    let count = call.output_count();
+    let axis = call.axis(x, 0)?;
+    let stated = call.attribute_or("num_outputs", count)?;
     let size = x.size(axis)?;
     let lengths = match call.moved_ints("split", 13, 1)? {
         Some(lengths) if !lengths.is_empty() => sizes(&lengths)?,
@@ -155,7 +163,8 @@ fn slice(call: &Call) -> Result<Value> {
 }
 
 fn pad(call: &Call) -> Result<Value> {
-    let (x, pads) = (call.input(0)?, present(call.moved_ints("pads", 11, 1)?, "pads")?);
+    let x = call.input(0)?;
+    let pads = present(call.moved_ints("pads", 11, 1)?, "pads")?;
     let axes = axes_or_all(x, call.known_ints(3, "axes")?)?;
     ensure!(pads.len() == 2 * axes.len(), InvalidModel, "pads {pads:?} do not fit {} axes", axes.len());
     let widths = |part: fn(i64) -> i64| {
@@ -167,7 +176,8 @@ fn pad(call: &Call) -> Result<Value> {
     };
     let modes =
         [("constant", PadMode::ZEROS), ("reflect", PadMode::Reflect), ("edge", PadMode::Edge), ("wrap", PadMode::Wrap)];
-    let (mode, stated) = (call.choice("mode", &modes)?, call.attribute_or("value", 0.0)?);
+    let mode = call.choice("mode", &modes)?;
+    let stated = call.attribute_or("value", 0.0)?;
     let padded = |x: &Value, fill: Scalar| x.pad(&widths(|width| width), PadMode::Constant(fill));
     match call.optional_input(2)?.filter(|fill| !fill.is_empty()) {
         // What is mirrored or repeated is the tensor as cropped.
@@ -184,7 +194,8 @@ fn pad(call: &Call) -> Result<Value> {
 }
 
 fn center_crop_pad(call: &Call) -> Result<Value> {
-    let (x, wanted) = (call.input(0)?, call.required_sizes(1, "shape")?);
+    let x = call.input(0)?;
+    let wanted = call.required_sizes(1, "shape")?;
     let axes = axes_or_all(x, call.attribute("axes")?)?;
     ensure!(wanted.len() == axes.len(), InvalidModel, "shape {wanted:?} does not fit {} axes", axes.len());
     let mut widths = vec![(0, 0); x.rank()];
@@ -201,7 +212,8 @@ fn in_blocks(call: &Call, rearrange: fn(&Value, usize, bool) -> Result<Value>) -
 
 /// Column minus row, over the last two axes of `x`.
 pub fn diagonal_offsets(x: &Value) -> Result<Value> {
-    let (rows, columns) = (x.size(x.axis(-2)?)?, x.size(x.axis(-1)?)?);
+    let rows = x.size(x.axis(-2)?)?;
+    let columns = x.size(x.axis(-1)?)?;
     x.builder().iota(DType::I64, columns, 1, 2)?.sub(x.builder().iota(DType::I64, rows, 0, 2)?)
 }
 

@@ -50,16 +50,20 @@ impl Fourier {
     /// Transforms `[.., samples, parts]`, where the parts are real or real and imaginary.
     fn apply(self, x: &Value) -> Result<Value> {
         let Self { length, inverse, one_sided } = self;
-        let (axis, parts) = (x.axis(-2)?, x.size(x.axis(-1)?)?);
+        let axis = x.axis(-2)?;
+        let parts = x.size(x.axis(-1)?)?;
         ensure!(length > 0 && matches!(parts, 1 | 2), InvalidModel, "cannot transform {x:?} to length {length}");
         ensure!(length <= LONGEST_TRANSFORM, Unsupported, "it is longer than {LONGEST_TRANSFORM} samples");
-        let (half, to_real) = (length / 2 + 1, inverse && one_sided);
+        let half = length / 2 + 1;
+        let to_real = inverse && one_sided;
         let samples = x.size(axis)?.min(if to_real { half } else { length });
         let results = [if one_sided && !inverse { half } else { length }, if to_real { 1 } else { 2 }];
         let columns = results[0] * results[1];
         let matrix = x.builder().tabulate(x.dtype(), &[samples * parts, columns], |index| {
-            let (row, column) = (index / columns, index % columns);
-            let (sample, bin) = (row / parts, column / results[1]);
+            let row = index / columns;
+            let column = index % columns;
+            let sample = row / parts;
+            let bin = column / results[1];
             let angle = TAU * (sample * bin % length) as f64 / length as f64 * if inverse { 1.0 } else { -1.0 };
             // A bin stands for its mirror image too, unless it is its own.
             let copies = if to_real && sample != 0 && 2 * sample != length { 2.0 } else { 1.0 };
@@ -81,7 +85,10 @@ fn dft(call: &Call) -> Result<Value> {
     } else {
         x.axis(call.known_scalar(2, "axis")?.map_or(-2, Scalar::as_i64))?
     };
-    let (size, inner, inverse, one_sided) = (x.size(axis)?, x.axis(-2)?, call.flag("inverse")?, call.flag("onesided")?);
+    let size = x.size(axis)?;
+    let inner = x.axis(-2)?;
+    let inverse = call.flag("inverse")?;
+    let one_sided = call.flag("onesided")?;
     ensure!(axis <= inner, InvalidModel, "its axis is that of the real and imaginary parts");
     let length = known_size(call, 1, "dft_length")?.unwrap_or(if inverse && one_sided {
         2 * size.saturating_sub(1)
@@ -92,7 +99,8 @@ fn dft(call: &Call) -> Result<Value> {
 }
 
 fn stft(call: &Call) -> Result<Value> {
-    let (x, window) = (call.input(0)?, call.optional_input(2)?);
+    let x = call.input(0)?;
+    let window = call.optional_input(2)?;
     // PyTorch leaves off the axis of the parts.
     let x = if x.rank() == 2 { x.unsqueeze(2)? } else { x.clone() };
     let [_, samples, _] = x.dims()?;

@@ -70,12 +70,15 @@ fn per_axis(call: &Call, name: &str, len: usize, default: usize) -> Result<Vec<u
 
 /// The windows of a kernel, padded as `pads` says.
 fn stated_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
-    let (rank, stated) = (kernel.len(), call.attribute_or("kernel_shape", kernel.to_vec())?);
+    let rank = kernel.len();
+    let stated = call.attribute_or("kernel_shape", kernel.to_vec())?;
     ensure!(stated == kernel, InvalidModel, "attribute 'kernel_shape' is {stated:?}, but the weights have {kernel:?}");
-    let (strides, dilations) = (per_axis(call, "strides", rank, 1)?, per_axis(call, "dilations", rank, 1)?);
+    let strides = per_axis(call, "strides", rank, 1)?;
+    let dilations = per_axis(call, "dilations", rank, 1)?;
     let pads = per_axis(call, "pads", 2 * rank, 0)?;
     let window = |axis: usize| {
-        let (pad_before, pad_after) = (pads[axis], pads[rank + axis]);
+        let pad_before = pads[axis];
+        let pad_after = pads[rank + axis];
         let window =
             Window { size: kernel[axis], stride: strides[axis], dilation: dilations[axis], pad_before, pad_after };
         window.validate().map(|()| window)
@@ -85,7 +88,8 @@ fn stated_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
 
 /// The windows of a kernel over the first input, padded as `pads` or `auto_pad` says.
 fn sliding_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
-    let (sizes, auto_pad) = (spatial_sizes(call.input(0)?)?, AutoPad::of(call)?);
+    let sizes = spatial_sizes(call.input(0)?)?;
+    let auto_pad = AutoPad::of(call)?;
     ensure!(kernel.len() == sizes.len(), InvalidModel, "a kernel of {kernel:?} does not fit {:?}", call.input(0)?);
     let mut windows = stated_windows(call, kernel)?;
     for (window, &size) in windows.iter_mut().zip(sizes).filter(|_| auto_pad != AutoPad::Stated) {
@@ -114,14 +118,19 @@ fn covered(window: &Window, count: usize) -> usize {
 }
 
 fn conv_transpose(call: &Call) -> Result<Value> {
-    let (x, weights, auto_pad) = (call.input(0)?, call.input(1)?, AutoPad::of(call)?);
-    let (inputs, mut windows) = (spatial_sizes(x)?, stated_windows(call, spatial_sizes(weights)?)?);
-    let (rank, stated) = (inputs.len(), call.attribute_or("output_shape", Vec::<usize>::new())?);
+    let x = call.input(0)?;
+    let weights = call.input(1)?;
+    let auto_pad = AutoPad::of(call)?;
+    let inputs = spatial_sizes(x)?;
+    let mut windows = stated_windows(call, spatial_sizes(weights)?)?;
+    let rank = inputs.len();
+    let stated = call.attribute_or("output_shape", Vec::<usize>::new())?;
     // Some exporters put the batch and the channels before the spatial sizes.
     let stated = if stated.len() == rank + 2 { &stated[2..] } else { &stated };
     let fits = windows.len() == rank && (stated.is_empty() || stated.len() == rank);
     ensure!(fits, InvalidModel, "weights {weights:?} and output shape {stated:?} do not fit {x:?}");
-    let (extra, mut sizes) = (per_axis(call, "output_padding", rank, 0)?, Vec::new());
+    let extra = per_axis(call, "output_padding", rank, 0)?;
+    let mut sizes = Vec::new();
     for (axis, window) in windows.iter_mut().enumerate() {
         let full = covered(window, inputs[axis]).saturating_add(extra[axis]);
         let wanted = match auto_pad {
@@ -140,9 +149,11 @@ fn conv_transpose(call: &Call) -> Result<Value> {
 }
 
 fn deformable_conv(call: &Call) -> Result<Value> {
-    let (x, weights) = (call.input(0)?, call.input(1)?);
+    let x = call.input(0)?;
+    let weights = call.input(1)?;
     ensure!(x.rank() == 4, Unsupported, "it is not 2-d");
-    let (groups, windows) = (call.attribute_or("offset_group", 1)?, stated_windows(call, spatial_sizes(weights)?)?);
+    let groups = call.attribute_or("offset_group", 1)?;
+    let windows = stated_windows(call, spatial_sizes(weights)?)?;
     let deformation = Deformation { groups, offsets: call.input(2)?, mask: call.optional_input(4)?, fades: true };
     with_bias(
         x.deformable_conv(weights, &windows, call.attribute_or("group", 1)?, &deformation)?,
@@ -157,7 +168,8 @@ fn columns_to_image(call: &Call) -> Result<Value> {
 
 /// A pooling layer's windows, and how many there are along each axis.
 fn pooling(call: &Call) -> Result<(Vec<Window>, Vec<usize>)> {
-    let (x, windows) = (call.input(0)?, sliding_windows(call, &call.required::<Vec<usize>>("kernel_shape")?)?);
+    let x = call.input(0)?;
+    let windows = sliding_windows(call, &call.required::<Vec<usize>>("kernel_shape")?)?;
     if !call.flag("ceil_mode")? || AutoPad::of(call)? != AutoPad::Stated {
         return x.window_counts(&windows).map(|counts| (windows, counts));
     }
@@ -171,7 +183,9 @@ fn pooling(call: &Call) -> Result<(Vec<Window>, Vec<usize>)> {
 }
 
 fn average_pool(call: &Call) -> Result<Value> {
-    let (x, (windows, counts), count_padding) = (call.input(0)?, pooling(call)?, call.flag("count_include_pad")?);
+    let x = call.input(0)?;
+    let (windows, counts) = pooling(call)?;
+    let count_padding = call.flag("count_include_pad")?;
     // Taps past the padding do not count in PyTorch, whose exports need that, and do in the standard's reference.
     // PyTorch has no dilated average, so for that there is nothing to settle the matter.
     let is_disputed = |((window, &count), size): ((&Window, &usize), &usize)| {
@@ -191,7 +205,9 @@ fn lp_pool(call: &Call) -> Result<Value> {
 }
 
 fn max_pool(call: &Call) -> Result<Vec<Value>> {
-    let (x, (windows, counts), column_major) = (call.input(0)?, pooling(call)?, call.flag("storage_order")?);
+    let x = call.input(0)?;
+    let (windows, counts) = pooling(call)?;
+    let column_major = call.flag("storage_order")?;
     let mut results = vec![x.pool(PoolKind::Max, &windows, &counts)?];
     if call.wants(1) {
         results.push(positions_of_maxima(x, &windows, &counts, column_major)?);
@@ -201,7 +217,8 @@ fn max_pool(call: &Call) -> Result<Vec<Value>> {
 
 /// For each window, where in the flattened input its greatest element lies.
 fn positions_of_maxima(x: &Value, windows: &[Window], counts: &[usize], column_major: bool) -> Result<Value> {
-    let (sizes, rank) = (spatial_sizes(x)?, x.rank());
+    let sizes = spatial_sizes(x)?;
+    let rank = x.rank();
     let exact = |((window, &count), size): ((&Window, &usize), &usize)| Window {
         pad_after: covered(window, count).saturating_sub(size + window.pad_before),
         ..*window
@@ -209,7 +226,8 @@ fn positions_of_maxima(x: &Value, windows: &[Window], counts: &[usize], column_m
     let windows: Vec<_> = windows.iter().zip(counts).zip(sizes).map(exact).collect();
     let taps = x.to_float()?.unfold(&windows, PadMode::Constant(f64::NEG_INFINITY.into()))?;
     let mut tap = taps.reduce(ReduceOp::ArgMax, &(2..rank).collect::<Vec<_>>(), false)?;
-    let (dense, iota) = (Layout::dense(x.shape()), |len, axis| x.builder().iota(DType::I64, len, axis, rank));
+    let dense = Layout::dense(x.shape());
+    let iota = |len, axis| x.builder().iota(DType::I64, len, axis, rank);
     let plane = iota(x.shape()[0], 0)?.mul(dense.strides[0] as i64)?;
     let mut position = plane.add(iota(x.shape()[1], 1)?.mul(dense.strides[1] as i64)?)?;
     for (axis, window) in windows.iter().enumerate().rev() {
@@ -223,7 +241,8 @@ fn positions_of_maxima(x: &Value, windows: &[Window], counts: &[usize], column_m
 }
 
 fn max_unpool(call: &Call) -> Result<Value> {
-    let (x, windows) = (call.input(0)?, stated_windows(call, &call.required::<Vec<usize>>("kernel_shape")?)?);
+    let x = call.input(0)?;
+    let windows = stated_windows(call, &call.required::<Vec<usize>>("kernel_shape")?)?;
     let size = |(window, &count): (&Window, &usize)| {
         covered(window, count).saturating_sub(window.pad_before + window.pad_after)
     };

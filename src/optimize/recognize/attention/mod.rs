@@ -64,7 +64,8 @@ fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<
         _ => return None,
     };
     let (queries, keys) = factors(patterns, &product)?;
-    let ((queries, query_scale), (keys, key_scale)) = (unscaled(patterns, queries), unscaled(patterns, keys));
+    let (queries, query_scale) = unscaled(patterns, queries);
+    let (keys, key_scale) = unscaled(patterns, keys);
     let (earlier_values, value_scale) = unscaled(patterns, values.clone());
     let operands = [queries, keys, if value_scale == 1.0 { earlier_values } else { values }];
     let found = Found { operands, scale: query_scale * key_scale, steps, zeroes_empty_rows, is_transposed: false };
@@ -110,7 +111,8 @@ fn is_zero_or_one(patterns: &Patterns<'_>, term: &Term, steps_left: usize) -> bo
 
 /// What the softmax behind these weights reads, if it runs along their last axis and nothing else needs it.
 fn softmax_input(patterns: &Patterns<'_>, mut weights: Term) -> Option<(Term, Cleared)> {
-    let (mut cleared, mut readers) = (Cleared::Nothing, 1);
+    let mut cleared = Cleared::Nothing;
+    let mut readers = 1;
     for _ in 0..MOST_STEPS {
         if patterns.reader_count(&weights) != std::mem::replace(&mut readers, 1) {
             return None;
@@ -163,7 +165,8 @@ fn trace_scores(patterns: &Patterns<'_>, scores: &Term, steps_left: usize) -> Op
     if matches!(patterns.graph[view.node].op, Op::MatMul) {
         return Some((view.clone(), Vec::new()));
     }
-    let (operation, steps_left) = (patterns.open(scores)?, steps_left.checked_sub(1)?);
+    let operation = patterns.open(scores)?;
+    let steps_left = steps_left.checked_sub(1)?;
     let before = |earlier: &Term, step: Step| {
         let (product, mut steps) = trace_scores(patterns, earlier, steps_left)?;
         steps.push(step);
@@ -184,7 +187,8 @@ fn trace_scores(patterns: &Patterns<'_>, scores: &Term, steps_left: usize) -> Op
 
 /// If the layout's last axes are whole blocks of this shape of its buffer: its other axes, counted in such blocks.
 fn in_blocks(layout: &Layout, block: &[usize]) -> Option<Layout> {
-    let (outer, len) = (layout.rank().checked_sub(block.len())?, block.iter().product::<usize>() as isize);
+    let outer = layout.rank().checked_sub(block.len())?;
+    let len = block.iter().product::<usize>() as isize;
     let inner = Layout { shape: layout.shape[outer..].to_vec(), strides: layout.strides[outer..].to_vec(), offset: 0 };
     let Layout { mut shape, mut strides, offset } = terms::without_idle_strides(layout.clone());
     shape.truncate(outer);

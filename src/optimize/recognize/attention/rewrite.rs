@@ -45,7 +45,8 @@ impl Found {
     /// What the steps make of scores that are all zero: the one mask that stands for them all.
     fn mask(&self, graph: &mut Graph, id: NodeId, evaluate: Evaluator) -> Result<Option<View>> {
         let Some(first) = self.steps.iter().position(|step| !matches!(step, Step::Scale(_))) else { return Ok(None) };
-        let (mut expr, mut inputs) = (Expr::default(), Vec::new());
+        let mut expr = Expr::default();
+        let mut inputs = Vec::new();
         let mut push_term = |expr: &mut Expr, term: &Term, dtype: DType| {
             let view = match term.clone() {
                 Term::Number(number) => return Ok(expr.push(Instr::Const(Scalar::Float(number).cast(dtype)), dtype)),
@@ -70,18 +71,22 @@ impl Found {
                 Step::Mask { ref condition, keeps, fill } => {
                     // In a row that is all masked, the fill must swallow even large scores.
                     let fill = if is_only_mask { fill.min(-1e30) } else { fill };
-                    let (fill, condition) = (number(fill)?, push_term(&mut expr, condition, DType::Bool)?);
+                    let fill = number(fill)?;
+                    let condition = push_term(&mut expr, condition, DType::Bool)?;
                     if keeps { Instr::Select(condition, mask, fill) } else { Instr::Select(condition, fill, mask) }
                 }
             };
             mask = expr.push(instr, DType::F32);
         }
         // Along an axis where nothing varies, one element serves.
-        let ([queries, keys, _], rank) = (&self.operands, graph[id].shape.len());
+        let [queries, keys, _] = &self.operands;
+        let rank = graph[id].shape.len();
         let full = [&queries.shape()[..rank - 1], &keys.shape()[rank - 2..rank - 1]].concat();
         let varies = |axis: usize| inputs.iter().any(|view| view.layout.strides[axis] != 0);
         let shape: Vec<usize> = (0..full.len()).map(|axis| if varies(axis) { full[axis] } else { 1 }).collect();
-        inputs.iter_mut().for_each(|view| view.layout.shape.clone_from(&shape));
+        for view in inputs.iter_mut() {
+            view.layout.shape.clone_from(&shape);
+        }
         let whole = add_node(graph, id, Op::Map(Map { expr, reduction: None }), inputs, &shape);
         tidy::drop_unused(&mut graph[whole.node]);
         let mut mask = graph[whole.node].copied_view().cloned().unwrap_or(whole);
@@ -112,7 +117,8 @@ fn may_hide_whole_rows(graph: &Graph, mask: &View) -> bool {
         Op::Constant(tensor) => {
             let mut distinct = mask.layout.clone();
             distinct.shape = mask.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
-            let (row_len, mut positions) = (distinct.shape[distinct.rank() - 1], distinct.positions());
+            let row_len = distinct.shape[distinct.rank() - 1];
+            let mut positions = distinct.positions();
             (0..distinct.len() / row_len)
                 .any(|_| positions.by_ref().take(row_len).filter(|&at| is_open(tensor.get(at))).count() == 0)
         }

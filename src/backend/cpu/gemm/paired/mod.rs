@@ -51,7 +51,8 @@ fn chunk_width(depth: usize, start: usize) -> usize {
 
 /// Where row `index` of a matrix lies among a panel's rows of weights.
 pub fn slot(depth: usize, index: usize) -> usize {
-    let (start, rest) = (index - index % CHUNK, index % CHUNK);
+    let start = index - index % CHUNK;
+    let rest = index % CHUNK;
     let width = chunk_width(depth, start);
     start + rest % width * 3 + rest / width
 }
@@ -88,7 +89,9 @@ pub fn finish_matrix<I: Isa>(isa: I, depth: usize, factors: &mut [f32], panels: 
         let (header, weights) = panel.split_at_mut(HEADER);
         let mut squares = [0.0; PANEL];
         for row in &*weights {
-            (0..PANEL).for_each(|lane| squares[lane] += row[lane] * row[lane]);
+            for lane in 0..PANEL {
+                squares[lane] += row[lane] * row[lane];
+            }
         }
         let mut inverses = [0.0; PANEL];
         for lane in 0..PANEL {
@@ -115,9 +118,13 @@ pub fn finish_matrix<I: Isa>(isa: I, depth: usize, factors: &mut [f32], panels: 
             for (index, row) in rows.iter_mut().enumerate() {
                 let factor = factors[factor_of(3 * triple + index)];
                 let inverse = if factor == 0.0 { 0.0 } else { factor.recip() };
-                row.iter_mut().for_each(|weight| *weight *= inverse);
+                for weight in row.iter_mut() {
+                    *weight *= inverse;
+                }
             }
-            (0..PANEL).for_each(|lane| products[lane] -= f64::from(rows[0][lane]) * f64::from(rows[1][lane]));
+            for lane in 0..PANEL {
+                products[lane] -= f64::from(rows[0][lane]) * f64::from(rows[1][lane]);
+            }
         }
         header[0] = products.map(|sum| sum as f32);
     }

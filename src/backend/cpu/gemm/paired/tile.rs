@@ -9,7 +9,9 @@ use crate::backend::cpu::simd::{Avx512, Isa, Vector, outlined};
 /// Copies a row into its chunks, multiplied by the factors, and gives sums of their squares.
 #[inline(always)]
 unsafe fn spread(isa: Avx512, row: *const f32, factors: *const f32, depth: usize, chunks: Chunks) -> F32x16 {
-    let (mut squares, mut target, mut start) = ([isa.zero(); 3], chunks.first, 0);
+    let mut squares = [isa.zero(); 3];
+    let mut target = chunks.first;
+    let mut start = 0;
     // SAFETY: the caller vouches for `depth` activations, and for factors and chunks up to a whole one.
     unsafe {
         macro_rules! chunk {
@@ -54,7 +56,8 @@ impl Chunks {
     /// Scales them, and gives sums of `x y`.
     #[inline(always)]
     unsafe fn scale(self, isa: Avx512, factor: f32) -> F32x16 {
-        let (factor, mut products) = (isa.splat(factor), isa.zero());
+        let factor = isa.splat(factor);
+        let mut products = isa.zero();
         for chunk in self.starts() {
             let mut members = [isa.zero(); 3];
             for (member, value) in members.iter_mut().enumerate() {
@@ -124,8 +127,10 @@ impl Tile {
     /// The tile has been filled.
     #[inline(always)]
     pub unsafe fn normalize(self, isa: Avx512) {
-        let (mut sums, mut inverses) = ([isa.zero(); PREPARED_ROWS], [0.0; WIDTH]);
-        let (least, most) = (isa.splat(ORDINARY_SQUARES.start), isa.splat(ORDINARY_SQUARES.end));
+        let mut sums = [isa.zero(); PREPARED_ROWS];
+        let mut inverses = [0.0; WIDTH];
+        let least = isa.splat(ORDINARY_SQUARES.start);
+        let most = isa.splat(ORDINARY_SQUARES.end);
         // SAFETY: passed on to the caller.
         unsafe {
             let squares = isa.load(self.start) * isa.splat((self.depth as f32).recip());
@@ -162,16 +167,20 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     let Operands { tile, right: header, depth, .. } = operands;
     // SAFETY: passed on to the caller.
     unsafe {
-        let (mut sums, mut right) = ([operands.lines::<V>(isa, header); R], header.add(HEADER * PANEL));
-        let (mut chunk, mut triples) = (tile.add(WIDTH), depth.div_ceil(3));
+        let mut sums = [operands.lines::<V>(isa, header); R];
+        let mut right = header.add(HEADER * PANEL);
+        let mut chunk = tile.add(WIDTH);
+        let mut triples = depth.div_ceil(3);
         while triples > 0 {
             let width = triples.min(WIDTH);
             for index in 0..width {
                 ahead.step::<true>();
                 let left = |row: usize, member: usize| *chunk.add(row * CHUNK + member * WIDTH + index);
-                let (a, b) = (operands.lines::<V>(isa, right), operands.lines::<V>(isa, right.add(PANEL)));
+                let a = operands.lines::<V>(isa, right);
+                let b = operands.lines::<V>(isa, right.add(PANEL));
                 each_of_tile!(R, V, |row, vector| {
-                    let (x, y) = (isa.splat(left(row, 0)), isa.splat(left(row, 1)));
+                    let x = isa.splat(left(row, 0));
+                    let y = isa.splat(left(row, 1));
                     sums[row][vector] = (x + b[vector]).mul_add(y + a[vector], sums[row][vector]);
                 });
                 let c = operands.lines::<V>(isa, right.add(2 * PANEL));
@@ -184,7 +193,8 @@ pub unsafe fn sums<const R: usize, const V: usize>(
         }
         let scales = operands.lines::<V>(isa, header.add(PANEL));
         each_of_tile!(R, V, |row, vector| {
-            let (scale, offset) = (isa.splat(*tile.add(row)), isa.splat(*tile.add(PREPARED_ROWS + row)));
+            let scale = isa.splat(*tile.add(row));
+            let offset = isa.splat(*tile.add(PREPARED_ROWS + row));
             let bias = sink.bias(isa, vector * PANEL);
             sums[row][vector] = sums[row][vector].mul_add(scale, offset).mul_add(scales[vector], bias);
         });

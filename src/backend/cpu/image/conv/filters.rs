@@ -59,7 +59,8 @@ impl<'a> Filters<'a> {
 
     /// The matrices that `fill` makes of each panel of each group, unless some plan has them already.
     pub fn pack(&self, shape: Shape, fill: &(dyn Fn(&FilterPanel<'_>, &Packer) + Sync)) -> Result<Arc<Matrices>> {
-        let (problem, Workshop { machine, packed, team }) = (self.problem, self.workshop);
+        let problem = self.problem;
+        let Workshop { machine, packed, team } = self.workshop;
         let key = Key {
             weights: problem.weights.fingerprint(),
             layout: problem.weight_layout.clone(),
@@ -105,10 +106,14 @@ impl<'a> Filters<'a> {
 
     fn stage(&self, group: usize, index: usize, first_channel: usize, rows: &mut [[f32; PANEL]]) {
         let Problem { conv, weights, weight_layout: layout, geometry, .. } = self.problem;
-        let (weights, scales) = (weights.elements::<f32>(), conv.epilogue.scale.as_ref().map(Tensor::elements::<f32>));
-        let (filters, own_channels, taps) = (self.sizes.filters(), layout.shape[3], geometry.taps());
+        let weights = weights.elements::<f32>();
+        let scales = conv.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
+        let filters = self.sizes.filters();
+        let own_channels = layout.shape[3];
+        let taps = geometry.taps();
         let merged = self.algorithm != Algorithm::Depthwise && self.sizes.groups != conv.groups;
-        let (lanes, end_channel) = (PANEL.min(filters - index * PANEL), first_channel + rows.len() / taps);
+        let lanes = PANEL.min(filters - index * PANEL);
+        let end_channel = first_channel + rows.len() / taps;
         if merged || lanes < PANEL {
             rows.fill([0.0; PANEL]);
         }
@@ -120,7 +125,8 @@ impl<'a> Filters<'a> {
             for tap in (0..taps).filter(|_| !channels.is_empty()) {
                 let start =
                     layout.position(&[filter, tap / layout.shape[2], tap % layout.shape[2], channels.start - own]);
-                let (mut from, mut to) = (start, (channels.start - first_channel) * taps + tap);
+                let mut from = start;
+                let mut to = (channels.start - first_channel) * taps + tap;
                 for _ in channels.clone() {
                     rows[to][lane] = weights[from] * scale;
                     (from, to) = (from.wrapping_add_signed(layout.strides[3]), to + taps);

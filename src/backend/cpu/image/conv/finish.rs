@@ -32,8 +32,10 @@ impl Finish {
             Some(Activation::Clamp { low, high }) => ((low, high), None),
             other => ((f32::NEG_INFINITY, f32::INFINITY), other),
         };
-        let (bias, slopes) = (epilogue.bias.as_ref().map(padded).transpose()?, epilogue.slopes.clone());
-        let (filters, pitch) = (geometry.filters, geometry.output_pitch);
+        let bias = epilogue.bias.as_ref().map(padded).transpose()?;
+        let slopes = epilogue.slopes.clone();
+        let filters = geometry.filters;
+        let pitch = geometry.output_pitch;
         let is_small = 4 * geometry.pixels() * filters <= CACHED_IMAGE_BYTES;
         Ok(Self { bias, bounds, slopes, activation, filters, pitch, is_small })
     }
@@ -67,8 +69,8 @@ impl Finish {
 
     #[inline(never)]
     unsafe fn second_pass(&self, simd: Simd, images: &Images, pixels: Pixels, filters: Range<usize>) {
-        let (start, pitch) =
-            (images.output.wrapping_add(pixels.first * self.pitch + filters.start), pixels.step * self.pitch);
+        let start = images.output.wrapping_add(pixels.first * self.pitch + filters.start);
+        let pitch = pixels.step * self.pitch;
         let rows = |count| (0..count).map(move |row| start.wrapping_add(row * pitch));
         if let Some(activation) = self.activation {
             let (count, width) =

@@ -107,7 +107,8 @@ impl Problem<'_> {
 
     /// The algorithms that can compute it, with their estimated cycles.
     fn candidates(&self, machine: &Machine) -> Vec<(Algorithm, f32)> {
-        let (geometry, sizes) = (&self.geometry, self.sizes());
+        let geometry = &self.geometry;
+        let sizes = self.sizes();
         if self.conv.groups > 1 && self.conv.groups == geometry.channels && geometry.channels == geometry.filters {
             return vec![(Algorithm::Depthwise, Sliding::depthwise_cycles(geometry, machine))];
         }
@@ -138,7 +139,8 @@ impl Problem<'_> {
         if !Planar::suits(&self.geometry) {
             return false;
         }
-        let (Geometry { batch, input, channels, .. }, candidates) = (self.geometry, self.candidates(machine));
+        let Geometry { batch, input, channels, .. } = self.geometry;
+        let candidates = self.candidates(machine);
         let copy = (batch * input[0] * input[1] * channels) as f32 * COPY_CYCLES;
         let planar = candidates.iter().find(|(algorithm, _)| *algorithm == Algorithm::Planar);
         planar.is_some_and(|planar| candidates.iter().all(|other| planar.1 <= other.1 + copy))
@@ -162,7 +164,8 @@ impl Problem<'_> {
     fn prepare_with(&self, algorithm: Algorithm, cycles: usize, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
         let sizes = if algorithm == Algorithm::Depthwise { Sizes { groups: 1, ..self.sizes() } } else { self.sizes() };
         let filters = Filters::new(self, sizes, algorithm, workshop);
-        let (target, finish) = (workshop.machine.target, || Finish::new(&self.conv.epilogue, &self.geometry));
+        let target = workshop.machine.target;
+        let finish = || Finish::new(&self.conv.epilogue, &self.geometry);
         let weights_are_cached = workshop.machine.caches_weights;
         let parts =
             |weights| Ok::<_, Error>(Parts { target, sizes, weights, weights_are_cached, finish: finish()?, cycles });

@@ -58,13 +58,16 @@ impl Planar {
 
     /// Fills the planes for some output rows of an image.
     unsafe fn copy_planes(&self, input: *const f32, image: usize, rows: Range<usize>, planes: *mut f32) {
-        let (geometry, [per_image, per_row, per_pixel, per_channel]) = (self.geometry(), self.strides);
+        let geometry = self.geometry();
+        let [per_image, per_row, per_pixel, per_channel] = self.strides;
         let [vertical, horizontal] = &geometry.window;
-        let (top, left) = (vertical.source(rows.start, 0), horizontal.source(0, 0));
+        let top = vertical.source(rows.start, 0);
+        let left = horizontal.source(0, 0);
         let columns = inside(left, 1, self.width, geometry.input[1]);
         for channel in 0..geometry.channels {
             for row in 0..(rows.len() - 1) * vertical.stride + vertical.span() {
-                let (y, start) = (top + row as isize, planes.wrapping_add((channel * self.height + row) * self.width));
+                let y = top + row as isize;
+                let start = planes.wrapping_add((channel * self.height + row) * self.width);
                 // SAFETY: the caller vouches for the planes.
                 let line = unsafe { std::slice::from_raw_parts_mut(start, self.width) };
                 if !(0..geometry.input[0] as isize).contains(&y) || columns.is_empty() {
@@ -81,7 +84,9 @@ impl Planar {
                     if per_pixel == 1 {
                         input.offset(first).copy_to_nonoverlapping(line.as_mut_ptr(), line.len());
                     } else {
-                        line.iter_mut().zip(0..).for_each(|(value, x)| *value = *input.offset(first + x * per_pixel));
+                        for (value, x) in line.iter_mut().zip(0..) {
+                            *value = *input.offset(first + x * per_pixel);
+                        }
                     }
                 }
             }
@@ -122,7 +127,8 @@ impl Layer for Planar {
             unsafe {
                 self.copy_planes(images.input, rows.start / height, y..y + count, scratch);
                 for row in 0..count {
-                    let (start, pixel) = (scratch.add(row * vertical.stride * self.width), (rows.start + row) * width);
+                    let start = scratch.add(row * vertical.stride * self.width);
+                    let pixel = (rows.start + row) * width;
                     let left = Rows { start, pitch: horizontal.stride, count: width, runs: &self.runs };
                     gemm::multiply(target.simd, left, panels, finish.sink(images).at(pixel, 0));
                     finish.complete(target.simd, images, (pixel..pixel + width).into(), 0..filters);

@@ -46,15 +46,18 @@ fn block_rows(shape: &Shape) -> usize {
 
 impl Product {
     pub(super) fn cycles(sizes: &Sizes, arithmetic: Arithmetic, machine: &Machine) -> f32 {
-        let (shape, geometry) = (shape(sizes, arithmetic), &sizes.geometry);
+        let shape = shape(sizes, arithmetic);
+        let geometry = &sizes.geometry;
         let runs = if geometry.is_pointwise() { 0.0 } else { (sizes.groups * geometry.taps()) as f32 };
         let gather = runs * geometry.pixels() as f32 * (2.0 + machine.vector_cycles(sizes.channels(), 3.0));
         gather + machine.product_cycles(&shape, geometry.pixels(), block_rows(&shape))
     }
 
     pub(super) fn pack(filters: &Filters<'_>, arithmetic: Arithmetic) -> Result<Arc<Matrices>> {
-        let (shape, sizes) = (shape(&filters.sizes, arithmetic), &filters.sizes);
-        let (slices, channels) = (shape.count / sizes.groups, sizes.channels());
+        let shape = shape(&filters.sizes, arithmetic);
+        let sizes = &filters.sizes;
+        let slices = shape.count / sizes.groups;
+        let channels = sizes.channels();
         filters.pack(shape, &|panel, packer| {
             for (channel, taps) in panel.channels() {
                 for (index, &weights) in (channel..).step_by(channels).zip(taps) {
@@ -68,8 +71,11 @@ impl Product {
     }
 
     pub(super) fn new(parts: Parts) -> Self {
-        let (shape, pixels, groups) = (*parts.weights.shape(), parts.sizes.geometry.pixels(), parts.sizes.groups);
-        let (threads, tasks) = (parts.target.threads, parts.target.tasks_for(parts.cycles));
+        let shape = *parts.weights.shape();
+        let pixels = parts.sizes.geometry.pixels();
+        let groups = parts.sizes.groups;
+        let threads = parts.target.threads;
+        let tasks = parts.target.tasks_for(parts.cycles);
         let mut blocks = pixels.div_ceil(block_rows(&shape));
         // Threads keep to their own pixels where that leaves them enough for each pass over the weights.
         let fewest_rows = if shape.bytes() <= RESIDENT_BYTES { 12 } else { 48 };
@@ -105,13 +111,18 @@ impl Product {
         span: Range<usize>,
         mut row: *mut f32,
     ) {
-        let (geometry, channels, pitch) = (self.geometry(), self.parts.sizes.channels(), self.gathered_pitch());
-        let ([vertical, horizontal], [height, width]) = (&geometry.window, geometry.output);
+        let geometry = self.geometry();
+        let channels = self.parts.sizes.channels();
+        let pitch = self.gathered_pitch();
+        let [vertical, horizontal] = &geometry.window;
+        let [height, width] = geometry.output;
         let adjacent = horizontal.dilation == 1 && channels == geometry.channels;
-        let (mut image, mut y, mut x) =
-            (pixels.start / width / height, pixels.start / width % height, pixels.start % width);
+        let mut image = pixels.start / width / height;
+        let mut y = pixels.start / width % height;
+        let mut x = pixels.start % width;
         for _ in pixels {
-            let (rows, columns) = (geometry.taps_inside(0, y), geometry.taps_inside(1, x));
+            let rows = geometry.taps_inside(0, y);
+            let columns = geometry.taps_inside(1, x);
             if rows.len() * columns.len() < geometry.taps() {
                 // SAFETY: the caller vouches for the row.
                 unsafe { row.write_bytes(0, span.len()) };
@@ -122,7 +133,8 @@ impl Product {
                 let line = (image * geometry.input[0] + vertical.source(y, tap_y) as usize) * geometry.input[1];
                 for tap_x in columns.start..columns.start + runs {
                     let at = (tap_y * horizontal.size + tap_x) * channels;
-                    let (start, end) = (at.max(span.start), (at + length).min(span.end));
+                    let start = at.max(span.start);
+                    let end = (at + length).min(span.end);
                     if start < end {
                         let source = (line + horizontal.source(x, tap_x) as usize) * geometry.channels + start - at;
                         // SAFETY: the taps are inside the image, and the floats inside the span.
@@ -140,19 +152,25 @@ impl Product {
     /// Computes some columns of a group for a block of pixels. If `prepared`, the scratch space holds their rows.
     unsafe fn block(&self, images: &Images, at: &Block, scratch: *mut f32, prepared: bool) {
         let Parts { target, sizes, weights, finish, .. } = &self.parts;
-        let (simd, depth, slices) = (target.simd, weights.shape().depth, weights.shape().count / sizes.groups);
-        let (pixels, pitch, channels) = (&at.pixels, self.gathered_pitch(), sizes.geometry.channels);
+        let simd = target.simd;
+        let depth = weights.shape().depth;
+        let slices = weights.shape().count / sizes.groups;
+        let pixels = &at.pixels;
+        let pitch = self.gathered_pitch();
+        let channels = sizes.geometry.channels;
         let input = images.input.wrapping_add(at.group * sizes.channels());
         let filters = at.group * sizes.filters() + at.columns.start..at.group * sizes.filters() + at.columns.end;
         let whole = finish.sink(images).at(pixels.start, filters.start);
         let ready = scratch.wrapping_add(self.block_rows * pitch);
         for slice in 0..slices {
-            let (matrix, span) = (at.group * slices + slice, slice * depth..(slice + 1) * depth);
+            let matrix = at.group * slices + slice;
+            let span = slice * depth..(slice + 1) * depth;
             let rows = match pitch {
                 0 => Rows::new(input.wrapping_add(pixels.start * channels + span.start), channels, pixels.len()),
                 _ => Rows::new(scratch, pitch, pixels.len()),
             };
-            let (mut sink, mut panels) = (whole, weights.panels(matrix, at.columns.clone()));
+            let mut sink = whole;
+            let mut panels = weights.panels(matrix, at.columns.clone());
             panels.are_cached = self.parts.weights_are_cached;
             if slice > 0 {
                 sink = Sink { bias: std::ptr::null(), residual: sink.output, residual_pitch: sink.pitch, ..sink };
@@ -216,8 +234,10 @@ impl Layer for Product {
     }
 
     unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
-        let (sizes, width) = (&self.parts.sizes, self.geometry().output[1]);
-        let (first, count) = (rows.start * width, rows.len() * width);
+        let sizes = &self.parts.sizes;
+        let width = self.geometry().output[1];
+        let first = rows.start * width;
+        let count = rows.len() * width;
         let blocks = count.div_ceil(self.block_rows);
         for pixels in (0..blocks).map(|block| part(count, blocks, block)) {
             for group in 0..sizes.groups {

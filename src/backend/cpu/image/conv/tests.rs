@@ -34,14 +34,17 @@ impl Case {
             let window: Window = window[axis];
             (shape[axis + 1] + window.pad_before + window.pad_after).saturating_sub(window.span()) / window.stride + 1
         };
-        let (input, output) = ([shape[1], shape[2]], [count(0), count(1)]);
+        let input = [shape[1], shape[2]];
+        let output = [count(0), count(1)];
         Geometry { batch: shape[0], input, output, window, channels: shape[3], filters, output_pitch: filters }
     }
 
     fn conv(rng: &mut Rng, shape: &[usize], window: [Window; 2], groups: usize, filters: usize) -> Self {
         let geometry = Self::geometry(shape, window, filters);
         let mut per_filter = |low, high| rng.bool().then(|| random(rng, &[filters], low, high));
-        let (scale, bias, slopes) = (per_filter(0.1, 3.0), per_filter(-1.0, 1.0), per_filter(0.0, 0.5));
+        let scale = per_filter(0.1, 3.0);
+        let bias = per_filter(-1.0, 1.0);
+        let slopes = per_filter(0.0, 0.5);
         let activation = pick(rng, &[None, None, Some(Activation::RELU), Some(Activation::Silu)]);
         let epilogue = Epilogue { scale, bias, slopes: slopes.filter(|_| activation.is_none()), activation };
         let weight_shape = [filters, window[0].size, window[1].size, shape[3] / groups];
@@ -71,7 +74,8 @@ impl Case {
         let mut machine = Machine::new(target, Precision::F32, 0);
         machine.arithmetics = vec![Arithmetic::Plain, Arithmetic::Paired, Arithmetic::Bf16];
         machine.arithmetics.retain(|arithmetic| arithmetic.runs_on(target.simd));
-        let (weights, team) = (&self.operands[0], Team::new(target.threads).unwrap());
+        let weights = &self.operands[0];
+        let team = Team::new(target.threads).unwrap();
         let weight_layout = &Layout::dense(weights.shape());
         let problem = Problem { geometry: self.geometry, conv, weights, weight_layout, input_strides: None };
         let workshop = Workshop { machine: &machine, packed: &PackedWeights::default(), team: &team };
@@ -88,13 +92,16 @@ fn check(cases: &[Case], layers: Vec<Box<dyn Layer>>, input: &Tensor, expected: 
         inputs.extend(case.operands.get(1).map(|residual| residual.bytes().as_ptr()));
         Stage { layer, residual: case.operands.get(1).map(|_| (inputs.len() - 1, 0)) }
     });
-    let (chain, geometry) = (Chain::new(stages.collect(), 0), cases[cases.len() - 1].geometry);
+    let chain = Chain::new(stages.collect(), 0);
+    let geometry = cases[cases.len() - 1].geometry;
     let mut output = vec![UNTOUCHED; geometry.pixels() * geometry.output_pitch + PANEL];
     let scratch_bytes = chain.scratch_bytes().next_multiple_of(64);
     // Scratch space starts as NaN, and ends in bytes that must stay so.
     let mut memory =
         [chain.shared_bytes(), scratch_bytes * target.threads].map(|len| Bytes::zeroed(len + 256).unwrap());
-    memory.iter_mut().for_each(|bytes| bytes.fill(0xff));
+    for bytes in memory.iter_mut() {
+        bytes.fill(0xff);
+    }
     let context = Context {
         inputs: &inputs,
         output: output.as_mut_ptr().cast(),
@@ -109,7 +116,8 @@ fn check(cases: &[Case], layers: Vec<Box<dyn Layer>>, input: &Tensor, expected: 
     unsafe { chain.run(&context) };
     let what = format!("{} on {target:?} for {geometry:?}", chain.name());
     assert!(memory.iter().all(|bytes| bytes.ends_with(&[0xff; 256])), "{what} overran its scratch space");
-    let (mut error, mut norm) = (0.0, 1e-12);
+    let mut error = 0.0;
+    let mut norm = 1e-12;
     for (pixel, expected) in
         output.chunks_mut(geometry.output_pitch).zip(expected.elements::<f32>().chunks(geometry.filters))
     {
@@ -119,7 +127,8 @@ fn check(cases: &[Case], layers: Vec<Box<dyn Layer>>, input: &Tensor, expected: 
         }
     }
     assert!(output.iter().all(|&value| value == UNTOUCHED), "{what} wrote outside its pixels");
-    let (error, tolerance) = ((error / norm).sqrt(), if what.contains("bf16") { 2e-2 } else { 3e-5 });
+    let error = (error / norm).sqrt();
+    let tolerance = if what.contains("bf16") { 2e-2 } else { 3e-5 };
     assert!(error < tolerance, "{what} is off by {error}");
 }
 
@@ -139,8 +148,10 @@ fn check_algorithms(rng: &mut Rng, mut case: Case, input: &Tensor) {
 }
 
 fn random_window(rng: &mut Rng) -> Window {
-    let (size, stride) = (pick(rng, &[1, 1, 2, 3, 3, 3, 4, 5, 7]), pick(rng, &[1, 1, 1, 2, 2, 3]));
-    let (pad_before, pad_after) = (rng.usize(..=size), rng.usize(..=size));
+    let size = pick(rng, &[1, 1, 2, 3, 3, 3, 4, 5, 7]);
+    let stride = pick(rng, &[1, 1, 1, 2, 2, 3]);
+    let pad_before = rng.usize(..=size);
+    let pad_after = rng.usize(..=size);
     Window { size, stride, dilation: pick(rng, &[1, 1, 1, 2, 3]), pad_before, pad_after }
 }
 
@@ -159,7 +170,8 @@ fn every_algorithm_matches_the_definition() {
             _ => (1, pick(rng, &[1, 3, 16, 17, 50, 70]), pick(rng, &[1, 15, 16, 33, 81])),
         };
         let shape = [rng.usize(1..3), rng.usize(1..12), rng.usize(1..24), groups * channels];
-        let (case, input) = (Case::conv(rng, &shape, window, groups, groups * filters), random(rng, &shape, -1.0, 2.0));
+        let case = Case::conv(rng, &shape, window, groups, groups * filters);
+        let input = random(rng, &shape, -1.0, 2.0);
         check_algorithms(rng, case, &input);
     }
 }
@@ -182,10 +194,12 @@ fn depthwise_windows_match_the_definition_in_whole_vectors_and_on_dilated_grids(
     let rng = &mut Rng::with_seed(7);
     for (size, stride, dilation) in [(3, 1, 1), (3, 2, 1), (3, 1, 2), (3, 1, 5), (5, 1, 2), (7, 1, 3), (3, 2, 2)] {
         for (width, channels) in [(1, 16), (2, 32), (9, 16), (24, 48), (17, 20)] {
-            let (pad_before, pad_after) = (rng.usize(..=size * dilation), rng.usize(..=size * dilation));
+            let pad_before = rng.usize(..=size * dilation);
+            let pad_after = rng.usize(..=size * dilation);
             let window = [square(3, stride)[0], Window { size, stride, dilation, pad_before, pad_after }];
             let shape = [1, 5, width, channels];
-            let (case, input) = (Case::conv(rng, &shape, window, channels, channels), random(rng, &shape, -1.0, 2.0));
+            let case = Case::conv(rng, &shape, window, channels, channels);
+            let input = random(rng, &shape, -1.0, 2.0);
             check_algorithms(rng, case, &input);
         }
     }
@@ -211,7 +225,8 @@ fn deep_rows_and_many_blocks_match_the_definition() {
     for (shape, size, filters) in
         [([1, 5, 5, 520], 3, 20), ([1, 1, 17, 4800], 1, 40), ([1, 1, 1, 1001], 1, 931), ([1, 9, 31, 200], 1, 230)]
     {
-        let (case, input) = (Case::conv(rng, &shape, square(size, 1), 1, filters), random(rng, &shape, 0.0, 1.0));
+        let case = Case::conv(rng, &shape, square(size, 1), 1, filters);
+        let input = random(rng, &shape, 0.0, 1.0);
         check_algorithms(rng, case, &input);
     }
 }
@@ -220,7 +235,8 @@ fn deep_rows_and_many_blocks_match_the_definition() {
 fn accuracy_does_not_depend_on_the_scales_of_rows_and_channels() {
     let rng = &mut Rng::with_seed(3);
     for overall in [1e-25f32, 1e-6, 1.0, 1e8, 1e25] {
-        let (shape, scales) = ([1, 1, 20, 100], random(rng, &[100], -12.0, 12.0));
+        let shape = [1, 1, 20, 100];
+        let scales = random(rng, &[100], -12.0, 12.0);
         let scale = |index: usize| scales.elements::<f32>()[index % 100].exp();
         let input = Tensor::from_fn(DType::F32, &shape, |index| f64::from(rng.f32() * scale(index) * overall)).unwrap();
         let weights =
@@ -250,7 +266,8 @@ fn pooling_matches_the_definition() {
     for _ in 0..150 {
         let shape = [rng.usize(1..3), rng.usize(1..12), rng.usize(1..20), pick(rng, &[1, 7, 16, 50, 133])];
         let window = [random_window(rng), random_window(rng)];
-        let (case, input) = (random_pool(rng, &shape, window), random(rng, &shape, -2.0, 1.0));
+        let case = random_pool(rng, &shape, window);
+        let input = random(rng, &shape, -2.0, 1.0);
         check_algorithms(rng, case, &input);
     }
 }
@@ -260,11 +277,13 @@ fn chains_match_their_layers_in_turn() {
     let rng = &mut Rng::with_seed(5);
     for _ in 0..30 {
         let shape = [rng.usize(1..3), rng.usize(10..40), rng.usize(20..80), pick(rng, &[3, 8])];
-        let (input, window) = (random(rng, &shape, -1.0, 1.0), square(pick(rng, &[1, 3, 3]), pick(rng, &[1, 1, 2])));
+        let input = random(rng, &shape, -1.0, 1.0);
+        let window = square(pick(rng, &[1, 3, 3]), pick(rng, &[1, 1, 2]));
         let mut cases = vec![Case::conv(rng, &shape, window, 1, 20)];
         let mut expected = cases[0].expected(&input);
         for _ in 0..rng.usize(1..4) {
-            let (shape, window) = (expected.shape().to_vec(), square(rng.usize(2..6), rng.usize(1..3)));
+            let shape = expected.shape().to_vec();
+            let window = square(rng.usize(2..6), rng.usize(1..3));
             cases.push(match rng.u8(..4) {
                 0 => random_pool(rng, &shape, window),
                 1 => Case::conv(rng, &shape, square(1, 1), 1, 9),

@@ -35,14 +35,17 @@ impl MatrixVector {
     }
 
     pub(super) fn new(problem: &Problem<'_>, simd: Simd, finish: Finish, cycles: usize) -> Self {
-        let (offset, stride) = (problem.weight_layout.offset, problem.weight_layout.strides[0]);
-        let (weights, scale) = (problem.weights.clone(), problem.conv.epilogue.scale.clone());
+        let offset = problem.weight_layout.offset;
+        let stride = problem.weight_layout.strides[0];
+        let weights = problem.weights.clone();
+        let scale = problem.conv.epilogue.scale.clone();
         Self { simd, geometry: problem.geometry, weights, offset, stride, scale, finish, cycles }
     }
 
     #[inline(always)]
     unsafe fn multiply<I: Isa>(&self, isa: I, images: &Images, filters: Range<usize>) {
-        let (depth, sink) = (self.geometry.channels, self.finish.sink(images));
+        let depth = self.geometry.channels;
+        let sink = self.finish.sink(images);
         let weights = self.weights.elements::<f32>().as_ptr().wrapping_offset(self.offset);
         let scales = self.scale.as_ref().map(Tensor::elements::<f32>);
         // The streams lie far apart, and each runs on through its filters.
@@ -51,7 +54,8 @@ impl MatrixVector {
             let filter = |stream: usize| (first + stream * apart).min(filters.end - 1);
             let rows: [_; STREAMS] =
                 std::array::from_fn(|stream| weights.wrapping_offset(filter(stream) as isize * self.stride));
-            let (mut sums, mut at) = ([isa.zero(); STREAMS], 0);
+            let mut sums = [isa.zero(); STREAMS];
+            let mut at = 0;
             // SAFETY: the caller vouches for the pixel and these filters of the output.
             unsafe {
                 while at + I::LANES <= depth {

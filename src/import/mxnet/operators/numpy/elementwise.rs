@@ -93,7 +93,8 @@ fn integer_scalar(n: &Layer, function: Binary) -> Result<Value> {
 /// Euclid's algorithm, unrolled for its worst case: under 1.5 steps for each bit.
 fn least_common_multiple(left: &Value, right: &Value) -> Result<Value> {
     left.expect_integers()?;
-    let (mut divisor, mut remainder) = (left.abs()?, right.abs()?);
+    let mut divisor = left.abs()?;
+    let mut remainder = right.abs()?;
     for _ in 0..12 * left.dtype().size() + 1 {
         let next = divisor.binary(BinaryOp::Rem, &remainder)?.keep_where(&remainder, 0)?;
         (divisor, remainder) = (remainder.keep_where(&remainder, &divisor)?, next);
@@ -102,7 +103,8 @@ fn least_common_multiple(left: &Value, right: &Value) -> Result<Value> {
 }
 
 fn around(n: &Layer) -> Result<Value> {
-    let (x, scale) = (n.data()?, libm::pow(10.0, n.get("decimals", 0.0)?));
+    let x = n.data()?;
+    let scale = libm::pow(10.0, n.get("decimals", 0.0)?);
     x.to_float()?.mul(scale)?.unary(UnaryOp::RoundHalfEven)?.div(scale)?.convert(x.dtype())
 }
 
@@ -120,7 +122,8 @@ fn nan_to_num(n: &Layer) -> Result<Value> {
 }
 
 fn select(n: &Layer) -> Result<Value> {
-    let (chosen, other) = (n.input(1)?, n.input(2)?);
+    let chosen = n.input(1)?;
+    let other = n.input(2)?;
     let dtype = common_type(chosen.dtype(), other.dtype());
     chosen.convert(dtype)?.keep_where(n.data()?, other.convert(dtype)?)
 }

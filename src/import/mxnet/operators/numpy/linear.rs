@@ -29,7 +29,8 @@ fn tensordot(n: &Layer) -> Result<Value> {
 
 /// Over the last axes of the first operand and the first axes of the second.
 fn tensordot_adjacent(n: &Layer) -> Result<Value> {
-    let ((left, right), count) = (n.pair()?, n.required::<usize>("axes")?);
+    let (left, right) = n.pair()?;
+    let count = n.required::<usize>("axes")?;
     if count > left.rank().min(right.rank()) {
         return Err(n.invalid("axes", "an operand has fewer axes"));
     }

@@ -46,13 +46,15 @@ fn counting_type(n: &Layer) -> Result<DType> {
 fn accumulate(n: &Layer, op: ReduceOp, default: DType) -> Result<Value> {
     // MXNet has the attribute `initial`, and refuses any value for it.
     n.choice("initial", &["None"])?;
-    let (x, dtype) = (n.data()?, n.get("dtype", default)?);
+    let x = n.data()?;
+    let dtype = n.get("dtype", default)?;
     reduce(n, &if x.dtype().is_float() && !dtype.is_float() { x.clone() } else { x.convert(dtype)? }, op)?
         .convert(dtype)
 }
 
 fn variance(n: &Layer) -> Result<Value> {
-    let (x, axes) = (n.data()?.convert(n.get("dtype", float_type(n.data()?.dtype()))?)?, axes(n)?);
+    let x = n.data()?.convert(n.get("dtype", float_type(n.data()?.dtype()))?)?;
+    let axes = axes(n)?;
     let [_, variance] = x.mean_and_variance(&axes)?;
     let count = axes.iter().map(|&axis| x.shape()[axis] as f64).product::<f64>();
     reduce(n, &variance.mul(count / (count - n.get("ddof", 0.0)?))?, Sum)
@@ -60,7 +62,8 @@ fn variance(n: &Layer) -> Result<Value> {
 
 /// Weights have the shape of the data, or lie along its one reduced axis.
 fn average(n: &Layer) -> Result<Vec<Value>> {
-    let (x, axes) = (n.data()?, axes(n)?);
+    let x = n.data()?;
+    let axes = axes(n)?;
     let weights = match (n.get("weighted", true)?, &axes[..]) {
         (false, _) => x.full_like(1)?,
         (true, &[axis]) if n.input(1)?.rank() == 1 => n.per_channel(1, x, axis)?.broadcast_to(x.shape())?,
@@ -72,7 +75,9 @@ fn average(n: &Layer) -> Result<Vec<Value>> {
 
 /// Norms of vectors, and those of matrices that need no singular values.
 fn norm(n: &Layer) -> Result<Value> {
-    let (magnitudes, axes, order) = (n.data()?.to_float()?.abs()?, axes(n)?, n.get("ord", 2.0)?);
+    let magnitudes = n.data()?.to_float()?.abs()?;
+    let axes = axes(n)?;
+    let order = n.get("ord", 2.0)?;
     // A flag of 0 asks for a norm by its order, 1 for Frobenius's, 2 for the nuclear one, and -2 for that of all elements.
     let flag = n.choice("flag", &["-1", "0", "1", "-2"])?;
     let extreme = if order > 0.0 { Max } else { Min };

@@ -48,7 +48,8 @@ fn reshape(n: &Layer, special: fn(i64) -> Option<Step>) -> Result<Value> {
 
 fn move_axes(n: &Layer) -> Result<Value> {
     let x = n.data()?;
-    let (sources, destinations) = (n.axes("source", x)?, n.axes("destination", x)?);
+    let sources = n.axes("source", x)?;
+    let destinations = n.axes("destination", x)?;
     ensure!(sources.len() == destinations.len(), InvalidModel, "source and destination differ in length");
     let mut others = (0..x.rank()).filter(|axis| !sources.contains(axis));
     let source = |to| destinations.iter().position(|&axis| axis == to).map(|i| sources[i]).or_else(|| others.next());
@@ -61,7 +62,8 @@ fn flip_axes(n: &Layer) -> Result<Value> {
 }
 
 fn roll(n: &Layer) -> Result<Value> {
-    let (data, shifts) = (n.data()?, n.required::<Vec<i64>>("shift")?);
+    let data = n.data()?;
+    let shifts = n.required::<Vec<i64>>("shift")?;
     let (x, axes) =
         if n.text("axis").is_some() { (data.clone(), n.axes("axis", data)?) } else { (data.flatten()?, vec![0]) };
     ensure!(shifts.len() == 1 || shifts.len() == axes.len(), InvalidModel, "shift and axis differ in length");
@@ -74,8 +76,10 @@ fn roll(n: &Layer) -> Result<Value> {
 }
 
 fn rotate(n: &Layer) -> Result<Value> {
-    let (x, [first, second]) = (n.data()?, n.tuple("axes", Some([0, 1]))?);
-    let (first, second) = (x.axis(first)?, x.axis(second)?);
+    let x = n.data()?;
+    let [first, second] = n.tuple("axes", Some([0, 1]))?;
+    let first = x.axis(first)?;
+    let second = x.axis(second)?;
     (0..n.get("k", 1i64)?.rem_euclid(4)).try_fold(x.clone(), |x, _| x.flip(second)?.swap_axes(first, second))
 }
 
@@ -101,13 +105,15 @@ fn lower_triangle(n: &Layer) -> Result<Value> {
     let x = n.data()?;
     let columns = x.size(x.axis(-1)?)?;
     let rows = if x.rank() == 1 { columns } else { x.size(x.axis(-2)?)? };
-    let (rows, columns) = (n.builder.iota(DType::I64, rows, 0, 2)?, n.builder.iota(DType::I64, columns, 1, 2)?);
+    let rows = n.builder.iota(DType::I64, rows, 0, 2)?;
+    let columns = n.builder.iota(DType::I64, columns, 1, 2)?;
     x.keep_where(&columns.less_equal(rows.add(n.get("k", 0i64)?)?)?, 0)
 }
 
 fn pad(n: &Layer) -> Result<Value> {
     n.choice("reflect_type", &["even"])?;
-    let (x, widths) = (n.data()?, pad_widths(n)?);
+    let x = n.data()?;
+    let widths = pad_widths(n)?;
     if widths
         .iter()
         .flat_map(|&(before, after)| [before, after])

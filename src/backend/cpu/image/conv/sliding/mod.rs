@@ -47,8 +47,11 @@ fn grouped_shape(sizes: &Sizes) -> Shape {
 
 /// For a layer that had so many `groups` before they were merged.
 fn shares(sizes: &Sizes, groups: usize, lanes: usize) -> impl Iterator<Item = Share> {
-    let (sizes, shape, geometry) = (*sizes, grouped_shape(sizes), sizes.geometry);
-    let (own_channels, own_filters) = (geometry.channels / groups, geometry.filters / groups);
+    let geometry = sizes.geometry;
+    let shape = grouped_shape(sizes);
+    let sizes = *sizes;
+    let own_channels = geometry.channels / groups;
+    let own_filters = geometry.filters / groups;
     let starts = (0..sizes.groups).flat_map(move |group| (0..shape.columns).step_by(lanes).map(move |at| (group, at)));
     starts.map(move |(group, column)| {
         let filters = group * shape.columns + column..group * shape.columns + shape.columns.min(column + lanes);
@@ -86,8 +89,10 @@ impl Columns {
     fn new(geometry: &Geometry, grid: usize, grids: usize) -> Self {
         let &Geometry { input: [_, width], output: [_, outputs], channels, .. } = geometry;
         let source = geometry.window[1].source(grid, 0);
-        let (first, start) = (source.div_euclid(grids as isize), source.rem_euclid(grids as isize) as usize);
-        let (count, outputs) = (width.saturating_sub(start).div_ceil(grids), (outputs - grid).div_ceil(grids));
+        let first = source.div_euclid(grids as isize);
+        let start = source.rem_euclid(grids as isize) as usize;
+        let count = width.saturating_sub(start).div_ceil(grids);
+        let outputs = (outputs - grid).div_ceil(grids);
         Self { offset: start * channels, pitch: grids * channels, count, first, outputs }
     }
 }
@@ -104,7 +109,8 @@ impl Sliding {
     }
 
     pub(super) fn grouped_cycles(sizes: &Sizes, groups: usize, machine: &Machine) -> f32 {
-        let (geometry, lanes) = (&sizes.geometry, machine.target.simd.lanes());
+        let geometry = &sizes.geometry;
+        let lanes = machine.target.simd.lanes();
         // Pixels that lie whole pages apart compete for one set of the cache.
         let load_cost = if geometry.channels.is_multiple_of(1024) { 0.8 } else { 0.2 };
         let per_channel = geometry.taps() as f32 * (1.0 + load_cost * geometry.window[1].stride as f32);
@@ -175,9 +181,11 @@ impl Sliding {
         isa: I,
         line: &Line<'_>,
     ) {
-        let (channels, columns) = (self.geometry().channels, line.columns);
+        let channels = self.geometry().channels;
+        let columns = line.columns;
         for x in (0..columns.outputs).step_by(RUN) {
-            let (first, sink) = (columns.first + (x * STRIDE) as isize, line.sink.at(x, 0));
+            let first = columns.first + (x * STRIDE) as isize;
+            let sink = line.sink.at(x, 0);
             let valid = inside(first, 1, SPAN, columns.count);
             let mask = (1u32 << valid.end) - (1 << valid.start);
             for channel in (0..channels).step_by(I::LANES) {
@@ -231,7 +239,8 @@ impl Sliding {
         let Geometry { input, output, window, channels, .. } = *self.geometry();
         let channel_pitch = self.geometry().taps() * PANEL;
         for x in (0..output[1]).step_by(RUN) {
-            let (first, sink) = (window[1].source(x, 0), line.sink.at(x, 0));
+            let first = window[1].source(x, 0);
+            let sink = line.sink.at(x, 0);
             let valid = inside(first, 1, SPAN, input[1]);
             let mask = (1u32 << valid.end) - (1 << valid.start);
             for share in shares {
@@ -269,7 +278,8 @@ impl Sliding {
 
     #[inline(always)]
     unsafe fn tap_by_tap<I: Isa>(&self, isa: I, line: &Line<'_>) {
-        let (Geometry { window: [_, window], channels, .. }, columns) = (*self.geometry(), line.columns);
+        let Geometry { window: [_, window], channels, .. } = *self.geometry();
+        let columns = line.columns;
         let dilation = window.dilation / self.grids();
         for x in (0..columns.outputs).step_by(RUN) {
             let sink = line.sink.at(x, 0);
@@ -351,8 +361,10 @@ impl Layer for Sliding {
     }
 
     unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
-        let (Parts { target, weights, finish, .. }, geometry) = (&self.parts, self.geometry());
-        let ([height, width], panels) = (geometry.output, weights.panels(0, 0..weights.shape().columns));
+        let Parts { target, weights, finish, .. } = &self.parts;
+        let geometry = self.geometry();
+        let [height, width] = geometry.output;
+        let panels = weights.panels(0, 0..weights.shape().columns);
         let grids = self.grids();
         for row in rows {
             let taps = geometry.taps_inside(0, row % height);

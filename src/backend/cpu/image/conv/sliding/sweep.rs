@@ -11,18 +11,22 @@ use crate::backend::cpu::simd::{Isa, Vector};
 /// The line has `ROWS` rows and no residual, and the channels are whole vectors.
 #[inline(always)]
 pub unsafe fn sweep<I: Isa, const ROWS: usize, const STRIDE: usize>(isa: I, channels: usize, line: &Line<'_>) {
-    let (Columns { offset, pitch, count, first, outputs }, sink) = (line.columns, line.sink);
-    let (low, high) = (isa.splat(sink.low), isa.splat(sink.high));
+    let Columns { offset, pitch, count, first, outputs } = line.columns;
+    let sink = line.sink;
+    let low = isa.splat(sink.low);
+    let high = isa.splat(sink.high);
     for channel in (0..channels).step_by(I::LANES) {
         // SAFETY: only pixels inside the image are read, and only those inside the output are written.
         unsafe {
             let packed = line.weights.add(channel / PANEL * line.panel_pitch + channel % PANEL);
-            let (mut weights, bias) = ([[isa.zero(); 3]; ROWS], sink.bias(isa, channel));
+            let mut weights = [[isa.zero(); 3]; ROWS];
+            let bias = sink.bias(isa, channel);
             for (tap, weight) in weights.as_flattened_mut().iter_mut().enumerate() {
                 *weight = isa.load(packed.add(tap * PANEL));
             }
             let rows: [_; ROWS] = std::array::from_fn(|row| line.rows[row].wrapping_add(offset + channel));
-            let (mut x, mut target) = (first, sink.output.add(channel));
+            let mut x = first;
+            let mut target = sink.output.add(channel);
             // Adds the next column to some sums, each with the weights of its own tap.
             macro_rules! add_column {
                 ($($sum:ident $tap:literal),+) => {
@@ -35,7 +39,8 @@ pub unsafe fn sweep<I: Isa, const ROWS: usize, const STRIDE: usize>(isa: I, chan
                     x += 1;
                 };
             }
-            let (mut this, mut next) = (bias, bias);
+            let mut this = bias;
+            let mut next = bias;
             add_column!(this 0);
             if STRIDE == 1 {
                 add_column!(this 1, next 0);

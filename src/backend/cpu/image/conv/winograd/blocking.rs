@@ -21,8 +21,8 @@ pub struct Blocking {
 
 impl Blocking {
     pub fn new(tiling: &Tiling, sizes: &Sizes, shape: &Shape, threads: usize) -> Self {
-        let (total, pitch) =
-            (sizes.geometry.batch * tiling.tiles(), shape.depth.max(shape.columns).next_multiple_of(PANEL));
+        let total = sizes.geometry.batch * tiling.tiles();
+        let pitch = shape.depth.max(shape.columns).next_multiple_of(PANEL);
         // Each block reads all weights, so large ones call for large blocks even if those leave the cache.
         let (fewest, most) = match shape.bytes() / sizes.groups {
             ..300_000 => (16, 48),
@@ -45,7 +45,8 @@ impl Blocking {
 
 pub fn cycles(sizes: &Sizes, arithmetic: Arithmetic, points: [usize; 2], machine: &Machine) -> f32 {
     let tiling = Tiling::new(&sizes.geometry, points);
-    let (shape, tiles) = (tiling.shape(sizes, arithmetic), sizes.geometry.batch * tiling.tiles());
+    let shape = tiling.shape(sizes, arithmetic);
+    let tiles = sizes.geometry.batch * tiling.tiles();
     let blocking = Blocking::new(&tiling, sizes, &shape, machine.target.threads);
     let spills = blocking.tiles * tiling.points() * blocking.pitch > 2 * BLOCK_FLOATS;
     let operations = 4.0 + 0.3 * (points[0] + points[1]) as f32 + if spills { 3.0 } else { 0.0 };

@@ -50,7 +50,8 @@ unsafe impl Sync for Block {}
 
 impl Winograd {
     pub(super) fn new(parts: Parts, points: [usize; 2]) -> Self {
-        let (tiling, shape) = (Tiling::new(&parts.sizes.geometry, points), parts.weights.shape());
+        let tiling = Tiling::new(&parts.sizes.geometry, points);
+        let shape = parts.weights.shape();
         let threads = parts.target.threads.min(parts.target.tasks_for(parts.cycles / 4));
         let blocking = Blocking::new(&tiling, &parts.sizes, shape, threads);
         // Only plain arithmetic still reads a slot while it writes results.
@@ -70,13 +71,15 @@ impl Winograd {
 
     /// The scratch space before a thread's own block: for a transform's halfway values, or for prepared rows.
     fn working_floats(&self) -> usize {
-        let ([vertical, horizontal], chunk) = (&self.tiling.0, self.blocking.pitch.min(CHUNK));
+        let [vertical, horizontal] = &self.tiling.0;
+        let chunk = self.blocking.pitch.min(CHUNK);
         let columns = horizontal.span(self.longest_run).max(self.longest_run * horizontal.points);
         (vertical.points * columns * chunk).max(self.blocking.tiles * self.parts.weights.shape().prepared_floats())
     }
 
     unsafe fn multiply(&self, block: &Block, point: usize, prepared: *mut f32) {
-        let (Parts { target, sizes, weights, .. }, pitch) = (&self.parts, self.blocking.pitch);
+        let Parts { target, sizes, weights, .. } = &self.parts;
+        let pitch = self.blocking.pitch;
         let matrix = block.group * self.tiling.points() + point;
         let rows = Rows::new(block.slots.wrapping_add((point + self.lead) * self.slot), pitch, block.tiles.len());
         // Whole panels, since the slots have room for them.
@@ -96,9 +99,15 @@ impl Winograd {
         let runs = || self.tiling.runs(tiles.clone(), self.longest_run);
         // SAFETY: passed on to the caller.
         unsafe {
-            runs().for_each(|run| self.forward(images, &block, &run, scratch));
-            (0..self.tiling.points()).for_each(|point| self.multiply(&block, point, scratch));
-            runs().for_each(|run| self.backward(images, &block, &run, scratch));
+            for run in runs() {
+                self.forward(images, &block, &run, scratch);
+            }
+            for point in 0..self.tiling.points() {
+                self.multiply(&block, point, scratch);
+            }
+            for run in runs() {
+                self.backward(images, &block, &run, scratch);
+            }
         }
     }
 
@@ -123,7 +132,8 @@ impl Winograd {
 
 impl Layer for Winograd {
     fn name(&self) -> String {
-        let ([vertical, horizontal], arithmetic) = (&self.tiling.0, self.parts.weights.shape().arithmetic);
+        let [vertical, horizontal] = &self.tiling.0;
+        let arithmetic = self.parts.weights.shape().arithmetic;
         format!("conv winograd {}x{}{}", vertical.outputs, horizontal.outputs, arithmetic.suffix())
     }
 
@@ -154,7 +164,8 @@ impl Layer for Winograd {
 
     /// The rows lie within one image.
     unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
-        let ([vertical, horizontal], height) = (&self.tiling.0, self.geometry().output[0]);
+        let [vertical, horizontal] = &self.tiling.0;
+        let height = self.geometry().output[0];
         let first =
             rows.start / height * self.tiling.tiles() + rows.start % height / vertical.outputs * horizontal.count();
         let count = rows.len().div_ceil(vertical.outputs) * horizontal.count();
@@ -168,7 +179,8 @@ impl Layer for Winograd {
     }
 
     unsafe fn run(&self, images: &Images, context: &Context<'_>) {
-        let (blocks, groups) = (self.blocking.blocks, self.parts.sizes.groups);
+        let blocks = self.blocking.blocks;
+        let groups = self.parts.sizes.groups;
         let tasks = blocks * groups;
         let tiles = |task: usize| part(self.geometry().batch * self.tiling.tiles(), blocks, task / groups);
         // SAFETY: passed on to the caller.

@@ -63,7 +63,10 @@ impl Pass {
     /// compiler from spending more on running sums of addresses than on the transform.
     #[inline(always)]
     fn lines(&self) -> impl Iterator<Item = (usize, usize, usize)> {
-        let (outer, inner, mut line, mut item) = (self.outer, self.inner, 0, 0);
+        let outer = self.outer;
+        let inner = self.inner;
+        let mut line = 0;
+        let mut item = 0;
         (0..outer.count * inner.count).map(
             #[inline(always)]
             move |_| {
@@ -81,7 +84,8 @@ impl Pass {
         for (from, to, _) in self.lines() {
             let mut at = 0;
             while at < width {
-                let (source, target) = (source.wrapping_add(from + at), target.wrapping_add(to + at));
+                let source = source.wrapping_add(from + at);
+                let target = target.wrapping_add(to + at);
                 let mut inputs = [isa.zero(); N];
                 for (point, input) in inputs.iter_mut().enumerate() {
                     if mask >> point & 1 == 1 {
@@ -108,9 +112,11 @@ impl Pass {
     ) {
         assert!(const { I::IS_TUNED || N <= MOST_UNTUNED });
         let Self { source, along, width, .. } = *self;
-        let (powers, pairs) = (const { points::powers(N) }, (N - 1) / 2);
+        let powers = const { points::powers(N) };
+        let pairs = (N - 1) / 2;
         for (from, first, item) in self.lines() {
-            let (count, mut at) = (outputs.min(total - item * outputs), 0);
+            let count = outputs.min(total - item * outputs);
+            let mut at = 0;
             while at < width {
                 // SAFETY: passed on to the caller.
                 unsafe {
@@ -118,7 +124,8 @@ impl Pass {
                     // Even powers see the sum of the values at p and -p, and odd ones their difference.
                     let mut folded = [[isa.zero(); 2]; MOST / 2];
                     for (pair, folded) in folded[..pairs].iter_mut().enumerate() {
-                        let (plus, minus) = (isa.load(point(2 * pair + 1)), isa.load(point(2 * pair + 2)));
+                        let plus = isa.load(point(2 * pair + 1));
+                        let minus = isa.load(point(2 * pair + 2));
                         *folded = [plus + minus, plus - minus];
                     }
                     // Adding negative zero changes nothing, so the compiler drops it.
@@ -171,7 +178,8 @@ fn alternate<I: Isa>(isa: I, inputs: &[I::Vector], first: usize, polynomial: &[f
 fn to_points<I: Isa, const N: usize>(isa: I, inputs: [I::Vector; N]) -> [I::Vector; N] {
     let mut values = inputs;
     if N > 1 {
-        let (pairs, all) = ((N - 1) / 2, const { points::vanishing(N, usize::MAX) });
+        let pairs = (N - 1) / 2;
+        let all = const { points::vanishing(N, usize::MAX) };
         let (others, powers) = const { (points::all_vanishing(N), points::powers(N)) };
         values[0] = alternate(isa, &inputs, 0, &all, pairs);
         values[N - 1] = alternate(isa, &inputs, 1, &all, pairs);

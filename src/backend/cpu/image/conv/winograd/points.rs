@@ -24,7 +24,9 @@ pub const fn positive(points: usize) -> &'static [f64] {
 
 /// The coefficients, from the constant up, of the product of `s - p^2` over all positive points but number `skipped`.
 pub const fn vanishing(points: usize, skipped: usize) -> [f32; MOST / 2] {
-    let (roots, mut product, mut index) = (positive(points), [0.0f64; MOST / 2], 0);
+    let roots = positive(points);
+    let mut product = [0.0f64; MOST / 2];
+    let mut index = 0;
     product[0] = 1.0;
     while index < roots.len() {
         let mut power = MOST / 2;
@@ -35,7 +37,8 @@ pub const fn vanishing(points: usize, skipped: usize) -> [f32; MOST / 2] {
         }
         index += 1;
     }
-    let (mut rounded, mut power) = ([0.0; MOST / 2], 0);
+    let mut rounded = [0.0; MOST / 2];
+    let mut power = 0;
     while power < MOST / 2 {
         rounded[power] = product[power] as f32;
         power += 1;
@@ -45,7 +48,8 @@ pub const fn vanishing(points: usize, skipped: usize) -> [f32; MOST / 2] {
 
 /// [`vanishing`] for each positive point.
 pub const fn all_vanishing(points: usize) -> [[f32; MOST / 2]; MOST / 2] {
-    let (mut all, mut index) = ([[0.0; MOST / 2]; MOST / 2], 0);
+    let mut all = [[0.0; MOST / 2]; MOST / 2];
+    let mut index = 0;
     while index < MOST / 2 {
         all[index] = vanishing(points, index);
         index += 1;
@@ -55,9 +59,12 @@ pub const fn all_vanishing(points: usize) -> [[f32; MOST / 2]; MOST / 2] {
 
 /// The powers of each positive point.
 pub const fn powers(points: usize) -> [[f32; MOST]; MOST / 2] {
-    let (roots, mut all, mut index) = (positive(points), [[0.0; MOST]; MOST / 2], 0);
+    let roots = positive(points);
+    let mut all = [[0.0; MOST]; MOST / 2];
+    let mut index = 0;
     while index < roots.len() {
-        let (mut value, mut power) = (1.0, 0);
+        let mut value = 1.0;
+        let mut power = 0;
         while power < MOST {
             all[index][power] = value as f32;
             (value, power) = (value * roots[index], power + 1);
@@ -73,7 +80,9 @@ pub fn filter_matrix(points: usize, taps: usize) -> [[f32; MOST]; MOST] {
     let mut matrix = [[0.0; MOST]; MOST];
     for (row, &point) in matrix.iter_mut().zip(&finite) {
         let divisor: f64 = finite.iter().filter(|&&other| other != point).map(|other| point - other).product();
-        (0..taps).for_each(|tap| row[tap] = (point.powi(tap as i32) / divisor) as f32);
+        for (tap, entry) in row[..taps].iter_mut().enumerate() {
+            *entry = (point.powi(tap as i32) / divisor) as f32;
+        }
     }
     matrix[points - 1][taps - 1] = 1.0;
     matrix

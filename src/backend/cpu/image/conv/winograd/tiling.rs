@@ -116,9 +116,11 @@ impl Tiling {
     pub fn runs(&self, mut tiles: Range<usize>, longest: usize) -> impl Iterator<Item = Run> {
         let [vertical, horizontal] = &self.0;
         std::iter::from_fn(move || {
-            let (line, column) = (tiles.start / horizontal.count(), tiles.start % horizontal.count());
+            let line = tiles.start / horizontal.count();
+            let column = tiles.start % horizontal.count();
             let count = tiles.len().min(longest).min(horizontal.tiles - column % horizontal.tiles);
-            let ((y, height), (x, width)) = (vertical.start(line % vertical.count()), horizontal.start(column));
+            let (y, height) = vertical.start(line % vertical.count());
+            let (x, width) = horizontal.start(column);
             tiles.start += count;
             (count > 0).then(|| Run {
                 image: line / vertical.count(),
@@ -131,7 +133,8 @@ impl Tiling {
 }
 
 pub fn pack(filters: &Filters<'_>, arithmetic: Arithmetic, points: [usize; 2]) -> Result<Arc<Matrices>> {
-    let (sizes, simd) = (&filters.sizes, filters.workshop.machine.target.simd);
+    let sizes = &filters.sizes;
+    let simd = filters.workshop.machine.target.simd;
     let tiling = Tiling::new(&sizes.geometry, points);
     let matrices = tiling.0.map(|axis| points::filter_matrix(axis.points, axis.taps));
     filters.pack(tiling.shape(sizes, arithmetic), &|panel, packer| {
@@ -149,13 +152,16 @@ fn pack_panel<I: Isa>(
     packer: &Packer,
 ) {
     let [vertical, horizontal] = &tiling.0;
-    let (mut taps, mut halfway) = ([[0.0; PANEL]; MOST], [[[0.0; PANEL]; MOST]; MOST]);
+    let mut taps = [[0.0; PANEL]; MOST];
+    let mut halfway = [[[0.0; PANEL]; MOST]; MOST];
     for phase in 0..vertical.phases * horizontal.phases {
-        let (top, left) = (phase / horizontal.phases, phase % horizontal.phases);
+        let top = phase / horizontal.phases;
+        let left = phase % horizontal.phases;
         for (channel, filter) in panel.channels() {
             for column in 0..horizontal.taps {
                 for (row, tap) in taps[..vertical.taps].iter_mut().enumerate() {
-                    let (y, x) = (top + row * vertical.phases, left + column * horizontal.phases);
+                    let y = top + row * vertical.phases;
+                    let x = left + column * horizontal.phases;
                     let exists = y < vertical.window.size && x < horizontal.window.size;
                     *tap = if exists { filter[y * horizontal.window.size + x] } else { [0.0; PANEL] };
                 }

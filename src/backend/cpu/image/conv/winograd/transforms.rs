@@ -15,9 +15,13 @@ pub const CHUNK: usize = 64;
 impl Winograd {
     /// Transforms the input of a run: down the columns that it spans, and then along each tile's rows.
     pub(super) unsafe fn forward(&self, images: &Images, block: &Block, run: &Run, halfway: *mut f32) {
-        let (Parts { target, sizes, .. }, [vertical, horizontal]) = (&self.parts, &self.tiling.0);
-        let (geometry, channels, span) = (&sizes.geometry, sizes.channels(), horizontal.span(run.tiles.len()));
-        let (left, row_step) = (horizontal.window.source(run.first[1], 0), vertical.window.stride * vertical.grids);
+        let Parts { target, sizes, .. } = &self.parts;
+        let [vertical, horizontal] = &self.tiling.0;
+        let geometry = &sizes.geometry;
+        let channels = sizes.channels();
+        let span = horizontal.span(run.tiles.len());
+        let left = horizontal.window.source(run.first[1], 0);
+        let row_step = vertical.window.stride * vertical.grids;
         let columns = inside(left, horizontal.grids, span, geometry.input[1]);
         let slots = block
             .slots
@@ -30,7 +34,8 @@ impl Winograd {
             for channel in (0..channels).step_by(CHUNK) {
                 let width = CHUNK.min(channels - channel);
                 let first = pixel * geometry.channels as isize + (block.group * channels + channel) as isize;
-                let (pixel_step, line) = (horizontal.grids * geometry.channels, span * width);
+                let pixel_step = horizontal.grids * geometry.channels;
+                let line = span * width;
                 let joined = if pixel_step == width { columns.len().max(1) } else { 1 };
                 let down = Pass {
                     source: images.input.wrapping_offset(first),
@@ -79,11 +84,15 @@ impl Winograd {
 
     /// Interpolates the output of a run: down each tile's columns, and then along its rows.
     pub(super) unsafe fn backward(&self, images: &Images, block: &Block, run: &Run, halfway: *mut f32) {
-        let (Parts { target, sizes, finish, .. }, [vertical, horizontal]) = (&self.parts, &self.tiling.0);
-        let ([height, width], pitch) = (sizes.geometry.output, self.blocking.pitch);
+        let Parts { target, sizes, finish, .. } = &self.parts;
+        let [vertical, horizontal] = &self.tiling.0;
+        let [height, width] = sizes.geometry.output;
+        let pitch = self.blocking.pitch;
         let tiles = run.outputs[1].div_ceil(horizontal.outputs);
-        let (pixel, line) = ((run.image * height + run.first[0]) * width + run.first[1], tiles * horizontal.points);
-        let (filters, chunk) = (block.group * sizes.filters()..(block.group + 1) * sizes.filters(), pitch.min(CHUNK));
+        let pixel = (run.image * height + run.first[0]) * width + run.first[1];
+        let line = tiles * horizontal.points;
+        let filters = block.group * sizes.filters()..(block.group + 1) * sizes.filters();
+        let chunk = pitch.min(CHUNK);
         // SAFETY: only pixels inside the output are written; the caller vouches for the scratch space.
         unsafe {
             for filter in (0..filters.len()).step_by(CHUNK) {
