@@ -15,6 +15,17 @@ pub enum Precision {
     Bf16,
 }
 
+/// Which ways of forming a sum of products are permitted.
+#[non_exhaustive]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Algorithms {
+    /// Also those that trade multiplications for additions, in layers where their rounding does no harm.
+    #[default]
+    Fast,
+    /// Every sum is formed from its own products alone: no Winograd and no paired arithmetic.
+    Direct,
+}
+
 /// A family of CPU kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CpuIsa {
@@ -35,6 +46,7 @@ pub struct Options {
     /// Threads that compute one run on the CPU, the one inside `Executor::run` included. At least 1.
     pub threads: usize,
     pub precision: Precision,
+    pub algorithms: Algorithms,
     /// The highest family to use; `None` for the best that the CPU has.
     pub cpu_isa: Option<CpuIsa>,
     /// Where compiled kernels and tuning results are kept; `None` to keep nothing.
@@ -49,6 +61,7 @@ impl Default for Options {
             device_id: 0,
             threads: 1,
             precision: Precision::F32,
+            algorithms: Algorithms::Fast,
             cpu_isa: None,
             cache_dir: None,
             lazy_outputs: Vec::new(),

@@ -6,7 +6,7 @@ use super::arguments::{self, array, optional_path, path, text, texts, widen};
 use super::guard::guard;
 use super::predictor::{PredictorHandle, register};
 use crate::Result;
-use crate::runtime::{Builder, CpuIsa, Model, Precision};
+use crate::runtime::{Algorithms, Builder, CpuIsa, Model, Precision};
 
 /// Values of `dev_type`.
 #[repr(C)]
@@ -38,6 +38,24 @@ pub enum IsaOption {
     Avx512 = 3,
     Neon = 4,
 }
+
+/// Values of `MXPredOptions.algorithms`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub enum AlgorithmsOption {
+    /// As `MXPRED_ALGORITHMS` says; else fast.
+    Default = 0,
+    /// Winograd's algorithms too, in layers where their rounding does no harm.
+    Fast = 1,
+    /// Every sum is formed from its own products alone.
+    Direct = 2,
+}
+
+const ALGORITHMS: [(c_int, Option<Algorithms>); 3] = [
+    (AlgorithmsOption::Default as c_int, None),
+    (AlgorithmsOption::Fast as c_int, Some(Algorithms::Fast)),
+    (AlgorithmsOption::Direct as c_int, Some(Algorithms::Direct)),
+];
 
 const PRECISIONS: [(c_int, Option<Precision>); 5] = [
     (PrecisionOption::Default as c_int, None),
@@ -93,6 +111,8 @@ pub struct MXPredOptions {
     /// Indices of outputs that are copied back from a GPU only when they are read.
     pub lazy_outputs: *const u32,
     pub num_lazy_outputs: usize,
+    /// An `MXPRED_ALGORITHMS`.
+    pub algorithms: c_int,
 }
 
 /// The size of the first version of `MXPredOptions`.
@@ -139,6 +159,7 @@ impl MXPredOptions {
             builder = builder.queue_depth(self.queue_depth as usize);
         }
         builder = decode(self.precision, "precision", &PRECISIONS)?.into_iter().fold(builder, Builder::precision);
+        builder = decode(self.algorithms, "algorithms", &ALGORITHMS)?.into_iter().fold(builder, Builder::algorithms);
         builder = decode(self.cpu_isa, "cpu_isa", &ISAS)?.into_iter().fold(builder, Builder::cpu_isa);
         // SAFETY: the caller vouches for the pointers.
         unsafe {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::program::Origin;
 use super::settings::Settings;
-use super::{CpuIsa, Device, Precision, Predictor};
+use super::{Algorithms, CpuIsa, Device, Precision, Predictor};
 use crate::import::{self, Request};
 use crate::{DType, Result, backend};
 
@@ -56,6 +56,12 @@ impl Builder {
     /// The narrowest arithmetic to permit (`MXPRED_PRECISION`).
     pub fn precision(mut self, precision: Precision) -> Self {
         self.settings.precision = Some(precision);
+        self
+    }
+
+    /// Whether sums may be formed in ways that save multiplications (`MXPRED_ALGORITHMS`).
+    pub fn algorithms(mut self, algorithms: Algorithms) -> Self {
+        self.settings.algorithms = Some(algorithms);
         self
     }
 

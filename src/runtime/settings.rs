@@ -5,13 +5,14 @@ use std::fmt;
 use std::path::PathBuf;
 
 use crate::Result;
-use crate::backend::{self, CpuIsa, Precision};
+use crate::backend::{self, Algorithms, CpuIsa, Precision};
 use crate::graph::limits;
 
 const DEFAULT_QUEUE_DEPTH: usize = 4;
 
 const PRECISIONS: [(&str, Precision); 4] =
     [("f32", Precision::F32), ("tf32", Precision::Tf32), ("f16", Precision::F16), ("bf16", Precision::Bf16)];
+const ALGORITHMS: [(&str, Algorithms); 2] = [("fast", Algorithms::Fast), ("direct", Algorithms::Direct)];
 const CPU_ISAS: [(&str, CpuIsa); 4] =
     [("scalar", CpuIsa::Scalar), ("avx2", CpuIsa::Avx2), ("avx512", CpuIsa::Avx512), ("neon", CpuIsa::Neon)];
 
@@ -58,6 +59,7 @@ pub(super) struct Settings {
     pub device: Device,
     pub threads: Option<usize>,
     pub precision: Option<Precision>,
+    pub algorithms: Option<Algorithms>,
     pub cpu_isa: Option<CpuIsa>,
     pub cache_dir: Option<PathBuf>,
     pub queue_depth: Option<usize>,
@@ -78,6 +80,7 @@ impl Settings {
             device_id: if let Device::Cuda(index) = self.device { index } else { 0 },
             threads: threads(self.threads, text)?,
             precision: precision.unwrap_or(if self.device.is_gpu() { Precision::Tf32 } else { Precision::F32 }),
+            algorithms: choose(self.algorithms, "MXPRED_ALGORITHMS", text, &ALGORITHMS)?.unwrap_or_default(),
             cpu_isa: choose(self.cpu_isa, "MXPRED_CPU_ISA", text, &CPU_ISAS)?,
             cache_dir: self.cache_dir.or_else(|| path("MXPRED_CACHE_DIR")).or_else(|| user_cache(path)),
             lazy_outputs: self.lazy_outputs,

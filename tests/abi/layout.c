@@ -15,6 +15,7 @@ FIXED(MXPRED_DEVICE_CPU == 1 && MXPRED_DEVICE_CUDA == 2);
 FIXED(MXPRED_PRECISION_F32 == 1 && MXPRED_PRECISION_TF32 == 2);
 FIXED(MXPRED_PRECISION_F16 == 3 && MXPRED_PRECISION_BF16 == 4);
 FIXED(MXPRED_CPU_ISA_SCALAR == 1 && MXPRED_CPU_ISA_AVX2 == 2 && MXPRED_CPU_ISA_AVX512 == 3 && MXPRED_CPU_ISA_NEON == 4);
+FIXED(MXPRED_ALGORITHMS_FAST == 1 && MXPRED_ALGORITHMS_DIRECT == 2);
 
 #define AT(type, field, words, bytes) FIXED(offsetof(type, field) == (words) * sizeof(void *) + (bytes))
 
@@ -29,6 +30,7 @@ AT(MXPredOptions, output_keys, 2, 24);
 AT(MXPredOptions, num_output_keys, 3, 24);
 AT(MXPredOptions, lazy_outputs, 4, 24);
 AT(MXPredOptions, num_lazy_outputs, 5, 24);
+AT(MXPredOptions, algorithms, 6, 24);
 
 AT(MXPredTensorInfo, dtype, 1, 0);
 AT(MXPredTensorInfo, ndim, 1, 4);
