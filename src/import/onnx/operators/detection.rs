@@ -7,7 +7,7 @@ use crate::Result;
 use crate::graph::{DType, Nms, RegionMode, Scalar, Value};
 use crate::import::onnx::call::Call;
 
-pub const OPERATORS: Table = &[("NonMaxSuppression", One(non_max_suppression)), ("RoiAlign", One(roi_align))];
+pub const OPERATORS: Table = &[("NonMaxSuppression", One(padded_selection)), ("RoiAlign", One(roi_align))];
 
 fn roi_align(call: &Call) -> Result<Value> {
     let x = call.input(0)?;
@@ -47,7 +47,7 @@ fn ordered_corners(call: &Call) -> Result<Value> {
 }
 
 /// The result has a row for every box that could be selected. Those that are come first, and the rest are -1.
-fn non_max_suppression(call: &Call) -> Result<Value> {
+pub(super) fn padded_selection(call: &Call) -> Result<Value> {
     let boxes = call.input(0)?;
     let scores = call.input(1)?;
     let [batch, classes, count] = scores.dims()?;
