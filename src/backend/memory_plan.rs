@@ -119,7 +119,7 @@ impl Arena {
 
 /// A node's place inside the buffer of a concatenation: rows of `row` elements, `pitch` apart, from `offset` on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Home {
+pub struct ConcatSlot {
     /// The outermost concatenation, which has a buffer of its own.
     pub concat: NodeId,
     pub offset: usize,
@@ -127,7 +127,7 @@ pub struct Home {
     pub pitch: usize,
 }
 
-impl Home {
+impl ConcatSlot {
     /// Whether the rows follow each other without gaps, so that any node can write and read them.
     pub fn is_contiguous(&self) -> bool {
         self.row == self.pitch
@@ -135,16 +135,16 @@ impl Home {
 }
 
 /// Where each input of the concatenation `id` goes, given the home of the concatenation itself.
-pub fn concat_slots(graph: &Graph, id: NodeId, home: Option<Home>) -> Vec<Home> {
+pub fn input_slots(graph: &Graph, id: NodeId, slot: Option<ConcatSlot>) -> Vec<ConcatSlot> {
     let Op::Concat { axis } = graph[id].op else { return Vec::new() };
     let rows: usize = graph[id].shape[..axis].iter().product();
     let own_pitch = graph[id].len() / rows;
-    let (concat, mut offset) = home.map_or((id, 0), |home| (home.concat, home.offset));
-    let pitch = home.filter(|home| !home.is_contiguous()).map_or(own_pitch, |home| home.pitch);
+    let (concat, mut offset) = slot.map_or((id, 0), |slot| (slot.concat, slot.offset));
+    let pitch = slot.filter(|slot| !slot.is_contiguous()).map_or(own_pitch, |slot| slot.pitch);
     let slots = graph[id].inputs.iter().map(|input| {
         let row = input.layout.len() / rows;
         offset += row;
-        Home { concat, offset: offset - row, row, pitch: if rows == 1 { row } else { pitch } }
+        ConcatSlot { concat, offset: offset - row, row, pitch: if rows == 1 { row } else { pitch } }
     });
     slots.collect()
 }
@@ -152,28 +152,28 @@ pub fn concat_slots(graph: &Graph, id: NodeId, home: Option<Home>) -> Vec<Home> 
 /// For each node, the part of a concatenation that it writes in place of a buffer of its own. The concatenation
 /// then copies only those inputs whose home is not their slot. `can_write` is asked about every candidate; a home that
 /// is not contiguous is only offered to a node that nothing else reads.
-pub fn concat_homes(graph: &Graph, can_write: impl Fn(NodeId, Home) -> bool) -> Vec<Option<Home>> {
+pub fn assign_concat_slots(graph: &Graph, can_write: impl Fn(NodeId, ConcatSlot) -> bool) -> Vec<Option<ConcatSlot>> {
     let results = graph.result_indices();
-    let mut homes = vec![None; graph.nodes.len()];
+    let mut concat_slots = vec![None; graph.nodes.len()];
     let mut uses = vec![0; graph.nodes.len()];
     for input in graph.nodes.iter().flat_map(|node| &node.inputs) {
         uses[input.node] += 1;
     }
     for id in (0..graph.nodes.len()).rev() {
-        for (view, slot) in graph[id].inputs.iter().zip(concat_slots(graph, id, homes[id])) {
+        for (view, slot) in graph[id].inputs.iter().zip(input_slots(graph, id, concat_slots[id])) {
             let source = &graph[view.node];
             let same_rows = match source.op {
                 Op::Concat { axis } => source.shape[axis..].iter().product::<usize>() == slot.row,
                 _ => true,
             };
             let reachable = slot.is_contiguous() || uses[view.node] == 1 && same_rows;
-            let free = source.is_computed() && results[view.node].is_none() && homes[view.node].is_none();
+            let free = source.is_computed() && results[view.node].is_none() && concat_slots[view.node].is_none();
             if free && reachable && graph.is_whole(view) && can_write(view.node, slot) {
-                homes[view.node] = Some(slot);
+                concat_slots[view.node] = Some(slot);
             }
         }
     }
-    homes
+    concat_slots
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Attention, a few queries of one head at a time, so that their scores never leave the cache.
 
 use super::gemm::{self, PANEL, Rows, Sink, Strided};
-use super::kernel::{Context, Kernel, Scratch, Target, part};
+use super::kernel::{Context, Kernel, Scratch, Target, even_range};
 use super::rows::{exponentiate, keep_first};
 use super::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::{Layout, Node};
@@ -69,7 +69,7 @@ impl Attention {
         let head = item / self.blocks();
         let heads = self.layouts[0].shape[1];
         let length = self.layouts[0].shape[2];
-        let rows = part(length, self.blocks(), item % self.blocks());
+        let rows = even_range(length, self.blocks(), item % self.blocks());
         let matrix = |input: usize| Strided::of(context.input(input), &self.layouts[input], head);
         let queries = matrix(0).rows(rows.clone());
         let keys = matrix(1).transposed();

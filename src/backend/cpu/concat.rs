@@ -1,7 +1,7 @@
 //! Copies those inputs of a concatenation that were not written in place.
 
 use super::kernel::{Context, Kernel};
-use crate::backend::memory_plan::{Home, concat_slots};
+use crate::backend::memory_plan::{ConcatSlot, input_slots};
 use crate::graph::{Graph, Layout, NodeId, Op, coalesce};
 
 /// One input, and where it is read and written. Both layouts have at least one axis.
@@ -16,23 +16,24 @@ struct Concat {
 }
 
 /// `None` if nothing is left to copy.
-pub fn prepare(graph: &Graph, id: NodeId, homes: &[Option<Home>]) -> Option<Box<dyn Kernel>> {
+pub fn prepare(graph: &Graph, id: NodeId, concat_slots: &[Option<ConcatSlot>]) -> Option<Box<dyn Kernel>> {
     let node = &graph[id];
-    let own_offset = homes[id].map_or(0, |home| home.offset);
+    let own_offset = concat_slots[id].map_or(0, |slot| slot.offset);
     let Op::Concat { axis } = node.op else { return None };
-    let slots = node.inputs.iter().zip(concat_slots(graph, id, homes[id])).enumerate();
-    let pieces = slots.filter(|(_, (view, slot))| homes[view.node] != Some(*slot)).map(|(input, (view, slot))| {
-        let mut target = Layout { offset: (slot.offset - own_offset) as isize, ..Layout::dense(view.shape()) };
-        target.strides[..axis]
-            .iter_mut()
-            .for_each(|stride| *stride = *stride / slot.row as isize * slot.pitch as isize);
-        let mut layouts = [view.layout.clone(), target];
-        coalesce(&mut layouts, 0);
-        if layouts[0].rank() == 0 {
-            layouts = layouts.map(|layout| Layout { offset: layout.offset, ..Layout::dense(&[1]) });
-        }
-        Piece { input, layouts }
-    });
+    let slots = node.inputs.iter().zip(input_slots(graph, id, concat_slots[id])).enumerate();
+    let pieces =
+        slots.filter(|(_, (view, slot))| concat_slots[view.node] != Some(*slot)).map(|(input, (view, slot))| {
+            let mut target = Layout { offset: (slot.offset - own_offset) as isize, ..Layout::dense(view.shape()) };
+            target.strides[..axis]
+                .iter_mut()
+                .for_each(|stride| *stride = *stride / slot.row as isize * slot.pitch as isize);
+            let mut layouts = [view.layout.clone(), target];
+            coalesce(&mut layouts, 0);
+            if layouts[0].rank() == 0 {
+                layouts = layouts.map(|layout| Layout { offset: layout.offset, ..Layout::dense(&[1]) });
+            }
+            Piece { input, layouts }
+        });
     let pieces: Vec<Piece> = pieces.collect();
     (!pieces.is_empty()).then(|| Box::new(Concat { element_bytes: node.dtype.size(), pieces }) as _)
 }

@@ -1,7 +1,7 @@
 //! Computes constants at creation, for every device.
 
 use super::kernel::{Context, Kernel, Target};
-use super::map::{MapKernel, Source};
+use super::map::{InputBuffer, MapKernel};
 use super::simd::Simd;
 use super::threads::Team;
 use crate::Result;
@@ -16,9 +16,9 @@ pub fn evaluate_constant(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
         return eval::evaluate(node, buffers);
     }
     let target = Target { simd: Simd::best(None), threads: 1 };
-    let sources = buffers.iter().map(|buffer| Source { dtype: buffer.dtype(), len: buffer.len() });
-    let kernel = MapKernel::new(node, sources.collect(), target.simd)?;
-    let inputs: Vec<*const u8> = buffers.iter().map(|buffer| buffer.bytes().as_ptr()).collect();
+    let inputs = buffers.iter().map(|buffer| InputBuffer { dtype: buffer.dtype(), len: buffer.len() });
+    let kernel = MapKernel::new(node, inputs.collect(), target.simd)?;
+    let addresses: Vec<*const u8> = buffers.iter().map(|buffer| buffer.bytes().as_ptr()).collect();
     let mut scratch = Bytes::zeroed(kernel.scratch_bytes())?;
     let team = Team::new(1)?;
     Tensor::build(node.dtype, &node.shape, |output| {
@@ -27,8 +27,16 @@ pub fn evaluate_constant(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
         let scratch = scratch.as_mut_ptr();
         let shared = std::ptr::null_mut();
         let flushes_denormals = false;
-        let context =
-            Context { inputs: &inputs, output, shared, scratch, scratch_bytes, flushes_denormals, target, team: &team };
+        let context = Context {
+            inputs: &addresses,
+            output,
+            shared,
+            scratch,
+            scratch_bytes,
+            flushes_denormals,
+            target,
+            team: &team,
+        };
         // SAFETY: the buffers are the node's, and the one thread has the scratch space that the kernel asked for.
         unsafe { kernel.run(&context) };
         Ok(())

@@ -30,7 +30,7 @@ impl Target {
 }
 
 /// Part number `index` of `0..count`, cut into `parts` nearly equal ranges.
-pub fn part(count: usize, parts: usize, index: usize) -> Range<usize> {
+pub fn even_range(count: usize, parts: usize, index: usize) -> Range<usize> {
     let bound = |index: usize| count / parts * index + (count % parts).min(index);
     bound(index)..bound(index + 1)
 }
@@ -107,7 +107,7 @@ impl Context<'_> {
     /// Covers `0..count` with ranges, as many as suit items of about `cycles` each. Calls must not nest.
     pub fn parallel_ranges(&self, count: usize, cycles: usize, task: impl Fn(Range<usize>, &mut Scratch) + Sync) {
         let parts = self.target.tasks_for(count.saturating_mul(cycles)).min(count);
-        self.parallel(parts, |index, scratch| task(part(count, parts, index), scratch));
+        self.parallel(parts, |index, scratch| task(even_range(count, parts, index), scratch));
     }
 }
 

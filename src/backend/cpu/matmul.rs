@@ -1,7 +1,7 @@
 //! Products of two computed matrices.
 
 use super::gemm::{self, PANEL, Sink, Strided};
-use super::kernel::{Context, Kernel, Scratch, Target, part};
+use super::kernel::{Context, Kernel, Scratch, Target, even_range};
 use super::rows::dot;
 use super::simd::{Simd, with_isa};
 use crate::graph::{Layout, Node};
@@ -55,7 +55,7 @@ impl MatMul {
         let columns_key = item / self.row_blocks();
         let matrix = columns_key / self.column_blocks();
         let first = columns_key % self.column_blocks() * self.block_columns;
-        let rows = part(height, self.row_blocks(), item % self.row_blocks());
+        let rows = even_range(height, self.row_blocks(), item % self.row_blocks());
         let left = Strided::of(context.input(0), &self.layouts[0], matrix).rows(rows.clone());
         let right = Strided::of(context.input(1), &self.layouts[1], matrix);
         let right = right.columns(first..width.min(first + self.block_columns));

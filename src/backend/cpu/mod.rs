@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub use constants::evaluate_constant;
 pub use threads::available_threads;
 
-use self::image::conv::{Machine, PackedWeights, Workshop};
+use self::image::conv::{Compiler, CostModel, PackedWeights};
 use self::kernel::Target;
 use self::plan::CpuPlan;
 use self::simd::Simd;
@@ -50,10 +50,10 @@ pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
 impl Backend for Cpu {
     fn compile(&self, graph: &Graph) -> Result<Arc<dyn Plan>> {
         let network_bytes = graph.nodes.iter().filter_map(Node::constant).map(|tensor| tensor.bytes().len()).sum();
-        let machine = Machine::new(self.target, self.precision, network_bytes);
-        let workshop = Workshop { machine: &machine, packed: &self.packed, team: &Team::new(self.target.threads)? };
-        let (drafts, homes) = steps::prepare(graph, &workshop)?;
-        Ok(Arc::new(CpuPlan::new(graph, drafts, &homes, self.target)?))
+        let costs = CostModel::new(self.target, self.precision, network_bytes);
+        let compiler = Compiler { costs: &costs, packed: &self.packed, team: &Team::new(self.target.threads)? };
+        let (prepared_steps, concat_slots) = steps::prepare(graph, &compiler)?;
+        Ok(Arc::new(CpuPlan::new(graph, prepared_steps, &concat_slots, self.target)?))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::kernel::{Context, Kernel, Target};
-use super::steps::Draft;
+use super::steps::PreparedStep;
 use super::threads::Team;
 use crate::Result;
-use crate::backend::memory_plan::{Home, Lifetime, assign_offsets};
+use crate::backend::memory_plan::{ConcatSlot, Lifetime, assign_offsets};
 use crate::backend::{Activity, Executor, HostBuffer, Plan, Run, Span, Step};
 use crate::graph::{Bytes, Graph, NodeId, Tensor, ensure_fits};
 
@@ -47,27 +47,31 @@ fn byte_len(graph: &Graph, id: NodeId) -> usize {
 }
 
 /// The place of each node that a step touches, and the size of the arena.
-fn assign_places(graph: &Graph, drafts: &[Draft], homes: &[Option<Home>]) -> Result<(Vec<Place>, usize)> {
-    let owner = |id: NodeId| homes[id].map_or(id, |home| home.concat);
+fn assign_places(
+    graph: &Graph,
+    prepared_steps: &[PreparedStep],
+    concat_slots: &[Option<ConcatSlot>],
+) -> Result<(Vec<Place>, usize)> {
+    let owner = |id: NodeId| concat_slots[id].map_or(id, |slot| slot.concat);
     let results = graph.result_indices();
     let mut blocks = Vec::new();
     let mut block_of = vec![None; graph.nodes.len()];
     let mut last_step = vec![0; graph.nodes.len()];
-    for (step, draft) in drafts.iter().enumerate() {
-        for &id in draft.inputs.iter().chain([&draft.output]) {
+    for (step, prepared) in prepared_steps.iter().enumerate() {
+        for &id in prepared.inputs.iter().chain([&prepared.output]) {
             last_step[owner(id)] = step;
         }
     }
-    for (step, draft) in drafts.iter().enumerate() {
+    for (step, prepared) in prepared_steps.iter().enumerate() {
         // A dying input hands on its block. One that lies inside a concatenation has none.
-        if let Some(input) = draft.overwrites.filter(|&input| last_step[input] == step)
-            && homes[draft.output].is_none()
-            && results[draft.output].is_none()
-            && !draft.inputs.iter().any(|&other| other != input && owner(other) == input)
+        if let Some(input) = prepared.overwrites.filter(|&input| last_step[input] == step)
+            && concat_slots[prepared.output].is_none()
+            && results[prepared.output].is_none()
+            && !prepared.inputs.iter().any(|&other| other != input && owner(other) == input)
         {
-            block_of[draft.output] = block_of[input];
+            block_of[prepared.output] = block_of[input];
         }
-        let touched = draft.inputs.iter().chain([&draft.output]).map(|&id| owner(id));
+        let touched = prepared.inputs.iter().chain([&prepared.output]).map(|&id| owner(id));
         for id in touched.filter(|&id| graph[id].is_computed() && results[id].is_none()) {
             let block = *block_of[id].get_or_insert_with(|| {
                 blocks.push(Lifetime { bytes: byte_len(graph, id), first: step, last: step });
@@ -78,7 +82,7 @@ fn assign_places(graph: &Graph, drafts: &[Draft], homes: &[Option<Home>]) -> Res
     }
     let (offsets, arena_bytes) = assign_offsets(&blocks, CACHE_LINE)?;
     let place = |id: NodeId| {
-        let offset = homes[id].map_or(0, |home| home.offset) * graph[id].dtype.size();
+        let offset = concat_slots[id].map_or(0, |slot| slot.offset) * graph[id].dtype.size();
         match (graph[id].constant(), results[owner(id)]) {
             (Some(tensor), _) => Place::Constant(tensor.clone()),
             (_, Some(index)) => Place::Result { index, offset },
@@ -93,12 +97,17 @@ fn assign_places(graph: &Graph, drafts: &[Draft], homes: &[Option<Home>]) -> Res
 }
 
 impl CpuPlan {
-    pub fn new(graph: &Graph, drafts: Vec<Draft>, homes: &[Option<Home>], target: Target) -> Result<Self> {
-        let (places, activation_bytes) = assign_places(graph, &drafts, homes)?;
+    pub fn new(
+        graph: &Graph,
+        prepared_steps: Vec<PreparedStep>,
+        concat_slots: &[Option<ConcatSlot>],
+        target: Target,
+    ) -> Result<Self> {
+        let (places, activation_bytes) = assign_places(graph, &prepared_steps, concat_slots)?;
         let results = graph.result_indices();
         let mut steps = Vec::new();
         let mut instructions = Vec::<Instruction>::new();
-        for Draft { kernel, inputs, output, layers, .. } in drafts {
+        for PreparedStep { kernel, inputs, output, layers, .. } in prepared_steps {
             if let Some(kernel) = kernel {
                 steps.push(Step { kernel: kernel.name(), layers });
                 let inputs = inputs.iter().map(|&id| places[id].clone()).collect();

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use super::image::conv::{Machine, Problem, Workshop};
-use super::image::{Chain, Geometry, Layer, Pooling, Stage};
+use super::image::conv::{Compiler, CostModel, Problem};
+use super::image::{Chain, Geometry, Layer, Link, Pooling};
 use super::kernel::{Kernel, Target};
 use super::{attention, concat, irregular, map, matmul, rows};
 use crate::Result;
 use crate::backend::RowFunction;
-use crate::backend::memory_plan::{Home, concat_homes};
+use crate::backend::memory_plan::{ConcatSlot, assign_concat_slots};
 use crate::graph::{DType, Graph, Node, NodeId, Op, View};
 
 /// A kernel and the nodes whose buffers it works on.
-pub struct Draft {
+pub struct PreparedStep {
     /// `None` for a node that earlier steps have already written.
     pub kernel: Option<Box<dyn Kernel>>,
     pub inputs: Vec<NodeId>,
@@ -23,23 +23,23 @@ pub struct Draft {
 }
 
 /// The steps of a graph, and the nodes that they write straight into a concatenation.
-pub fn prepare(graph: &Graph, workshop: &Workshop<'_>) -> Result<(Vec<Draft>, Vec<Option<Home>>)> {
+pub fn prepare(graph: &Graph, compiler: &Compiler<'_>) -> Result<(Vec<PreparedStep>, Vec<Option<ConcatSlot>>)> {
     let mut uses = vec![0; graph.nodes.len()];
     let readers = graph.nodes.iter().flat_map(|node| &node.inputs).map(|view| view.node);
     for id in readers.chain(graph.results()) {
         uses[id] += 1;
     }
     let mut bypasses = vec![0; graph.nodes.len()];
-    for node in graph.nodes.iter().filter(|node| view_behind_copy(graph, node, workshop.machine).is_some()) {
+    for node in graph.nodes.iter().filter(|node| view_behind_copy(graph, node, compiler.costs).is_some()) {
         bypasses[node.inputs[0].node] += 1;
     }
-    let homes = concat_homes(graph, |id, home| match graph[id].op {
-        _ if home.is_contiguous() => true,
-        Op::Conv(_) | Op::Pool(_) => graph[id].shape.last() == Some(&home.row),
+    let concat_slots = assign_concat_slots(graph, |id, slot| match graph[id].op {
+        _ if slot.is_contiguous() => true,
+        Op::Conv(_) | Op::Pool(_) => graph[id].shape.last() == Some(&slot.row),
         Op::Concat { .. } => true,
         _ => false,
     });
-    let mut steps = Steps { graph, workshop, homes: &homes, drafts: Vec::new(), open: None };
+    let mut steps = StepList { graph, compiler, concat_slots: &concat_slots, prepared_steps: Vec::new(), open: None };
     for (id, node) in graph.nodes.iter().enumerate().filter(|&(id, node)| node.is_computed() && uses[id] > bypasses[id])
     {
         let outcome = match node.op {
@@ -52,10 +52,10 @@ pub fn prepare(graph: &Graph, workshop: &Workshop<'_>) -> Result<(Vec<Draft>, Ve
         })?;
     }
     steps.close_chain();
-    Ok((steps.drafts, homes))
+    Ok((steps.prepared_steps, concat_slots))
 }
 
-fn geometry(node: &Node, home: Option<Home>) -> Option<Geometry> {
+fn geometry(node: &Node, slot: Option<ConcatSlot>) -> Option<Geometry> {
     let window = match &node.op {
         Op::Conv(conv) => conv.window,
         Op::Pool(pool) => pool.window,
@@ -70,44 +70,44 @@ fn geometry(node: &Node, home: Option<Home>) -> Option<Geometry> {
         window,
         channels: input[3],
         filters: output[3],
-        output_pitch: home.filter(|home| !home.is_contiguous()).map_or(output[3], |home| home.pitch),
+        output_pitch: slot.filter(|slot| !slot.is_contiguous()).map_or(output[3], |slot| slot.pitch),
     })
 }
 
-fn problem<'a>(graph: &'a Graph, node: &'a Node, home: Option<Home>) -> Option<Problem<'a>> {
+fn problem<'a>(graph: &'a Graph, node: &'a Node, slot: Option<ConcatSlot>) -> Option<Problem<'a>> {
     let Op::Conv(conv) = &node.op else { return None };
     let weights = graph[node.inputs[1].node].constant()?;
     let weight_layout = &node.inputs[1].layout;
-    Some(Problem { geometry: geometry(node, home)?, conv, weights, weight_layout, input_strides: None })
+    Some(Problem { geometry: geometry(node, slot)?, conv, weights, weight_layout, input_strides: None })
 }
 
 /// If the node is a convolution that had better read what its input is merely a copy of, that view.
-fn view_behind_copy(graph: &Graph, node: &Node, machine: &Machine) -> Option<View> {
+fn view_behind_copy(graph: &Graph, node: &Node, costs: &CostModel) -> Option<View> {
     let problem = problem(graph, node, None)?;
     let input = &node.inputs[0];
     let source = graph[input.node].copied_view().filter(|view| graph[view.node].dtype == DType::F32)?;
-    let layout = (graph.is_whole(input) && problem.prefers_any_layout(machine)).then_some(&source.layout)?;
+    let layout = (graph.is_whole(input) && problem.prefers_any_layout(costs)).then_some(&source.layout)?;
     Some(View { node: source.node, layout: layout.reshaped(input.shape())? })
 }
 
 /// A chain that the next layer may still join.
 struct OpenChain {
-    draft: Draft,
-    stages: Vec<Stage>,
+    prepared: PreparedStep,
+    links: Vec<Link>,
     input_offset: usize,
 }
 
-struct Steps<'a> {
+struct StepList<'a> {
     graph: &'a Graph,
-    workshop: &'a Workshop<'a>,
-    homes: &'a [Option<Home>],
-    drafts: Vec<Draft>,
+    compiler: &'a Compiler<'a>,
+    concat_slots: &'a [Option<ConcatSlot>],
+    prepared_steps: Vec<PreparedStep>,
     open: Option<OpenChain>,
 }
 
-impl Steps<'_> {
+impl StepList<'_> {
     fn target(&self) -> Target {
-        self.workshop.machine.target
+        self.compiler.costs.target
     }
 
     fn add_kernel(&mut self, id: NodeId) -> Result<()> {
@@ -117,7 +117,7 @@ impl Steps<'_> {
         let target = self.target();
         let kernel = match node.op {
             _ if node.is_empty() => None,
-            Op::Concat { .. } => concat::prepare(graph, id, self.homes),
+            Op::Concat { .. } => concat::prepare(graph, id, self.concat_slots),
             Op::MatMul => Some(matmul::prepare(node, target)),
             Op::Attention { scale } => Some(attention::prepare(node, scale, target)),
             Op::Softmax { log } => Some(rows::prepare(node, RowFunction::Softmax { log }, target)),
@@ -128,60 +128,73 @@ impl Steps<'_> {
             _ => Some(irregular::prepare(graph, node, target)?),
         };
         let inputs = node.inputs.iter().map(|view| view.node).collect();
-        self.drafts.push(Draft { kernel, inputs, output: id, overwrites: None, layers: node.layers.clone() });
+        self.prepared_steps.push(PreparedStep {
+            kernel,
+            inputs,
+            output: id,
+            overwrites: None,
+            layers: node.layers.clone(),
+        });
         Ok(())
     }
 
     fn layer(&self, id: NodeId, source: Option<&View>) -> Result<Box<dyn Layer>> {
         let node = &self.graph[id];
-        if let (Op::Pool(pool), Some(geometry)) = (&node.op, geometry(node, self.homes[id])) {
+        if let (Op::Pool(pool), Some(geometry)) = (&node.op, geometry(node, self.concat_slots[id])) {
             return Ok(Box::new(Pooling { simd: self.target().simd, geometry, kind: pool.kind }));
         }
-        let problem = problem(self.graph, node, self.homes[id]);
+        let problem = problem(self.graph, node, self.concat_slots[id]);
         let problem = problem.ok_or_else(|| error!(Internal, "a convolution's weights are not constant"))?;
         let input_strides = source.map(|view| std::array::from_fn(|axis| view.layout.strides[axis]));
-        Problem { input_strides, ..problem }.prepare(self.workshop)
+        Problem { input_strides, ..problem }.prepare(self.compiler)
     }
 
     fn add_layer(&mut self, id: NodeId, sole_reader: bool) -> Result<()> {
         let graph = self.graph;
         let node = &self.graph[id];
         let target = self.target();
-        let source = view_behind_copy(graph, node, self.workshop.machine);
+        let source = view_behind_copy(graph, node, self.compiler.costs);
         let layer = self.layer(id, source.as_ref())?;
         let input = source.as_ref().unwrap_or(&node.inputs[0]);
         let joins = self.open.as_ref().is_some_and(|open| {
             let follows =
-                open.draft.output == input.node && graph.is_whole(input) && graph[input.node].shape == input.shape();
-            follows && sole_reader && Chain::should_extend(&open.stages, &*layer, target)
+                open.prepared.output == input.node && graph.is_whole(input) && graph[input.node].shape == input.shape();
+            follows && sole_reader && Chain::should_extend(&open.links, &*layer, target)
         });
         if !joins {
             self.close_chain();
         }
         let open = self.open.get_or_insert_with(|| OpenChain {
-            draft: Draft { kernel: None, inputs: vec![input.node], output: id, overwrites: None, layers: Vec::new() },
-            stages: Vec::new(),
+            prepared: PreparedStep {
+                kernel: None,
+                inputs: vec![input.node],
+                output: id,
+                overwrites: None,
+                layers: Vec::new(),
+            },
+            links: Vec::new(),
             input_offset: input.layout.offset as usize,
         });
-        let is_only_residual = |view: &&View| graph.is_whole(view) && !open.draft.inputs.contains(&view.node);
-        open.draft.overwrites = node.inputs.get(2).filter(is_only_residual).map(|view| view.node);
+        let is_only_residual = |view: &&View| graph.is_whole(view) && !open.prepared.inputs.contains(&view.node);
+        open.prepared.overwrites = node.inputs.get(2).filter(is_only_residual).map(|view| view.node);
         let residual = node.inputs.get(2).map(|view| {
-            open.draft.inputs.push(view.node);
-            (open.draft.inputs.len() - 1, view.layout.offset as usize)
+            open.prepared.inputs.push(view.node);
+            (open.prepared.inputs.len() - 1, view.layout.offset as usize)
         });
-        open.stages.push(Stage { layer, residual });
-        open.draft.output = id;
+        open.links.push(Link { layer, residual });
+        open.prepared.output = id;
         if source.is_some() {
-            open.draft.layers.extend_from_slice(&graph[node.inputs[0].node].layers);
+            open.prepared.layers.extend_from_slice(&graph[node.inputs[0].node].layers);
         }
-        open.draft.layers.extend_from_slice(&node.layers);
-        open.draft.layers.dedup();
+        open.prepared.layers.extend_from_slice(&node.layers);
+        open.prepared.layers.dedup();
         Ok(())
     }
 
     fn close_chain(&mut self) {
-        if let Some(OpenChain { draft, stages, input_offset }) = self.open.take() {
-            self.drafts.push(Draft { kernel: Some(Box::new(Chain::new(stages, input_offset))), ..draft });
+        if let Some(OpenChain { prepared, links, input_offset }) = self.open.take() {
+            self.prepared_steps
+                .push(PreparedStep { kernel: Some(Box::new(Chain::new(links, input_offset))), ..prepared });
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each 32-bit word holds two neighbours along the depth. A tile holds a cache line of each of its rows in turn.
 
-use super::grid::Lookahead;
+use super::grid::Prefetcher;
 use super::prepared::{F32x16, Operands};
 use super::{PANEL, Rows, Sink, each_of_tile};
 use crate::backend::cpu::simd::{Avx512, Isa, Simd, Vector};
@@ -43,7 +43,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     isa: Avx512,
     operands: Operands,
     sink: &Sink,
-    ahead: &mut Lookahead,
+    ahead: &mut Prefetcher,
 ) -> [[F32x16; V]; R] {
     let Operands { tile, mut right, depth, .. } = operands;
     let mut sums = [[isa.zero(); V]; R];

@@ -38,7 +38,7 @@ impl Grid<'_> {
 /// Fetches a stretch of memory a little at each step of the kernels. Where that takes more than a cache line for each
 /// step, it uses several streams, since the hardware runs only a few lines ahead of each.
 #[derive(Clone, Copy)]
-pub struct Lookahead {
+pub struct Prefetcher {
     at: *const f32,
     streams: usize,
     /// Bytes between the streams, and from step to step.
@@ -46,7 +46,7 @@ pub struct Lookahead {
     step: usize,
 }
 
-impl Lookahead {
+impl Prefetcher {
     pub fn new(at: *const f32, floats: usize, steps: usize) -> Self {
         let pace = (4 * floats).div_ceil(steps.max(1));
         let (streams, apart, step) = match pace {

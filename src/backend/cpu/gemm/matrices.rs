@@ -11,14 +11,14 @@ use crate::graph::{Bytes, element_count};
 
 /// Several matrices of one size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Shape {
+pub struct PackedShape {
     pub arithmetic: Arithmetic,
     pub count: usize,
     pub depth: usize,
     pub columns: usize,
 }
 
-impl Shape {
+impl PackedShape {
     pub fn panels(&self) -> usize {
         self.columns.div_ceil(PANEL)
     }
@@ -45,7 +45,7 @@ impl Shape {
         self.count.saturating_mul(4 * self.matrix_floats())
     }
 
-    /// Floats of scratch space that [`Matrices::prepare`] needs for each row.
+    /// Floats of scratch space that [`PackedMatrices::prepare`] needs for each row.
     pub fn prepared_floats(&self) -> usize {
         match self.arithmetic {
             Arithmetic::Plain => 0,
@@ -55,14 +55,14 @@ impl Shape {
     }
 }
 
-pub struct Matrices {
-    shape: Shape,
+pub struct PackedMatrices {
+    shape: PackedShape,
     bytes: Bytes,
 }
 
-/// Takes the weights of [`Matrices`] from several threads at once.
+/// Takes the weights of [`PackedMatrices`] from several threads at once.
 pub struct Packer {
-    shape: Shape,
+    shape: PackedShape,
     start: *mut f32,
     /// For each row of a matrix, its cache line in a panel.
     lines: Vec<usize>,
@@ -101,9 +101,9 @@ impl Packer {
     }
 }
 
-impl Matrices {
+impl PackedMatrices {
     /// Has `fill` put each weight once; those that it leaves out are zeros.
-    pub fn pack(shape: Shape, simd: Simd, team: &Team, fill: impl FnOnce(&Packer)) -> Result<Self> {
+    pub fn pack(shape: PackedShape, simd: Simd, team: &Team, fill: impl FnOnce(&Packer)) -> Result<Self> {
         let floats = shape.matrix_floats();
         let mut bytes = Bytes::for_filling(element_count(&[shape.count, floats, 4])?)?;
         let mut lines = Vec::new();
@@ -131,7 +131,7 @@ impl Matrices {
         Ok(Self { shape, bytes })
     }
 
-    pub fn shape(&self) -> &Shape {
+    pub fn shape(&self) -> &PackedShape {
         &self.shape
     }
 
@@ -141,7 +141,7 @@ impl Matrices {
 
     /// Some columns of a matrix, from the start of a panel. What follows them in memory is expected to be used next.
     pub fn panels(&self, matrix: usize, columns: Range<usize>) -> Panels {
-        let Shape { arithmetic, depth, .. } = self.shape;
+        let PackedShape { arithmetic, depth, .. } = self.shape;
         let pitch = self.shape.panel_lines() * PANEL;
         let start = self.matrix(matrix).wrapping_add(self.shape.factor_floats() + columns.start / PANEL * pitch);
         let next = Next::Panels(start.wrapping_add(columns.len().div_ceil(PANEL) * pitch));
@@ -157,7 +157,7 @@ impl Matrices {
         }
     }
 
-    /// The rows that [`Matrices::prepare`] returns for these arguments.
+    /// The rows that [`PackedMatrices::prepare`] returns for these arguments.
     pub fn prepared<'a>(&self, rows: Rows<'a>, scratch: *mut f32) -> Rows<'a> {
         match self.shape.arithmetic {
             Arithmetic::Plain => rows,
@@ -168,15 +168,15 @@ impl Matrices {
     /// Brings rows into the form that a product with this matrix needs. Plain arithmetic reads them where they are.
     ///
     /// # Safety
-    /// The rows are valid, `scratch` has [`Shape::prepared_floats`] for each, and the arithmetic runs on `simd`.
+    /// The rows are valid, `scratch` has [`PackedShape::prepared_floats`] for each, and the arithmetic runs on `simd`.
     pub unsafe fn prepare<'a>(&self, simd: Simd, matrix: usize, rows: Rows<'a>, scratch: *mut f32) -> Rows<'a> {
         match (self.shape.arithmetic, simd) {
             (Arithmetic::Plain, _) => {}
             #[cfg(target_arch = "x86_64")]
             // SAFETY: passed on to the caller.
             (_, Simd::Avx512(isa)) => unsafe {
-                let cut = super::Cut::new(self.shape.arithmetic, simd, rows.count, self.shape.panels());
-                super::prepared::prepare(isa, &self.shape, cut, self.matrix(matrix), rows, scratch);
+                let row_tiles = super::RowTiles::new(self.shape.arithmetic, simd, rows.count, self.shape.panels());
+                super::prepared::prepare(isa, &self.shape, row_tiles, self.matrix(matrix), rows, scratch);
             },
             (arithmetic, _) => unreachable!("{arithmetic:?} needs AVX-512 for matrix {matrix}"),
         }

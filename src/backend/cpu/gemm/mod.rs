@@ -2,23 +2,23 @@
 
 #[cfg(target_arch = "x86_64")]
 mod bf16;
-mod cut;
 mod grid;
 mod matrices;
+mod microkernel;
 mod paired;
-mod plain;
 #[cfg(target_arch = "x86_64")]
 mod prepared;
 mod rounding;
 mod sink;
 mod strided;
+mod tiles;
 
-pub use cut::Cut;
-pub use matrices::{Matrices, Packer, Shape};
+pub use matrices::{PackedMatrices, PackedShape, Packer};
 pub use sink::Sink;
 pub use strided::Strided;
+pub use tiles::RowTiles;
 
-use self::grid::{Grid, Lookahead};
+use self::grid::{Grid, Prefetcher};
 use super::simd::{Simd, with_isa};
 
 /// Columns of a panel: one cache line, on every family of CPUs.
@@ -144,19 +144,19 @@ macro_rules! specialize {
 }
 pub(super) use specialize;
 
-/// Multiplies rows, as [`Matrices::prepare`] left them, by panels.
+/// Multiplies rows, as [`PackedMatrices::prepare`] left them, by panels.
 ///
 /// # Safety
 /// All three describe valid memory of matching sizes, and the arithmetic runs on `simd` and suits the columns.
 pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
     let arithmetic = panels.arithmetic;
-    let cut = Cut::new(arithmetic, simd, rows.count, panels.in_matrix);
+    let row_tiles = RowTiles::new(arithmetic, simd, rows.count, panels.in_matrix);
     let mut first = 0;
     let total = panels.columns.div_ceil(PANEL);
     // A single tile leaves no time for prefetches, and its own loads keep up unless it must wait for main memory.
-    let is_streaming = cut.tiles == 1 && (arithmetic == Arithmetic::Plain || panels.are_cached);
+    let is_streaming = row_tiles.tiles == 1 && (arithmetic == Arithmetic::Plain || panels.are_cached);
     let is_small = total * panels.pitch <= BLOCK_FLOATS;
-    let block = if is_small { total } else { (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(cut.width) };
+    let block = if is_small { total } else { (BLOCK_FLOATS / panels.pitch).max(1).next_multiple_of(row_tiles.width) };
     while first < total {
         let end = if first + block + 1 < total { first + block } else { total };
         let (next, floats) = match panels.next {
@@ -165,13 +165,13 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
             Next::Panels(next) => (next, (end - first) * panels.pitch),
             Next::Floats(next, floats) => (next, floats),
         };
-        let steps = cut.tiles * arithmetic.steps(panels.depth) * ((end - first) / cut.width).max(1);
-        let mut ahead = Lookahead::new(next, floats, steps);
+        let steps = row_tiles.tiles * arithmetic.steps(panels.depth) * ((end - first) / row_tiles.width).max(1);
+        let mut ahead = Prefetcher::new(next, floats, steps);
         while first < end {
             let start = panels.start.wrapping_add(first * panels.pitch);
             let columns = panels.columns - first * PANEL;
-            let (width, groups) = cut.next_columns(end - first, columns);
-            for (tile, tiles) in cut.heights() {
+            let (width, groups) = row_tiles.next_columns(end - first, columns);
+            for (tile, tiles) in row_tiles.heights() {
                 let grid = Grid {
                     rows: Rows { start: rows.start.wrapping_add(tile.start * rows.pitch), count: tile.len(), ..rows },
                     panels: Panels { start, columns, ..panels },
@@ -183,7 +183,7 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
                 // SAFETY: the grid lies within what the caller vouches for.
                 unsafe {
                     match (arithmetic, simd) {
-                        (Arithmetic::Plain, _) => with_isa!(simd, |isa| plain::multiply(isa, &grid, &mut ahead)),
+                        (Arithmetic::Plain, _) => with_isa!(simd, |isa| microkernel::multiply(isa, &grid, &mut ahead)),
                         #[cfg(target_arch = "x86_64")]
                         (_, Simd::Avx512(isa)) => prepared::multiply(isa, &grid, &mut ahead),
                         _ => unreachable!("{arithmetic:?} needs AVX-512"),

@@ -1,7 +1,7 @@
 //! The register tiles of the arithmetics that prepare their rows, which all need AVX-512.
 
-use super::grid::{Grid, Lookahead};
-use super::{Arithmetic, Cut, PANEL, Rows, Shape, bf16, paired, specialize};
+use super::grid::{Grid, Prefetcher};
+use super::{Arithmetic, PANEL, PackedShape, RowTiles, Rows, bf16, paired, specialize};
 use crate::backend::cpu::simd::{Avx512, Isa, outlined};
 
 pub type F32x16 = <Avx512 as Isa>::Vector;
@@ -38,12 +38,19 @@ impl Operands {
 ///
 /// # Safety
 /// As for [`super::Matrices::prepare`].
-pub unsafe fn prepare(isa: Avx512, shape: &Shape, cut: Cut, matrix: *const f32, rows: Rows<'_>, scratch: *mut f32) {
+pub unsafe fn prepare(
+    isa: Avx512,
+    shape: &PackedShape,
+    row_tiles: RowTiles,
+    matrix: *const f32,
+    rows: Rows<'_>,
+    scratch: *mut f32,
+) {
     let pitch = shape.prepared_floats();
     let depth = shape.depth;
-    let places = (0..cut.tiles).map(move |tile| {
-        let first = cut.rows(tile).start;
-        let count = cut.rows(tile).len();
+    let places = (0..row_tiles.tiles).map(move |tile| {
+        let first = row_tiles.rows(tile).start;
+        let count = row_tiles.rows(tile).len();
         (Rows::new(rows.start.wrapping_add(first * rows.pitch), rows.pitch, count), scratch.wrapping_add(first * pitch))
     });
     // SAFETY: passed on to the caller.
@@ -60,7 +67,7 @@ pub unsafe fn prepare(isa: Avx512, shape: &Shape, cut: Cut, matrix: *const f32, 
         outlined!(isa, {
             let mut places = places;
             let mut filled = None::<paired::Tile>;
-            for _ in 0..=cut.tiles {
+            for _ in 0..=row_tiles.tiles {
                 let mut next = None;
                 if let Some((rows, start)) = places.next() {
                     next.insert(paired::Tile { start, rows: rows.count, depth }).fill(isa, rows, matrix);
@@ -75,7 +82,7 @@ pub unsafe fn prepare(isa: Avx512, shape: &Shape, cut: Cut, matrix: *const f32, 
 
 /// # Safety
 /// As for [`super::multiply`].
-pub unsafe fn multiply(isa: Avx512, grid: &Grid<'_>, ahead: &mut Lookahead) {
+pub unsafe fn multiply(isa: Avx512, grid: &Grid<'_>, ahead: &mut Prefetcher) {
     specialize!(grid.rows.count => R in [1, 2, 3, 4, 5, 6, 7, 8] {
         specialize!(grid.width => V in [2, 3] {
             if const { R * V > MOST_SUMS } {
@@ -95,10 +102,10 @@ pub unsafe fn multiply(isa: Avx512, grid: &Grid<'_>, ahead: &mut Lookahead) {
 unsafe fn tiles<const R: usize, const V: usize, const PAIRED: bool>(
     isa: Avx512,
     grid: &Grid<'_>,
-    lookahead: &mut Lookahead,
+    prefetcher: &mut Prefetcher,
 ) {
     let panels = grid.panels;
-    let mut ahead = *lookahead;
+    let mut ahead = *prefetcher;
     grid.for_each_tile(
         #[inline(always)]
         |tile, right, sink, columns| {
@@ -115,5 +122,5 @@ unsafe fn tiles<const R: usize, const V: usize, const PAIRED: bool>(
             }
         },
     );
-    *lookahead = ahead;
+    *prefetcher = ahead;
 }

@@ -9,14 +9,14 @@ use super::{CACHED_IMAGE_BYTES, Geometry, Images, Layer};
 use crate::backend::cpu::kernel::{Context, Kernel, Target};
 
 /// The most layers of a chain.
-const MAX_STAGES: usize = 6;
+const MAX_LINKS: usize = 6;
 /// The most weights that stay in the cache from band to band.
 const CACHED_WEIGHT_BYTES: usize = 320 << 10;
 /// Pixels in a band of the last layer: enough to fill register tiles.
 const BAND_PIXELS: usize = 48;
 
 /// A layer, and where its operands are: the index of a step's input, and an offset in floats.
-pub struct Stage {
+pub struct Link {
     pub layer: Box<dyn Layer>,
     pub residual: Option<(usize, usize)>,
 }
@@ -29,7 +29,7 @@ struct Ring {
 
 /// One or more layers, each reading the output of the one before. The first reads the step's first input.
 pub struct Chain {
-    stages: Vec<Stage>,
+    links: Vec<Link>,
     input_offset: usize,
     band_rows: usize,
     /// For the output of each stage but the last.
@@ -43,12 +43,12 @@ fn row_floats(geometry: &Geometry) -> usize {
 
 impl Chain {
     /// Whether it pays to run `next` in one chain with the stages, whose output only it reads.
-    pub fn should_extend(stages: &[Stage], next: &dyn Layer, target: Target) -> bool {
-        let last = &stages[stages.len() - 1].layer;
+    pub fn should_extend(links: &[Link], next: &dyn Layer, target: Target) -> bool {
+        let last = &links[links.len() - 1].layer;
         let geometry = next.geometry();
-        let weights = stages.iter().map(|stage| stage.layer.weight_bytes()).sum::<usize>() + next.weight_bytes();
+        let weights = links.iter().map(|link| link.layer.weight_bytes()).sum::<usize>() + next.weight_bytes();
         let row_bytes = 4 * row_floats(last.geometry());
-        stages.len() < MAX_STAGES
+        links.len() < MAX_LINKS
             && last.row_step().is_some()
             && next.reads_rings()
             && weights <= CACHED_WEIGHT_BYTES
@@ -59,12 +59,12 @@ impl Chain {
             && geometry.rows() >= 4 * target.threads
     }
 
-    pub fn new(stages: Vec<Stage>, input_offset: usize) -> Self {
-        let band_rows = BAND_PIXELS.div_ceil(stages[stages.len() - 1].layer.geometry().output[1]);
-        let mut scratch_floats = stages.iter().map(|stage| stage.layer.scratch_floats()).max().unwrap_or(0);
+    pub fn new(links: Vec<Link>, input_offset: usize) -> Self {
+        let band_rows = BAND_PIXELS.div_ceil(links[links.len() - 1].layer.geometry().output[1]);
+        let mut scratch_floats = links.iter().map(|link| link.layer.scratch_floats()).max().unwrap_or(0);
         let mut rings = Vec::new();
         let mut rows = band_rows;
-        for pair in stages.windows(2).rev() {
+        for pair in links.windows(2).rev() {
             let writer = &pair[0].layer;
             let window = pair[1].layer.geometry().window[0];
             let step = writer.row_step().unwrap_or(1);
@@ -75,57 +75,57 @@ impl Chain {
             scratch_floats = offset + rows * row_floats(writer.geometry());
             rings.insert(0, Ring { offset, rows });
         }
-        Self { stages, input_offset, band_rows, rings, scratch_floats }
+        Self { links, input_offset, band_rows, rings, scratch_floats }
     }
 
-    fn geometry(&self, stage: usize) -> &Geometry {
-        self.stages[stage].layer.geometry()
+    fn geometry(&self, link: usize) -> &Geometry {
+        self.links[link].layer.geometry()
     }
 
     /// The output rows of each stage that a band of an image needs.
-    fn needs(&self, band: usize) -> [Range<usize>; MAX_STAGES] {
-        let mut needs = [const { 0..0 }; MAX_STAGES];
+    fn needs(&self, band: usize) -> [Range<usize>; MAX_LINKS] {
+        let mut needs = [const { 0..0 }; MAX_LINKS];
         let last = self.rings.len();
         needs[last] = band * self.band_rows..((band + 1) * self.band_rows).min(self.geometry(last).output[0]);
-        for stage in (0..last).rev() {
-            let rows = needs[stage + 1].clone();
-            let reader = self.geometry(stage + 1);
+        for link in (0..last).rev() {
+            let rows = needs[link + 1].clone();
+            let reader = self.geometry(link + 1);
             if !rows.is_empty() {
                 let window = reader.window[0];
                 let height = reader.input[0];
-                let step = self.stages[stage].layer.row_step().unwrap_or(1);
+                let step = self.links[link].layer.row_step().unwrap_or(1);
                 let start = window.source(rows.start, 0).clamp(0, height as isize) as usize;
                 let end = (window.source(rows.end - 1, window.size - 1) + 1).max(0) as usize;
-                needs[stage] = start - start % step..end.next_multiple_of(step).min(height);
+                needs[link] = start - start % step..end.next_multiple_of(step).min(height);
             }
         }
         needs
     }
 
-    fn whole_images(&self, stage: usize, context: &Context<'_>) -> Images {
-        let residual = self.stages[stage].residual.map(|(input, at)| context.input::<f32>(input).wrapping_add(at));
+    fn whole_images(&self, link: usize, context: &Context<'_>) -> Images {
+        let residual = self.links[link].residual.map(|(input, at)| context.input::<f32>(input).wrapping_add(at));
         Images {
             input: context.input::<f32>(0).wrapping_add(self.input_offset),
             ring: usize::MAX,
             output: context.output(),
-            writes_ring: stage < self.rings.len(),
+            writes_ring: link < self.rings.len(),
             residual: residual.unwrap_or(std::ptr::null()),
         }
     }
 
     unsafe fn band(&self, context: &Context<'_>, image: usize, band: usize, continues: bool, scratch: *mut f32) {
         let needs = self.needs(band);
-        let present = if continues { self.needs(band - 1) } else { [const { 0..0 }; MAX_STAGES] };
-        for (index, stage) in self.stages.iter().enumerate() {
+        let present = if continues { self.needs(band - 1) } else { [const { 0..0 }; MAX_LINKS] };
+        for (index, link) in self.links.iter().enumerate() {
             let first_row = image * self.geometry(index).output[0];
             let mut y = needs[index].start.max(present[index].end);
             while y < needs[index].end {
                 let mut images = self.whole_images(index, context);
                 let mut end = needs[index].end;
                 // Places a ring so that row `y` of this image falls where the layers look for it.
-                let mut place = |stage: usize| {
-                    let ring = &self.rings[stage];
-                    let geometry = self.geometry(stage);
+                let mut place = |link: usize| {
+                    let ring = &self.rings[link];
+                    let geometry = self.geometry(link);
                     let lap = y - y % ring.rows;
                     end = end.min(lap + ring.rows);
                     let before = (image * geometry.output[0] + lap) * row_floats(geometry);
@@ -143,7 +143,7 @@ impl Chain {
                     (images.input, images.ring) = (scratch.wrapping_add(ring.offset).wrapping_sub(before), ring.rows);
                 }
                 // SAFETY: the stage before has just filled its ring with the rows that these need.
-                unsafe { stage.layer.rows(&images, first_row + y..first_row + end, scratch) };
+                unsafe { link.layer.rows(&images, first_row + y..first_row + end, scratch) };
                 y = end;
             }
         }
@@ -152,7 +152,7 @@ impl Chain {
 
 impl Kernel for Chain {
     fn name(&self) -> String {
-        self.stages.iter().map(|stage| stage.layer.name()).collect::<Vec<_>>().join(" + ")
+        self.links.iter().map(|link| link.layer.name()).collect::<Vec<_>>().join(" + ")
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -160,7 +160,7 @@ impl Kernel for Chain {
     }
 
     fn shared_bytes(&self) -> usize {
-        4 * self.stages[0].layer.shared_floats()
+        4 * self.links[0].layer.shared_floats()
     }
 
     fn flushes_denormals(&self) -> bool {
@@ -168,7 +168,7 @@ impl Kernel for Chain {
     }
 
     unsafe fn run(&self, context: &Context<'_>) {
-        if let [only] = &self.stages[..] {
+        if let [only] = &self.links[..] {
             // SAFETY: passed on to the caller.
             return unsafe { only.layer.run(&self.whole_images(0, context), context) };
         }

@@ -6,7 +6,7 @@ mod pooling;
 
 use std::ops::Range;
 
-pub use chain::{Chain, Stage};
+pub use chain::{Chain, Link};
 pub use pooling::Pooling;
 
 use super::kernel::Context;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Geometry, Images, Layer, inside};
-use crate::backend::cpu::kernel::{Context, part};
+use crate::backend::cpu::kernel::{Context, even_range};
 use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::PoolKind;
 
@@ -167,10 +167,10 @@ impl Layer for Pooling {
         let row_parts = tasks.min(rows);
         let channel_parts = (tasks / rows).clamp(1, groups);
         context.parallel(row_parts * channel_parts, |task, _| {
-            let groups = part(groups, channel_parts, task % channel_parts);
+            let groups = even_range(groups, channel_parts, task % channel_parts);
             let channels = groups.start * GROUP..channels.min(groups.end * GROUP);
             // SAFETY: passed on to the caller.
-            unsafe { self.compute(images, part(rows, row_parts, task / channel_parts), channels) };
+            unsafe { self.compute(images, even_range(rows, row_parts, task / channel_parts), channels) };
         });
     }
 }

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::Source;
+use super::InputBuffer;
 use super::registers::Register;
 use super::tiling::{Access, Tile};
 use crate::backend::cpu::simd::{Block, Isa, Simd, Vector, transpose, with_isa};
@@ -70,7 +70,7 @@ macro_rules! for_dtype {
 /// lie within it, and the target has room for the tile in the class of the source's type.
 pub struct Operand<'a> {
     pub buffer: *const u8,
-    pub source: Source,
+    pub source: InputBuffer,
     pub access: &'a Access,
     pub start: isize,
 }

@@ -2,9 +2,9 @@
 //! registers stay in the first-level cache. Nothing is generated at run time.
 
 mod access;
+mod bytecode;
 mod floats;
 mod order;
-mod program;
 mod reduce;
 mod registers;
 mod tiling;
@@ -16,7 +16,7 @@ use super::kernel::{Context, Kernel, Target};
 use super::simd::Simd;
 use crate::Result;
 use crate::graph::{DType, Graph, Map, Node, Op, ReduceOp};
-use program::{Operation, Program, Timing};
+use bytecode::{Bytecode, Operation, Timing};
 use reduce::Reducer;
 pub(super) use registers::Class;
 use registers::{Register, SLOT_BYTES};
@@ -24,13 +24,14 @@ use tiling::{Tile, Tiling};
 pub(super) use wide::{Held, for_class};
 
 pub fn prepare(graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Kernel>> {
-    let sources = node.inputs.iter().map(|view| Source { dtype: graph[view.node].dtype, len: graph[view.node].len() });
-    Ok(Box::new(MapKernel::new(node, sources.collect(), target.simd)?))
+    let buffers =
+        node.inputs.iter().map(|view| InputBuffer { dtype: graph[view.node].dtype, len: graph[view.node].len() });
+    Ok(Box::new(MapKernel::new(node, buffers.collect(), target.simd)?))
 }
 
 /// The buffer behind an input.
 #[derive(Clone, Copy)]
-pub(super) struct Source {
+pub(super) struct InputBuffer {
     pub dtype: DType,
     pub len: usize,
 }
@@ -38,39 +39,39 @@ pub(super) struct Source {
 pub(super) struct MapKernel {
     simd: Simd,
     tiling: Tiling,
-    program: Program,
-    sources: Vec<Source>,
+    bytecode: Bytecode,
+    buffers: Vec<InputBuffer>,
     dtype: DType,
     reduction: Option<ReduceOp>,
 }
 
 impl MapKernel {
-    pub fn new(node: &Node, sources: Vec<Source>, simd: Simd) -> Result<Self> {
+    pub fn new(node: &Node, buffers: Vec<InputBuffer>, simd: Simd) -> Result<Self> {
         let Op::Map(map) = &node.op else { bail!(Internal, "a {} is not a map", node.op.name()) };
-        let fits = map.expr.code.len() <= Map::MOST_INSTRUCTIONS && sources.len() <= Map::MOST_INPUTS;
+        let fits = map.expr.code.len() <= Map::MOST_INSTRUCTIONS && buffers.len() <= Map::MOST_INPUTS;
         ensure!(fits, Internal, "a map is too long");
         let tiling = Tiling::new(node);
-        let program = Program::new(&map.expr, &tiling);
+        let bytecode = Bytecode::new(&map.expr, &tiling);
         let reduction = map.reduction.as_ref().map(|r| r.op);
-        Ok(Self { simd, tiling, program, sources, dtype: node.dtype, reduction })
+        Ok(Self { simd, tiling, bytecode, buffers, dtype: node.dtype, reduction })
     }
 
     /// # Safety
     /// As [`Kernel::run`], with `scratch` this thread's own.
     unsafe fn run_groups(&self, context: &Context<'_>, groups: Range<usize>, scratch: *mut u8) {
         let slot = |index: usize| scratch.wrapping_add(index * SLOT_BYTES);
-        let mut machine = Machine { kernel: self, context, scratch, registers: [Register::UNSET; REGISTERS] };
-        let spare = self.program.slots;
+        let mut interpreter = Interpreter { kernel: self, context, scratch, registers: [Register::UNSET; REGISTERS] };
+        let spare = self.bytecode.slots;
         // SAFETY: tiles stay within the node's loop nest, and the scratch space holds every slot.
         unsafe {
-            machine.execute(Timing::Once, &self.tiling.fullest_tile(), None);
+            interpreter.execute(Timing::Once, &self.tiling.fullest_tile(), None);
             for group in groups {
                 let tiles = group * self.tiling.tiles_per_group..(group + 1) * self.tiling.tiles_per_group;
                 let first = self.tiling.tile(tiles.start);
                 let output = context.output::<u8>().offset(first.output * self.dtype.size() as isize);
                 let Some(op) = self.reduction else {
                     let direct = self.tiling.output.contiguous && Class::of(self.dtype).dtype() == self.dtype;
-                    let value = machine.execute(Timing::EachTile, &first, direct.then_some(output));
+                    let value = interpreter.execute(Timing::EachTile, &first, direct.then_some(output));
                     if value.data != output {
                         access::store(self.simd, value, &self.tiling.output, &first, self.dtype, output);
                     }
@@ -79,7 +80,7 @@ impl MapKernel {
                 let mut reducer = Reducer::new(self.simd, op, &self.tiling, &first, [slot(spare), slot(spare + 1)]);
                 for index in tiles.clone() {
                     let tile = if index == tiles.start { first } else { self.tiling.tile(index) };
-                    reducer.add(machine.execute(Timing::EachTile, &tile, None), tile.len());
+                    reducer.add(interpreter.execute(Timing::EachTile, &tile, None), tile.len());
                 }
                 reducer.finish(output);
             }
@@ -93,11 +94,11 @@ impl Kernel for MapKernel {
     }
 
     fn scratch_bytes(&self) -> usize {
-        (self.program.slots + 2) * SLOT_BYTES
+        (self.bytecode.slots + 2) * SLOT_BYTES
     }
 
     unsafe fn run(&self, context: &Context<'_>) {
-        let cycles = self.tiling.fullest_tile().len() * self.tiling.tiles_per_group * self.program.cost / 16;
+        let cycles = self.tiling.fullest_tile().len() * self.tiling.tiles_per_group * self.bytecode.cost / 16;
         context.parallel_ranges(self.tiling.groups, cycles, |groups, scratch| {
             // SAFETY: passed on to the caller; groups write disjoint parts of the output.
             unsafe { self.run_groups(context, groups, scratch.start()) }
@@ -108,36 +109,39 @@ impl Kernel for MapKernel {
 const REGISTERS: usize = Map::MOST_INSTRUCTIONS;
 
 /// One thread's registers.
-struct Machine<'a> {
+struct Interpreter<'a> {
     kernel: &'a MapKernel,
     context: &'a Context<'a>,
     scratch: *mut u8,
     registers: [Register; REGISTERS],
 }
 
-impl Machine<'_> {
+impl Interpreter<'_> {
     /// Runs the steps of one timing, and gives the expression's value. The last step writes to `output` if there is one.
     ///
     /// # Safety
     /// The tile is one of the kernel's, the steps timed `Once` have run before the others, and `output` holds the tile.
     unsafe fn execute(&mut self, timing: Timing, tile: &Tile, output: Option<*mut u8>) -> Register {
-        let MapKernel { simd, tiling, program, sources, .. } = self.kernel;
+        let MapKernel { simd, tiling, bytecode, buffers, .. } = self.kernel;
         let simd = *simd;
         let len = tile.len();
-        let last = program.steps.len() - 1;
-        for (index, step) in program.steps.iter().enumerate().filter(|(_, step)| step.timing == timing) {
-            let own = self.scratch.wrapping_add(step.slot * SLOT_BYTES);
-            let mut target = Register { data: output.filter(|_| index == last).unwrap_or(own), class: step.class };
+        let last = bytecode.instructions.len() - 1;
+        for (index, instruction) in
+            bytecode.instructions.iter().enumerate().filter(|(_, instruction)| instruction.timing == timing)
+        {
+            let own = self.scratch.wrapping_add(instruction.slot * SLOT_BYTES);
+            let mut target =
+                Register { data: output.filter(|_| index == last).unwrap_or(own), class: instruction.class };
             let registers = &self.registers;
             let operand = |input: usize| access::Operand {
                 buffer: self.context.input(input),
-                source: sources[input],
+                source: buffers[input],
                 access: &tiling.inputs[input],
                 start: tile.inputs[input],
             };
             // SAFETY: operands were computed for this tile or for the fullest, in slots other than the target's.
             unsafe {
-                match step.operation {
+                match instruction.operation {
                     Operation::Load(input) => target = operand(input).load(simd, tile, target),
                     Operation::Gather { input, offsets } => {
                         operand(input).gather(tile, registers[offsets].elements(len), target);
@@ -150,7 +154,7 @@ impl Machine<'_> {
                     }
                     Operation::Compute(instr) => {
                         if !floats::compute(simd, instr, registers, target, len) {
-                            wide::compute(instr, step.dtype, registers, target, len);
+                            wide::compute(instr, instruction.dtype, registers, target, len);
                         }
                     }
                 }

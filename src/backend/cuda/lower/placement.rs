@@ -6,7 +6,7 @@ use crate::Result;
 use crate::backend::cuda::constant::{Constant, Constants};
 use crate::backend::cuda::element::Element;
 use crate::backend::cuda::launch::{Address, Space};
-use crate::backend::memory_plan::{Home, Lifetime, assign_offsets, concat_homes, concat_slots};
+use crate::backend::memory_plan::{ConcatSlot, Lifetime, assign_concat_slots, assign_offsets, input_slots};
 use crate::graph::{Graph, Layout, Node, NodeId, Op, View};
 
 /// Whole lines of the L2 cache.
@@ -36,16 +36,16 @@ impl Operand {
 }
 
 /// The layout of `shape` in a part of a concatenation, if strides can express it.
-fn layout_in(home: Home, shape: &[usize]) -> Option<Layout> {
-    let rows = shape.iter().product::<usize>() / home.row;
-    Layout { shape: vec![rows, home.row], strides: vec![home.pitch as isize, 1], offset: 0 }.reshaped(shape)
+fn layout_in(slot: ConcatSlot, shape: &[usize]) -> Option<Layout> {
+    let rows = shape.iter().product::<usize>() / slot.row;
+    Layout { shape: vec![rows, slot.row], strides: vec![slot.pitch as isize, 1], offset: 0 }.reshaped(shape)
 }
 
-fn can_write(node: &Node, home: Home) -> bool {
-    home.is_contiguous()
+fn can_write(node: &Node, slot: ConcatSlot) -> bool {
+    slot.is_contiguous()
         || match node.op {
-            Op::Conv(_) | Op::Pool(_) => node.shape[3] == home.row,
-            Op::Map(_) => layout_in(home, &node.shape).is_some(),
+            Op::Conv(_) | Op::Pool(_) => node.shape[3] == slot.row,
+            Op::Map(_) => layout_in(slot, &node.shape).is_some(),
             Op::Concat { .. } => true,
             _ => false,
         }
@@ -55,7 +55,7 @@ pub struct Placement<'a> {
     graph: &'a Graph,
     elements: Vec<Element>,
     pub multiplied: Vec<Element>,
-    homes: Vec<Option<Home>>,
+    concat_slots: Vec<Option<ConcatSlot>>,
     /// `None` for constants, which get theirs when a kernel reads them as they are.
     bases: Vec<Option<Address>>,
     pub schedule: Schedule,
@@ -67,18 +67,19 @@ impl<'a> Placement<'a> {
     pub fn new(graph: &'a Graph, narrow: Element, breaks: &[NodeId]) -> Result<Self> {
         let multiplied = storage::multiplied(graph, narrow);
         let elements = storage::choose(graph, narrow, &multiplied);
-        let homes =
-            concat_homes(graph, |id, home| elements[id] == elements[home.concat] && can_write(&graph[id], home));
+        let concat_slots =
+            assign_concat_slots(graph, |id, slot| elements[id] == elements[slot.concat] && can_write(&graph[id], slot));
         let readers = graph.reader_counts();
         let is_needed = |id: NodeId| graph[id].is_computed() && readers[id] > 0;
-        let is_joined = |id| matches!(graph[id].op, Op::Concat { .. }) && copied_parts(graph, &homes, id).is_empty();
+        let is_joined =
+            |id| matches!(graph[id].op, Op::Concat { .. }) && copied_parts(graph, &concat_slots, id).is_empty();
         let schedule = schedule(graph, breaks, |id| is_needed(id) && !graph[id].is_empty() && !is_joined(id));
 
         let mut bases = vec![None; graph.nodes.len()];
         for (port, id) in graph.inputs.iter().map(|input| input.node).chain(graph.results()).enumerate() {
             bases[id] = Some(Address::from(Space::Port(port)));
         }
-        let owner = |id: NodeId| homes[id].map_or(id, |home| home.concat);
+        let owner = |id: NodeId| concat_slots[id].map_or(id, |slot| slot.concat);
         let mut spans = vec![(usize::MAX, 0); graph.nodes.len()];
         for id in (0..graph.nodes.len()).filter(|&id| is_needed(id)) {
             for touched in graph[id].inputs.iter().map(|input| input.node).chain([id]) {
@@ -86,8 +87,9 @@ impl<'a> Placement<'a> {
                 (*first, *last) = (schedule.steps[id].min(*first), schedule.steps[id].max(*last));
             }
         }
-        let owners: Vec<_> =
-            (0..graph.nodes.len()).filter(|&id| is_needed(id) && homes[id].is_none() && bases[id].is_none()).collect();
+        let owners: Vec<_> = (0..graph.nodes.len())
+            .filter(|&id| is_needed(id) && concat_slots[id].is_none() && bases[id].is_none())
+            .collect();
         let lifetime = |&id: &NodeId| Lifetime {
             bytes: graph[id].len() * elements[id].size(),
             first: spans[id].0,
@@ -97,17 +99,17 @@ impl<'a> Placement<'a> {
         for (id, offset) in owners.into_iter().zip(offsets) {
             bases[id] = Some(Address::from(Space::Arena).plus(offset as isize));
         }
-        for (id, home) in homes.iter().enumerate().filter_map(|(id, home)| Some((id, (*home)?))) {
-            bases[id] = bases[home.concat].map(|base| base.plus((home.offset * elements[id].size()) as isize));
+        for (id, slot) in concat_slots.iter().enumerate().filter_map(|(id, slot)| Some((id, (*slot)?))) {
+            bases[id] = bases[slot.concat].map(|base| base.plus((slot.offset * elements[id].size()) as isize));
         }
-        Ok(Self { graph, elements, multiplied, homes, bases, schedule, arena_bytes })
+        Ok(Self { graph, elements, multiplied, concat_slots, bases, schedule, arena_bytes })
     }
 
     /// What a node writes; `None` if a run need not compute it.
     pub fn result(&self, id: NodeId) -> Option<Operand> {
         let node = &self.graph[id];
         let base = self.bases[id].filter(|_| node.is_computed() && !node.is_empty())?;
-        let layout = self.homes[id].and_then(|home| layout_in(home, &node.shape));
+        let layout = self.concat_slots[id].and_then(|slot| layout_in(slot, &node.shape));
         Some(Operand { base, element: self.elements[id], layout: layout.unwrap_or_else(|| Layout::dense(&node.shape)) })
     }
 
@@ -122,17 +124,17 @@ impl<'a> Placement<'a> {
 
     /// The inputs of a concatenation that were not written in place, each with where it goes.
     pub fn concat_copies(&self, id: NodeId) -> Result<Vec<(&'a View, Operand)>> {
-        let copy = |(view, slot): (&'a View, Home)| {
+        let copy = |(view, slot): (&'a View, ConcatSlot)| {
             let (base, layout) = self.bases[slot.concat].zip(layout_in(slot, view.shape()))?;
             let layout = Layout { offset: slot.offset as isize, ..layout };
             Some((view, Operand { base, element: self.elements[slot.concat], layout }))
         };
-        let copies: Option<_> = copied_parts(self.graph, &self.homes, id).into_iter().map(copy).collect();
+        let copies: Option<_> = copied_parts(self.graph, &self.concat_slots, id).into_iter().map(copy).collect();
         copies.ok_or_else(|| error!(Internal, "a part of concatenation {id} has no place"))
     }
 }
 
-fn copied_parts<'a>(graph: &'a Graph, homes: &[Option<Home>], id: NodeId) -> Vec<(&'a View, Home)> {
-    let parts = graph[id].inputs.iter().zip(concat_slots(graph, id, homes[id]));
-    parts.filter(|(view, slot)| homes[view.node] != Some(*slot)).collect()
+fn copied_parts<'a>(graph: &'a Graph, concat_slots: &[Option<ConcatSlot>], id: NodeId) -> Vec<(&'a View, ConcatSlot)> {
+    let parts = graph[id].inputs.iter().zip(input_slots(graph, id, concat_slots[id]));
+    parts.filter(|(view, slot)| concat_slots[view.node] != Some(*slot)).collect()
 }

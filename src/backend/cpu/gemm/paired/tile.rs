@@ -1,6 +1,6 @@
 //! Prepares the rows of a tile for paired arithmetic, and forms its sums.
 
-use super::super::grid::Lookahead;
+use super::super::grid::Prefetcher;
 use super::super::prepared::{F32x16, Operands};
 use super::super::{PANEL, PREPARED_ROWS, Rows, Sink, each_of_tile};
 use super::{CHUNK, HEADER, ORDINARY_SQUARES, WIDTH, balance, chunk_width};
@@ -162,7 +162,7 @@ pub unsafe fn sums<const R: usize, const V: usize>(
     isa: Avx512,
     operands: Operands,
     sink: &Sink,
-    ahead: &mut Lookahead,
+    ahead: &mut Prefetcher,
 ) -> [[F32x16; V]; R] {
     let Operands { tile, right: header, depth, .. } = operands;
     // SAFETY: passed on to the caller.

@@ -1,7 +1,7 @@
 //! Estimates, in cycles of one core, that the choice of an algorithm rests on.
 
-use super::Sizes;
-use crate::backend::cpu::gemm::{Arithmetic, Cut, PANEL, Shape};
+use super::ConvDims;
+use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedShape, RowTiles};
 use crate::backend::cpu::kernel::Target;
 use crate::backend::{CpuIsa, Precision};
 
@@ -19,7 +19,7 @@ const FREE_BYTES: usize = 3 << 19;
 
 /// The CPU, as far as it decides between algorithms.
 #[derive(Clone, Debug)]
-pub struct Machine {
+pub struct CostModel {
     pub target: Target,
     pub(super) arithmetics: Vec<Arithmetic>,
     /// Cycles for multiply-adds across one panel.
@@ -29,7 +29,7 @@ pub struct Machine {
     cycles_per_byte: f32,
 }
 
-impl Machine {
+impl CostModel {
     /// For a network with so many bytes of weights.
     pub fn new(target: Target, precision: Precision, network_bytes: usize) -> Self {
         let adders = has_separate_adders();
@@ -65,10 +65,10 @@ impl Machine {
     }
 
     /// For multiplying `rows` rows, in blocks of `block`, by each of the matrices.
-    pub(super) fn product_cycles(&self, shape: &Shape, rows: usize, block: usize) -> f32 {
+    pub(super) fn product_cycles(&self, shape: &PackedShape, rows: usize, block: usize) -> f32 {
         let depth = shape.depth as f32;
         let block = block.min(rows);
-        let tile = block as f32 / Cut::new(shape.arithmetic, self.target.simd, block, shape.panels()).tiles as f32;
+        let tile = block as f32 / RowTiles::new(shape.arithmetic, self.target.simd, block, shape.panels()).tiles as f32;
         // For one row: across a panel, and to prepare it. A tile of few rows waits for its own sums.
         let (across, prepare) = match shape.arithmetic {
             Arithmetic::Plain => (depth * (4.0 / tile / shape.panels().min(4) as f32).max(1.0) + 3.0, 0.0),
@@ -92,8 +92,8 @@ impl Machine {
 }
 
 /// Narrow groups leave the loops of gathers, transforms and products too short for their usual pace.
-pub(super) fn slowdown_of_groups(sizes: &Sizes) -> f32 {
-    if sizes.groups > 1 { 1.0 + 12.0 / sizes.channels() as f32 } else { 1.0 }
+pub(super) fn slowdown_of_groups(dims: &ConvDims) -> f32 {
+    if dims.groups > 1 { 1.0 + 12.0 / dims.channels() as f32 } else { 1.0 }
 }
 
 /// AMD's cores with AVX-512 add in two pipes beside the two that multiply.

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Algorithm, Problem, Sizes, Workshop};
+use super::{Algorithm, Compiler, ConvDims, Problem};
 use crate::Result;
 use crate::backend::WeightCache;
-use crate::backend::cpu::gemm::{Matrices, PANEL, Packer, Shape};
+use crate::backend::cpu::gemm::{PANEL, PackedMatrices, PackedShape, Packer};
 use crate::graph::{Bytes, Layout, Tensor};
 use crate::lock::lock;
 
@@ -18,16 +18,16 @@ struct Key {
     groups: usize,
     strides: [usize; 2],
     algorithm: Algorithm,
-    shape: Shape,
+    shape: PackedShape,
 }
 
 /// The packed weights of all plans of one back end.
 #[derive(Default)]
-pub struct PackedWeights(WeightCache<Key, Matrices>);
+pub struct PackedWeights(WeightCache<Key, PackedMatrices>);
 
 pub struct Filters<'a> {
-    pub sizes: Sizes,
-    pub workshop: &'a Workshop<'a>,
+    pub dims: ConvDims,
+    pub compiler: &'a Compiler<'a>,
     problem: &'a Problem<'a>,
     algorithm: Algorithm,
 }
@@ -53,14 +53,18 @@ impl FilterPanel<'_> {
 }
 
 impl<'a> Filters<'a> {
-    pub fn new(problem: &'a Problem<'a>, sizes: Sizes, algorithm: Algorithm, workshop: &'a Workshop<'a>) -> Self {
-        Self { sizes, workshop, problem, algorithm }
+    pub fn new(problem: &'a Problem<'a>, dims: ConvDims, algorithm: Algorithm, compiler: &'a Compiler<'a>) -> Self {
+        Self { dims, compiler, problem, algorithm }
     }
 
     /// The matrices that `fill` makes of each panel of each group, unless some plan has them already.
-    pub fn pack(&self, shape: Shape, fill: &(dyn Fn(&FilterPanel<'_>, &Packer) + Sync)) -> Result<Arc<Matrices>> {
+    pub fn pack(
+        &self,
+        shape: PackedShape,
+        fill: &(dyn Fn(&FilterPanel<'_>, &Packer) + Sync),
+    ) -> Result<Arc<PackedMatrices>> {
         let problem = self.problem;
-        let Workshop { machine, packed, team } = self.workshop;
+        let Compiler { costs, packed, team } = self.compiler;
         let key = Key {
             weights: problem.weights.fingerprint(),
             layout: problem.weight_layout.clone(),
@@ -72,12 +76,12 @@ impl<'a> Filters<'a> {
         };
         packed.0.get_or_pack(key, || {
             let taps = problem.geometry.taps();
-            let channels = if self.algorithm == Algorithm::Depthwise { 1 } else { self.sizes.channels() };
+            let channels = if self.algorithm == Algorithm::Depthwise { 1 } else { self.dims.channels() };
             let together = (STAGED_ROWS / taps).clamp(1, channels);
-            let tasks = self.sizes.groups * shape.panels();
-            let stages = (0..machine.target.threads.min(tasks)).map(|_| Bytes::zeroed(together * taps * 4 * PANEL));
+            let tasks = self.dims.groups * shape.panels();
+            let stages = (0..costs.target.threads.min(tasks)).map(|_| Bytes::zeroed(together * taps * 4 * PANEL));
             let stages = Mutex::new(stages.collect::<Result<Vec<_>>>()?);
-            let packed = Matrices::pack(shape, machine.target.simd, team, |packer| {
+            let packed = PackedMatrices::pack(shape, costs.target.simd, team, |packer| {
                 team.share(tasks, &|_, tasks| {
                     let Some(mut stage) = lock(&stages).pop() else { return };
                     for (group, index) in tasks.map(|task| (task / shape.panels(), task % shape.panels())) {
@@ -95,7 +99,7 @@ impl<'a> Filters<'a> {
     }
 
     /// A matrix for each group, whose rows are the taps of each channel in turn.
-    pub fn pack_in_order(&self, shape: Shape) -> Result<Arc<Matrices>> {
+    pub fn pack_in_order(&self, shape: PackedShape) -> Result<Arc<PackedMatrices>> {
         self.pack(shape, &|panel, packer| {
             for (row, &weights) in (panel.first_channel * panel.taps..).zip(panel.rows) {
                 // SAFETY: this call alone has the panel.
@@ -108,10 +112,10 @@ impl<'a> Filters<'a> {
         let Problem { conv, weights, weight_layout: layout, geometry, .. } = self.problem;
         let weights = weights.elements::<f32>();
         let scales = conv.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
-        let filters = self.sizes.filters();
+        let filters = self.dims.filters();
         let own_channels = layout.shape[3];
         let taps = geometry.taps();
-        let merged = self.algorithm != Algorithm::Depthwise && self.sizes.groups != conv.groups;
+        let merged = self.algorithm != Algorithm::Depthwise && self.dims.groups != conv.groups;
         let lanes = PANEL.min(filters - index * PANEL);
         let end_channel = first_channel + rows.len() / taps;
         if merged || lanes < PANEL {

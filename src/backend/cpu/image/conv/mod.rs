@@ -1,10 +1,10 @@
 //! Convolution: picks an algorithm for each layer, and packs its weights for it.
 
 mod cost;
+mod epilogue;
 mod filters;
-mod finish;
+mod im2col;
 mod planar;
-mod product;
 mod sliding;
 #[cfg(test)]
 mod tests;
@@ -13,18 +13,18 @@ mod winograd;
 
 use std::sync::Arc;
 
-pub use cost::Machine;
+pub use cost::CostModel;
 pub use filters::PackedWeights;
 
+use self::epilogue::FusedEpilogue;
 use self::filters::Filters;
-use self::finish::Finish;
+use self::im2col::Im2col;
 use self::planar::Planar;
-use self::product::Product;
 use self::sliding::Sliding;
 use self::vector::MatrixVector;
 use self::winograd::Winograd;
 use super::{Geometry, Layer};
-use crate::backend::cpu::gemm::{Arithmetic, Matrices, PANEL};
+use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedMatrices};
 use crate::backend::cpu::kernel::Target;
 use crate::backend::cpu::threads::Team;
 use crate::graph::{Conv, Layout, Tensor};
@@ -48,8 +48,8 @@ pub struct Problem<'a> {
 }
 
 /// What preparing needs besides the problem.
-pub struct Workshop<'a> {
-    pub machine: &'a Machine,
+pub struct Compiler<'a> {
+    pub costs: &'a CostModel,
     pub packed: &'a PackedWeights,
     pub team: &'a Team,
 }
@@ -60,19 +60,19 @@ enum Algorithm {
     Grouped,
     Planar,
     MatrixVector,
-    Product(Arithmetic),
+    Im2col(Arithmetic),
     /// With so many points along height and width.
     Winograd(Arithmetic, [usize; 2]),
 }
 
 /// A layer's sizes once narrow groups have been merged, with zeros for the weights between them, to fill a panel.
 #[derive(Clone, Copy, Debug)]
-struct Sizes {
+struct ConvDims {
     geometry: Geometry,
     groups: usize,
 }
 
-impl Sizes {
+impl ConvDims {
     fn new(geometry: Geometry, groups: usize) -> Self {
         let most = (PANEL / (geometry.filters / groups)).max(1);
         let merged = (1..=most).rfind(|&merged| groups.is_multiple_of(merged)).unwrap_or(1);
@@ -91,92 +91,91 @@ impl Sizes {
 }
 
 /// What every algorithm holds.
-struct Parts {
+struct PackedConv {
     target: Target,
-    sizes: Sizes,
-    weights: Arc<Matrices>,
+    dims: ConvDims,
+    weights: Arc<PackedMatrices>,
     weights_are_cached: bool,
-    finish: Finish,
+    epilogue: FusedEpilogue,
     cycles: usize,
 }
 
 impl Problem<'_> {
-    fn sizes(&self) -> Sizes {
-        Sizes::new(self.geometry, self.conv.groups)
+    fn dims(&self) -> ConvDims {
+        ConvDims::new(self.geometry, self.conv.groups)
     }
 
     /// The algorithms that can compute it, with their estimated cycles.
-    fn candidates(&self, machine: &Machine) -> Vec<(Algorithm, f32)> {
+    fn candidates(&self, costs: &CostModel) -> Vec<(Algorithm, f32)> {
         let geometry = &self.geometry;
-        let sizes = self.sizes();
+        let dims = self.dims();
         if self.conv.groups > 1 && self.conv.groups == geometry.channels && geometry.channels == geometry.filters {
-            return vec![(Algorithm::Depthwise, Sliding::depthwise_cycles(geometry, machine))];
+            return vec![(Algorithm::Depthwise, Sliding::depthwise_cycles(geometry, costs))];
         }
         let mut candidates = Vec::new();
         if self.conv.groups == 1 && Planar::suits(geometry) {
-            candidates.push((Algorithm::Planar, Planar::cycles(geometry, machine)));
+            candidates.push((Algorithm::Planar, Planar::cycles(geometry, costs)));
         }
         if Sliding::suits_groups(geometry, self.conv.groups) {
-            candidates.push((Algorithm::Grouped, Sliding::grouped_cycles(&sizes, self.conv.groups, machine)));
+            candidates.push((Algorithm::Grouped, Sliding::grouped_cycles(&dims, self.conv.groups, costs)));
         }
         if MatrixVector::suits(self) {
-            candidates.push((Algorithm::MatrixVector, 0.8 * Product::cycles(&sizes, Arithmetic::Plain, machine)));
+            candidates.push((Algorithm::MatrixVector, 0.8 * Im2col::cycles(&dims, Arithmetic::Plain, costs)));
         }
-        let pace = cost::slowdown_of_groups(&sizes);
+        let pace = cost::slowdown_of_groups(&dims);
         for &arithmetic in
-            machine.arithmetics.iter().filter(|it| self.input_strides.is_none() && it.suits(sizes.filters()))
+            costs.arithmetics.iter().filter(|it| self.input_strides.is_none() && it.suits(dims.filters()))
         {
-            candidates.push((Algorithm::Product(arithmetic), pace * Product::cycles(&sizes, arithmetic, machine)));
-            candidates.extend(winograd::choices(geometry, arithmetic, machine.target.simd).map(|points| {
-                (Algorithm::Winograd(arithmetic, points), pace * winograd::cycles(&sizes, arithmetic, points, machine))
+            candidates.push((Algorithm::Im2col(arithmetic), pace * Im2col::cycles(&dims, arithmetic, costs)));
+            candidates.extend(winograd::choices(geometry, arithmetic, costs.target.simd).map(|points| {
+                (Algorithm::Winograd(arithmetic, points), pace * winograd::cycles(&dims, arithmetic, points, costs))
             }));
         }
         candidates
     }
 
     /// Whether the kernel that reads any layout is quicker than a copy to channels-last and the best other one.
-    pub fn prefers_any_layout(&self, machine: &Machine) -> bool {
+    pub fn prefers_any_layout(&self, costs: &CostModel) -> bool {
         if !Planar::suits(&self.geometry) {
             return false;
         }
         let Geometry { batch, input, channels, .. } = self.geometry;
-        let candidates = self.candidates(machine);
+        let candidates = self.candidates(costs);
         let copy = (batch * input[0] * input[1] * channels) as f32 * COPY_CYCLES;
         let planar = candidates.iter().find(|(algorithm, _)| *algorithm == Algorithm::Planar);
         planar.is_some_and(|planar| candidates.iter().all(|other| planar.1 <= other.1 + copy))
     }
 
-    pub fn prepare(&self, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
+    pub fn prepare(&self, compiler: &Compiler<'_>) -> Result<Box<dyn Layer>> {
         // A count must not depend on rounding, as when a mask's windows are compared with zero.
         let least_saving = if self.weights.is_for_counting() { f32::INFINITY } else { LEAST_SAVING };
         let cost = |&(algorithm, cycles): &(Algorithm, f32)| {
-            let unusual = matches!(
-                algorithm,
-                Algorithm::Winograd(..) | Algorithm::Product(Arithmetic::Paired | Arithmetic::Bf16)
-            );
+            let unusual =
+                matches!(algorithm, Algorithm::Winograd(..) | Algorithm::Im2col(Arithmetic::Paired | Arithmetic::Bf16));
             if unusual { cycles + least_saving } else { cycles }
         };
-        let best = self.candidates(workshop.machine).into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
+        let best = self.candidates(compiler.costs).into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
         let (algorithm, cycles) = best.ok_or_else(|| error!(Internal, "no algorithm fits a convolution"))?;
-        self.prepare_with(algorithm, cycles as usize, workshop)
+        self.prepare_with(algorithm, cycles as usize, compiler)
     }
 
-    fn prepare_with(&self, algorithm: Algorithm, cycles: usize, workshop: &Workshop<'_>) -> Result<Box<dyn Layer>> {
-        let sizes = if algorithm == Algorithm::Depthwise { Sizes { groups: 1, ..self.sizes() } } else { self.sizes() };
-        let filters = Filters::new(self, sizes, algorithm, workshop);
-        let target = workshop.machine.target;
-        let finish = || Finish::new(&self.conv.epilogue, &self.geometry);
-        let weights_are_cached = workshop.machine.caches_weights;
-        let parts =
-            |weights| Ok::<_, Error>(Parts { target, sizes, weights, weights_are_cached, finish: finish()?, cycles });
+    fn prepare_with(&self, algorithm: Algorithm, cycles: usize, compiler: &Compiler<'_>) -> Result<Box<dyn Layer>> {
+        let dims = if algorithm == Algorithm::Depthwise { ConvDims { groups: 1, ..self.dims() } } else { self.dims() };
+        let filters = Filters::new(self, dims, algorithm, compiler);
+        let target = compiler.costs.target;
+        let epilogue = || FusedEpilogue::new(&self.conv.epilogue, &self.geometry);
+        let weights_are_cached = compiler.costs.caches_weights;
+        let conv = |weights| {
+            Ok::<_, Error>(PackedConv { target, dims, weights, weights_are_cached, epilogue: epilogue()?, cycles })
+        };
         Ok(match algorithm {
-            Algorithm::MatrixVector => Box::new(MatrixVector::new(self, target.simd, finish()?, cycles)),
-            Algorithm::Depthwise => Box::new(Sliding::depthwise(&filters, parts)?),
-            Algorithm::Grouped => Box::new(Sliding::grouped(&filters, self.conv.groups, parts)?),
-            Algorithm::Planar => Box::new(Planar::new(parts(Planar::pack(&filters)?)?, self.input_strides)),
-            Algorithm::Product(arithmetic) => Box::new(Product::new(parts(Product::pack(&filters, arithmetic)?)?)),
+            Algorithm::MatrixVector => Box::new(MatrixVector::new(self, target.simd, epilogue()?, cycles)),
+            Algorithm::Depthwise => Box::new(Sliding::depthwise(&filters, conv)?),
+            Algorithm::Grouped => Box::new(Sliding::grouped(&filters, self.conv.groups, conv)?),
+            Algorithm::Planar => Box::new(Planar::new(conv(Planar::pack(&filters)?)?, self.input_strides)),
+            Algorithm::Im2col(arithmetic) => Box::new(Im2col::new(conv(Im2col::pack(&filters, arithmetic)?)?)),
             Algorithm::Winograd(arithmetic, points) => {
-                Box::new(Winograd::new(parts(winograd::pack(&filters, arithmetic, points)?)?, points))
+                Box::new(Winograd::new(conv(winograd::pack(&filters, arithmetic, points)?)?, points))
             }
         })
     }

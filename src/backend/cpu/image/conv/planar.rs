@@ -5,16 +5,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Filters, Machine, Parts};
+use super::{CostModel, Filters, PackedConv};
 use crate::Result;
-use crate::backend::cpu::gemm::{self, Arithmetic, Matrices, Next, Rows, Shape};
+use crate::backend::cpu::gemm::{self, Arithmetic, Next, PackedMatrices, PackedShape, Rows};
 use crate::backend::cpu::image::{Geometry, Images, Layer, inside};
 
 /// Output rows that are computed from one copy.
 const BAND_ROWS: usize = 4;
 
 pub struct Planar {
-    parts: Parts,
+    conv: PackedConv,
     strides: [isize; 4],
     /// Of a padded plane.
     height: usize,
@@ -22,8 +22,8 @@ pub struct Planar {
     runs: Vec<usize>,
 }
 
-fn shape(geometry: &Geometry) -> Shape {
-    Shape {
+fn shape(geometry: &Geometry) -> PackedShape {
+    PackedShape {
         arithmetic: Arithmetic::Plain,
         count: 1,
         depth: geometry.channels * geometry.taps(),
@@ -37,23 +37,23 @@ impl Planar {
         geometry.channels <= 4 && geometry.window[1].dilation == 1 && geometry.output[1] >= 4 && modest
     }
 
-    pub(super) fn cycles(geometry: &Geometry, machine: &Machine) -> f32 {
+    pub(super) fn cycles(geometry: &Geometry, costs: &CostModel) -> f32 {
         let copy = geometry.batch * geometry.input[0] * geometry.input[1] * geometry.channels;
-        copy as f32 + machine.product_cycles(&shape(geometry), geometry.pixels(), geometry.output[1])
+        copy as f32 + costs.product_cycles(&shape(geometry), geometry.pixels(), geometry.output[1])
     }
 
-    pub(super) fn pack(filters: &Filters<'_>) -> Result<Arc<Matrices>> {
-        filters.pack_in_order(shape(&filters.sizes.geometry))
+    pub(super) fn pack(filters: &Filters<'_>) -> Result<Arc<PackedMatrices>> {
+        filters.pack_in_order(shape(&filters.dims.geometry))
     }
 
-    pub(super) fn new(parts: Parts, strides: Option<[isize; 4]>) -> Self {
-        let Geometry { input, output, window: [vertical, horizontal], channels, .. } = parts.sizes.geometry;
+    pub(super) fn new(conv: PackedConv, strides: Option<[isize; 4]>) -> Self {
+        let Geometry { input, output, window: [vertical, horizontal], channels, .. } = conv.dims.geometry;
         let dense = [input[0] * input[1] * channels, input[1] * channels, channels, 1].map(|stride| stride as isize);
         let height = (BAND_ROWS.min(output[0]) - 1) * vertical.stride + vertical.span();
         let width = (output[1] - 1) * horizontal.stride + horizontal.size;
         let run = |index: usize| (index / vertical.size * height + index % vertical.size * vertical.dilation) * width;
         let runs = (0..channels * vertical.size).map(run).collect();
-        Self { parts, strides: strides.unwrap_or(dense), height, width, runs }
+        Self { conv, strides: strides.unwrap_or(dense), height, width, runs }
     }
 
     /// Fills the planes for some output rows of an image.
@@ -100,7 +100,7 @@ impl Layer for Planar {
     }
 
     fn geometry(&self) -> &Geometry {
-        &self.parts.sizes.geometry
+        &self.conv.dims.geometry
     }
 
     fn scratch_floats(&self) -> usize {
@@ -108,15 +108,15 @@ impl Layer for Planar {
     }
 
     fn cycles(&self) -> usize {
-        self.parts.cycles
+        self.conv.cycles
     }
 
     fn weight_bytes(&self) -> usize {
-        self.parts.weights.shape().bytes()
+        self.conv.weights.shape().bytes()
     }
 
     unsafe fn rows(&self, images: &Images, mut rows: Range<usize>, scratch: *mut f32) {
-        let Parts { target, weights, finish, .. } = &self.parts;
+        let PackedConv { target, weights, epilogue, .. } = &self.conv;
         let Geometry { output: [height, width], window: [vertical, horizontal], filters, .. } = *self.geometry();
         let mut panels = weights.panels(0, 0..filters);
         panels.next = Next::Floats(panels.start, 0);
@@ -130,8 +130,8 @@ impl Layer for Planar {
                     let start = scratch.add(row * vertical.stride * self.width);
                     let pixel = (rows.start + row) * width;
                     let left = Rows { start, pitch: horizontal.stride, count: width, runs: &self.runs };
-                    gemm::multiply(target.simd, left, panels, finish.sink(images).at(pixel, 0));
-                    finish.complete(target.simd, images, (pixel..pixel + width).into(), 0..filters);
+                    gemm::multiply(target.simd, left, panels, epilogue.sink(images).at(pixel, 0));
+                    epilogue.complete(target.simd, images, (pixel..pixel + width).into(), 0..filters);
                 }
             }
             rows.start += count;

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::backend::Precision;
-use crate::backend::cpu::image::{Chain, Pooling, Stage};
+use crate::backend::cpu::image::{Chain, Link, Pooling};
 use crate::backend::cpu::kernel::{Context, Kernel};
 use crate::backend::cpu::simd::Simd;
 use crate::graph::eval::evaluate;
@@ -48,7 +48,7 @@ impl Case {
         let activation = pick(rng, &[None, None, Some(Activation::RELU), Some(Activation::Silu)]);
         let epilogue = Epilogue { scale, bias, slopes: slopes.filter(|_| activation.is_none()), activation };
         let weight_shape = [filters, window[0].size, window[1].size, shape[3] / groups];
-        let bound = (weight_shape[1..].iter().product::<usize>() as f32).sqrt().recip();
+        let bound = (weight_shape[1..].iter().im2col::<usize>() as f32).sqrt().recip();
         let mut operands = vec![random(rng, &weight_shape, -bound, bound)];
         operands.extend(rng.bool().then(|| random(rng, &[geometry.pixels() * filters], -1.0, 1.0)));
         Self { geometry, op: Op::Conv(Conv { window, groups, epilogue }), operands }
@@ -71,28 +71,28 @@ impl Case {
             }
             _ => unreachable!(),
         };
-        let mut machine = Machine::new(target, Precision::F32, 0);
-        machine.arithmetics = vec![Arithmetic::Plain, Arithmetic::Paired, Arithmetic::Bf16];
-        machine.arithmetics.retain(|arithmetic| arithmetic.runs_on(target.simd));
+        let mut costs = CostModel::new(target, Precision::F32, 0);
+        costs.arithmetics = vec![Arithmetic::Plain, Arithmetic::Paired, Arithmetic::Bf16];
+        costs.arithmetics.retain(|arithmetic| arithmetic.runs_on(target.simd));
         let weights = &self.operands[0];
         let team = Team::new(target.threads).unwrap();
         let weight_layout = &Layout::dense(weights.shape());
         let problem = Problem { geometry: self.geometry, conv, weights, weight_layout, input_strides: None };
-        let workshop = Workshop { machine: &machine, packed: &PackedWeights::default(), team: &team };
-        let candidates = problem.candidates(&machine).into_iter().filter(|&(algorithm, _)| wanted(algorithm));
+        let compiler = Compiler { costs: &costs, packed: &PackedWeights::default(), team: &team };
+        let candidates = problem.candidates(&costs).into_iter().filter(|&(algorithm, _)| wanted(algorithm));
         // So many cycles that even small layers are cut into tasks.
-        candidates.map(|(algorithm, _)| problem.prepare_with(algorithm, 1 << 20, &workshop).unwrap()).collect()
+        candidates.map(|(algorithm, _)| problem.prepare_with(algorithm, 1 << 20, &compiler).unwrap()).collect()
     }
 }
 
 /// Runs the layers as one chain, and compares with the expected pixels.
 fn check(cases: &[Case], layers: Vec<Box<dyn Layer>>, input: &Tensor, expected: &Tensor, target: Target) {
     let mut inputs = vec![input.bytes().as_ptr()];
-    let stages = cases.iter().zip(layers).map(|(case, layer)| {
+    let links = cases.iter().zip(layers).map(|(case, layer)| {
         inputs.extend(case.operands.get(1).map(|residual| residual.bytes().as_ptr()));
-        Stage { layer, residual: case.operands.get(1).map(|_| (inputs.len() - 1, 0)) }
+        Link { layer, residual: case.operands.get(1).map(|_| (inputs.len() - 1, 0)) }
     });
-    let chain = Chain::new(stages.collect(), 0);
+    let chain = Chain::new(links.collect(), 0);
     let geometry = cases[cases.len() - 1].geometry;
     let mut output = vec![UNTOUCHED; geometry.pixels() * geometry.output_pitch + PANEL];
     let scratch_bytes = chain.scratch_bytes().next_multiple_of(64);

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Finish, Problem};
+use super::{FusedEpilogue, Problem};
 use crate::backend::cpu::gemm::PANEL;
 use crate::backend::cpu::image::{Geometry, Images, Layer};
 use crate::backend::cpu::kernel::Context;
@@ -23,7 +23,7 @@ pub struct MatrixVector {
     offset: isize,
     stride: isize,
     scale: Option<Tensor>,
-    finish: Finish,
+    epilogue: FusedEpilogue,
     cycles: usize,
 }
 
@@ -34,18 +34,18 @@ impl MatrixVector {
         single && problem.weight_layout.strides[3] == 1 && channels >= 8 * PANEL && channels * filters >= FEWEST_WEIGHTS
     }
 
-    pub(super) fn new(problem: &Problem<'_>, simd: Simd, finish: Finish, cycles: usize) -> Self {
+    pub(super) fn new(problem: &Problem<'_>, simd: Simd, epilogue: FusedEpilogue, cycles: usize) -> Self {
         let offset = problem.weight_layout.offset;
         let stride = problem.weight_layout.strides[0];
         let weights = problem.weights.clone();
         let scale = problem.conv.epilogue.scale.clone();
-        Self { simd, geometry: problem.geometry, weights, offset, stride, scale, finish, cycles }
+        Self { simd, geometry: problem.geometry, weights, offset, stride, scale, epilogue, cycles }
     }
 
     #[inline(always)]
     unsafe fn multiply<I: Isa>(&self, isa: I, images: &Images, filters: Range<usize>) {
         let depth = self.geometry.channels;
-        let sink = self.finish.sink(images);
+        let sink = self.epilogue.sink(images);
         let weights = self.weights.elements::<f32>().as_ptr().wrapping_offset(self.offset);
         let scales = self.scale.as_ref().map(Tensor::elements::<f32>);
         // The streams lie far apart, and each runs on through its filters.
@@ -84,7 +84,7 @@ impl MatrixVector {
         // SAFETY: passed on to the caller.
         unsafe {
             with_isa!(self.simd, |isa| self.multiply(isa, images, filters.clone()));
-            self.finish.complete(self.simd, images, (0..1).into(), filters);
+            self.epilogue.complete(self.simd, images, (0..1).into(), filters);
         }
     }
 }

@@ -9,9 +9,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::sweep::sweep;
-use super::{Filters, Machine, Parts, Sizes};
+use super::{ConvDims, CostModel, Filters, PackedConv};
 use crate::Result;
-use crate::backend::cpu::gemm::{Arithmetic, Matrices, PANEL, Shape, Sink};
+use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedMatrices, PackedShape, Sink};
 use crate::backend::cpu::image::{Geometry, Images, Layer, inside};
 use crate::backend::cpu::simd::{Isa, Vector, outlined, with_isa};
 
@@ -22,17 +22,17 @@ const RUN: usize = 7;
 const MOST_GROUP_CHANNELS: usize = 16;
 
 pub struct Sliding {
-    parts: Parts,
+    conv: PackedConv,
     kind: Kind,
 }
 
 enum Kind {
     Depthwise,
-    Grouped(Vec<Share>),
+    Grouped(Vec<FilterVector>),
 }
 
 /// One vector of a grouped layer's filters.
-struct Share {
+struct FilterVector {
     filters: Range<usize>,
     /// The channels that any of them reads, and the offset of the weights for the first.
     channels: Range<usize>,
@@ -40,25 +40,25 @@ struct Share {
 }
 
 /// A matrix for each group, whose rows are the taps of each channel in turn.
-fn grouped_shape(sizes: &Sizes) -> Shape {
-    let depth = sizes.channels() * sizes.geometry.taps();
-    Shape { arithmetic: Arithmetic::Plain, count: sizes.groups, depth, columns: sizes.filters() }
+fn grouped_shape(dims: &ConvDims) -> PackedShape {
+    let depth = dims.channels() * dims.geometry.taps();
+    PackedShape { arithmetic: Arithmetic::Plain, count: dims.groups, depth, columns: dims.filters() }
 }
 
 /// For a layer that had so many `groups` before they were merged.
-fn shares(sizes: &Sizes, groups: usize, lanes: usize) -> impl Iterator<Item = Share> {
-    let geometry = sizes.geometry;
-    let shape = grouped_shape(sizes);
-    let sizes = *sizes;
+fn filter_vectors(dims: &ConvDims, groups: usize, lanes: usize) -> impl Iterator<Item = FilterVector> {
+    let geometry = dims.geometry;
+    let shape = grouped_shape(dims);
+    let dims = *dims;
     let own_channels = geometry.channels / groups;
     let own_filters = geometry.filters / groups;
-    let starts = (0..sizes.groups).flat_map(move |group| (0..shape.columns).step_by(lanes).map(move |at| (group, at)));
+    let starts = (0..dims.groups).flat_map(move |group| (0..shape.columns).step_by(lanes).map(move |at| (group, at)));
     starts.map(move |(group, column)| {
         let filters = group * shape.columns + column..group * shape.columns + shape.columns.min(column + lanes);
         let channels = filters.start / own_filters * own_channels..filters.end.div_ceil(own_filters) * own_channels;
-        let row = (channels.start - group * sizes.channels()) * geometry.taps();
+        let row = (channels.start - group * dims.channels()) * geometry.taps();
         let weights = ((group * shape.panels() + column / PANEL) * shape.depth + row) * PANEL + column % PANEL;
-        Share { filters, channels, weights }
+        FilterVector { filters, channels, weights }
     })
 }
 
@@ -98,8 +98,8 @@ impl Columns {
 }
 
 impl Sliding {
-    pub(super) fn depthwise_cycles(geometry: &Geometry, machine: &Machine) -> f32 {
-        geometry.pixels() as f32 * machine.vector_cycles(geometry.channels, geometry.taps() as f32 + 4.0)
+    pub(super) fn depthwise_cycles(geometry: &Geometry, costs: &CostModel) -> f32 {
+        geometry.pixels() as f32 * costs.vector_cycles(geometry.channels, geometry.taps() as f32 + 4.0)
     }
 
     pub(super) fn suits_groups(geometry: &Geometry, groups: usize) -> bool {
@@ -108,31 +108,35 @@ impl Sliding {
         groups > 1 && geometry.channels / groups <= MOST_GROUP_CHANNELS && is_unrolled && vertical.size <= RUN
     }
 
-    pub(super) fn grouped_cycles(sizes: &Sizes, groups: usize, machine: &Machine) -> f32 {
-        let geometry = &sizes.geometry;
-        let lanes = machine.target.simd.lanes();
+    pub(super) fn grouped_cycles(dims: &ConvDims, groups: usize, costs: &CostModel) -> f32 {
+        let geometry = &dims.geometry;
+        let lanes = costs.target.simd.lanes();
         // Pixels that lie whole pages apart compete for one set of the cache.
         let load_cost = if geometry.channels.is_multiple_of(1024) { 0.8 } else { 0.2 };
         let per_channel = geometry.taps() as f32 * (1.0 + load_cost * geometry.window[1].stride as f32);
-        let operations = shares(sizes, groups, lanes).map(|share| share.channels.len() as f32 * per_channel + 8.0);
+        let operations =
+            filter_vectors(dims, groups, lanes).map(|vector| vector.channels.len() as f32 * per_channel + 8.0);
         let pixels = geometry.rows() * geometry.output[1].next_multiple_of(RUN);
-        pixels as f32 * machine.vector_cycles(lanes, operations.sum())
+        pixels as f32 * costs.vector_cycles(lanes, operations.sum())
     }
 
-    pub(super) fn depthwise(filters: &Filters<'_>, parts: impl FnOnce(Arc<Matrices>) -> Result<Parts>) -> Result<Self> {
-        let geometry = &filters.sizes.geometry;
+    pub(super) fn depthwise(
+        filters: &Filters<'_>,
+        conv: impl FnOnce(Arc<PackedMatrices>) -> Result<PackedConv>,
+    ) -> Result<Self> {
+        let geometry = &filters.dims.geometry;
         let shape =
-            Shape { arithmetic: Arithmetic::Plain, count: 1, depth: geometry.taps(), columns: geometry.filters };
-        Ok(Self { parts: parts(filters.pack_in_order(shape)?)?, kind: Kind::Depthwise })
+            PackedShape { arithmetic: Arithmetic::Plain, count: 1, depth: geometry.taps(), columns: geometry.filters };
+        Ok(Self { conv: conv(filters.pack_in_order(shape)?)?, kind: Kind::Depthwise })
     }
 
     pub(super) fn grouped(
         filters: &Filters<'_>,
         groups: usize,
-        parts: impl FnOnce(Arc<Matrices>) -> Result<Parts>,
+        conv: impl FnOnce(Arc<PackedMatrices>) -> Result<PackedConv>,
     ) -> Result<Self> {
-        let parts = parts(filters.pack_in_order(grouped_shape(&filters.sizes))?)?;
-        Ok(Self { kind: Kind::Grouped(shares(&parts.sizes, groups, parts.target.simd.lanes()).collect()), parts })
+        let conv = conv(filters.pack_in_order(grouped_shape(&filters.dims))?)?;
+        Ok(Self { kind: Kind::Grouped(filter_vectors(&conv.dims, groups, conv.target.simd.lanes()).collect()), conv })
     }
 
     /// A dilated window is a dense one over each of so many interleaved grids, unless those would be too short.
@@ -147,10 +151,10 @@ impl Sliding {
         let unrolled = window.dilation == self.grids();
         // SAFETY: passed on to the caller.
         unsafe {
-            if let Kind::Grouped(shares) = &self.kind {
+            if let Kind::Grouped(filter_vectors) = &self.kind {
                 return match window.stride {
-                    1 => outlined!(isa, self.broadcasting::<I, 1, 9>(isa, line, shares)),
-                    _ => outlined!(isa, self.broadcasting::<I, 2, 15>(isa, line, shares)),
+                    1 => outlined!(isa, self.broadcasting::<I, 1, 9>(isa, line, filter_vectors)),
+                    _ => outlined!(isa, self.broadcasting::<I, 2, 15>(isa, line, filter_vectors)),
                 };
             }
             let sweeps = unrolled && self.geometry().channels.is_multiple_of(I::LANES) && line.sink.residual.is_null();
@@ -234,7 +238,7 @@ impl Sliding {
         &self,
         isa: I,
         line: &Line<'_>,
-        shares: &[Share],
+        filter_vectors: &[FilterVector],
     ) {
         let Geometry { input, output, window, channels, .. } = *self.geometry();
         let channel_pitch = self.geometry().taps() * PANEL;
@@ -243,15 +247,15 @@ impl Sliding {
             let sink = line.sink.at(x, 0);
             let valid = inside(first, 1, SPAN, input[1]);
             let mask = (1u32 << valid.end) - (1 << valid.start);
-            for share in shares {
+            for vector in filter_vectors {
                 // SAFETY: only pixels inside the image are read, and only those inside the output are written.
                 unsafe {
-                    let mut sums = [sink.bias(isa, share.filters.start); RUN];
+                    let mut sums = [sink.bias(isa, vector.filters.start); RUN];
                     macro_rules! accumulate {
                         (|$pixel:ident| $exists:expr) => {
                             for (index, row) in line.rows.iter().enumerate() {
-                                let mut weights = line.weights.wrapping_add(share.weights + index * 3 * PANEL);
-                                for channel in share.channels.clone() {
+                                let mut weights = line.weights.wrapping_add(vector.weights + index * 3 * PANEL);
+                                for channel in vector.channels.clone() {
                                     let source = row.wrapping_offset(first * channels as isize).wrapping_add(channel);
                                     let mut values = [isa.zero(); SPAN];
                                     for ($pixel, value) in values.iter_mut().enumerate() {
@@ -270,7 +274,7 @@ impl Sliding {
                     } else {
                         accumulate!(|pixel| mask >> pixel & 1 == 1);
                     }
-                    store_run(isa, &sink, sums, output[1] - x, share.filters.start, share.filters.len());
+                    store_run(isa, &sink, sums, output[1] - x, vector.filters.start, vector.filters.len());
                 }
             }
         }
@@ -340,7 +344,7 @@ impl Layer for Sliding {
     }
 
     fn geometry(&self) -> &Geometry {
-        &self.parts.sizes.geometry
+        &self.conv.dims.geometry
     }
 
     /// For the addresses of a window's rows.
@@ -349,11 +353,11 @@ impl Layer for Sliding {
     }
 
     fn cycles(&self) -> usize {
-        self.parts.cycles
+        self.conv.cycles
     }
 
     fn weight_bytes(&self) -> usize {
-        self.parts.weights.shape().bytes()
+        self.conv.weights.shape().bytes()
     }
 
     fn reads_rings(&self) -> bool {
@@ -361,7 +365,7 @@ impl Layer for Sliding {
     }
 
     unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
-        let Parts { target, weights, finish, .. } = &self.parts;
+        let PackedConv { target, weights, epilogue, .. } = &self.conv;
         let geometry = self.geometry();
         let [height, width] = geometry.output;
         let panels = weights.panels(0, 0..weights.shape().columns);
@@ -377,13 +381,13 @@ impl Layer for Sliding {
                 }
                 let weights = panels.start.add(taps.start * geometry.window[1].size * PANEL);
                 for grid in 0..grids {
-                    let sink = finish.sink(images).at(row * width + grid, 0);
+                    let sink = epilogue.sink(images).at(row * width + grid, 0);
                     let sink = Sink { pitch: grids * sink.pitch, residual_pitch: grids * sink.residual_pitch, ..sink };
                     let columns = Columns::new(geometry, grid, grids);
                     let line = Line { rows: sources, weights, panel_pitch: panels.pitch, columns, sink };
                     with_isa!(target.simd, |isa| self.line(isa, &line));
                 }
-                finish.complete(target.simd, images, (row * width..(row + 1) * width).into(), 0..geometry.filters);
+                epilogue.complete(target.simd, images, (row * width..(row + 1) * width).into(), 0..geometry.filters);
             }
         }
     }

@@ -1,8 +1,8 @@
 //! How many tiles go through the stages together, and what the layer then costs.
 
-use super::super::{Machine, Sizes};
+use super::super::{ConvDims, CostModel};
 use super::tiling::Tiling;
-use crate::backend::cpu::gemm::{Arithmetic, PANEL, Shape};
+use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedShape};
 
 /// Floats of a block that stay in the second-level cache beside the weights that stream through it.
 const BLOCK_FLOATS: usize = 100 << 10;
@@ -20,11 +20,11 @@ pub struct Blocking {
 }
 
 impl Blocking {
-    pub fn new(tiling: &Tiling, sizes: &Sizes, shape: &Shape, threads: usize) -> Self {
-        let total = sizes.geometry.batch * tiling.tiles();
+    pub fn new(tiling: &Tiling, dims: &ConvDims, shape: &PackedShape, threads: usize) -> Self {
+        let total = dims.geometry.batch * tiling.tiles();
         let pitch = shape.depth.max(shape.columns).next_multiple_of(PANEL);
         // Each block reads all weights, so large ones call for large blocks even if those leave the cache.
-        let (fewest, most) = match shape.bytes() / sizes.groups {
+        let (fewest, most) = match shape.bytes() / dims.groups {
             ..300_000 => (16, 48),
             300_000..3_000_000 => (16, 64),
             3_000_000..12_000_000 => (32, 64),
@@ -34,7 +34,7 @@ impl Blocking {
         // Whole register tiles, where they are few.
         let whole = if shape.arithmetic == Arithmetic::Plain { (fitting + 2) / 6 * 6 } else { fitting - fitting % 8 };
         let mut blocks = total.div_ceil(whole);
-        let uneven = !(blocks * sizes.groups).is_multiple_of(threads) && blocks * sizes.groups < 8 * threads;
+        let uneven = !(blocks * dims.groups).is_multiple_of(threads) && blocks * dims.groups < 8 * threads;
         let shared = uneven && total / blocks.next_multiple_of(threads) < fewest * 3 / 4;
         if uneven && !shared {
             blocks = blocks.next_multiple_of(threads);
@@ -43,17 +43,17 @@ impl Blocking {
     }
 }
 
-pub fn cycles(sizes: &Sizes, arithmetic: Arithmetic, points: [usize; 2], machine: &Machine) -> f32 {
-    let tiling = Tiling::new(&sizes.geometry, points);
-    let shape = tiling.shape(sizes, arithmetic);
-    let tiles = sizes.geometry.batch * tiling.tiles();
-    let blocking = Blocking::new(&tiling, sizes, &shape, machine.target.threads);
+pub fn cycles(dims: &ConvDims, arithmetic: Arithmetic, points: [usize; 2], costs: &CostModel) -> f32 {
+    let tiling = Tiling::new(&dims.geometry, points);
+    let shape = tiling.shape(dims, arithmetic);
+    let tiles = dims.geometry.batch * tiling.tiles();
+    let blocking = Blocking::new(&tiling, dims, &shape, costs.target.threads);
     let spills = blocking.tiles * tiling.points() * blocking.pitch > 2 * BLOCK_FLOATS;
     let operations = 4.0 + 0.3 * (points[0] + points[1]) as f32 + if spills { 3.0 } else { 0.0 };
-    let forward = (shape.depth / sizes.channels()) as f32 * machine.vector_cycles(sizes.channels(), operations);
-    let transforms = (shape.count * tiles) as f32 * (4.0 + forward + machine.vector_cycles(shape.columns, operations));
+    let forward = (shape.depth / dims.channels()) as f32 * costs.vector_cycles(dims.channels(), operations);
+    let transforms = (shape.count * tiles) as f32 * (4.0 + forward + costs.vector_cycles(shape.columns, operations));
     let calls = (shape.count * blocking.blocks) as f32 * 120.0;
-    let filter_bytes = 4 * sizes.geometry.taps() * sizes.channels() * sizes.geometry.filters;
-    let memory = machine.price_of_memory(shape.bytes().saturating_sub(filter_bytes));
-    transforms + calls + memory + machine.product_cycles(&shape, tiles, blocking.tiles)
+    let filter_bytes = 4 * dims.geometry.taps() * dims.channels() * dims.geometry.filters;
+    let memory = costs.price_of_memory(shape.bytes().saturating_sub(filter_bytes));
+    transforms + calls + memory + costs.product_cycles(&shape, tiles, blocking.tiles)
 }

@@ -17,25 +17,25 @@ pub(super) use blocking::cycles;
 pub use tiling::{choices, pack};
 
 use self::blocking::Blocking;
-use self::tiling::{Run, Tiling};
+use self::tiling::{TileRow, Tiling};
 use self::transforms::CHUNK;
-use super::Parts;
+use super::PackedConv;
 use crate::backend::cpu::gemm::{self, Arithmetic, Next, PANEL, Rows, Sink};
 use crate::backend::cpu::image::{Geometry, Images, Layer};
-use crate::backend::cpu::kernel::{Context, part};
+use crate::backend::cpu::kernel::{Context, even_range};
 
 /// Floats between the two passes of a transform, which stay in the first-level cache.
 const HALFWAY_FLOATS: usize = 5 << 10;
 
 pub struct Winograd {
-    parts: Parts,
+    conv: PackedConv,
     tiling: Tiling,
     blocking: Blocking,
     /// Floats from slot to slot: an odd number of cache lines, which spreads the slots over the cache's sets.
     slot: usize,
     /// By how many slots the inputs of the products come after their results.
     lead: usize,
-    longest_run: usize,
+    longest_row: usize,
 }
 
 /// Some tiles of one group, and the memory of their slots.
@@ -49,11 +49,11 @@ struct Block {
 unsafe impl Sync for Block {}
 
 impl Winograd {
-    pub(super) fn new(parts: Parts, points: [usize; 2]) -> Self {
-        let tiling = Tiling::new(&parts.sizes.geometry, points);
-        let shape = parts.weights.shape();
-        let threads = parts.target.threads.min(parts.target.tasks_for(parts.cycles / 4));
-        let blocking = Blocking::new(&tiling, &parts.sizes, shape, threads);
+    pub(super) fn new(conv: PackedConv, points: [usize; 2]) -> Self {
+        let tiling = Tiling::new(&conv.dims.geometry, points);
+        let shape = conv.weights.shape();
+        let threads = conv.target.threads.min(conv.target.tasks_for(conv.cycles / 4));
+        let blocking = Blocking::new(&tiling, &conv.dims, shape, threads);
         // Only plain arithmetic still reads a slot while it writes results.
         let lead = match shape.arithmetic {
             Arithmetic::Plain if blocking.shared => tiling.points(),
@@ -62,7 +62,7 @@ impl Winograd {
         };
         let per_tile = tiling.points() * tiling.0[1].window.stride * blocking.pitch.min(CHUNK);
         let slot = ((blocking.tiles * blocking.pitch / PANEL) | 1) * PANEL;
-        Self { parts, tiling, blocking, slot, lead, longest_run: (HALFWAY_FLOATS / per_tile).max(1) }
+        Self { conv, tiling, blocking, slot, lead, longest_row: (HALFWAY_FLOATS / per_tile).max(1) }
     }
 
     fn block_floats(&self) -> usize {
@@ -73,17 +73,17 @@ impl Winograd {
     fn working_floats(&self) -> usize {
         let [vertical, horizontal] = &self.tiling.0;
         let chunk = self.blocking.pitch.min(CHUNK);
-        let columns = horizontal.span(self.longest_run).max(self.longest_run * horizontal.points);
-        (vertical.points * columns * chunk).max(self.blocking.tiles * self.parts.weights.shape().prepared_floats())
+        let columns = horizontal.span(self.longest_row).max(self.longest_row * horizontal.points);
+        (vertical.points * columns * chunk).max(self.blocking.tiles * self.conv.weights.shape().prepared_floats())
     }
 
     unsafe fn multiply(&self, block: &Block, point: usize, prepared: *mut f32) {
-        let Parts { target, sizes, weights, .. } = &self.parts;
+        let PackedConv { target, dims, weights, .. } = &self.conv;
         let pitch = self.blocking.pitch;
         let matrix = block.group * self.tiling.points() + point;
         let rows = Rows::new(block.slots.wrapping_add((point + self.lead) * self.slot), pitch, block.tiles.len());
         // Whole panels, since the slots have room for them.
-        let columns = 0..sizes.filters().next_multiple_of(PANEL);
+        let columns = 0..dims.filters().next_multiple_of(PANEL);
         let mut panels = weights.panels(matrix, columns.clone());
         panels.next = Next::Panels(weights.panels((matrix + 1) % weights.shape().count, columns).start);
         // SAFETY: passed on to the caller.
@@ -96,30 +96,30 @@ impl Winograd {
     /// Takes tiles through all stages on this thread.
     unsafe fn private_block(&self, images: &Images, group: usize, tiles: Range<usize>, scratch: *mut f32) {
         let block = Block { group, tiles: tiles.clone(), slots: scratch.wrapping_add(self.working_floats()) };
-        let runs = || self.tiling.runs(tiles.clone(), self.longest_run);
+        let tile_rows = || self.tiling.tile_rows(tiles.clone(), self.longest_row);
         // SAFETY: passed on to the caller.
         unsafe {
-            for run in runs() {
-                self.forward(images, &block, &run, scratch);
+            for tile_row in tile_rows() {
+                self.forward(images, &block, &tile_row, scratch);
             }
             for point in 0..self.tiling.points() {
                 self.multiply(&block, point, scratch);
             }
-            for run in runs() {
-                self.backward(images, &block, &run, scratch);
+            for tile_row in tile_rows() {
+                self.backward(images, &block, &tile_row, scratch);
             }
         }
     }
 
     unsafe fn shared_block(&self, images: &Images, block: &Block, context: &Context<'_>) {
         let cycles = 8 * self.tiling.points() * self.blocking.pitch / PANEL;
-        let transform = |stage: unsafe fn(&Self, &Images, &Block, &Run, *mut f32)| {
+        let transform = |stage: unsafe fn(&Self, &Images, &Block, &TileRow, *mut f32)| {
             context.parallel_ranges(block.tiles.len(), cycles, |tiles, scratch| {
                 let tiles = block.tiles.start + tiles.start..block.tiles.start + tiles.end;
                 // SAFETY: passed on to the caller.
                 self.tiling
-                    .runs(tiles, self.longest_run)
-                    .for_each(|run| unsafe { stage(self, images, block, &run, scratch.start()) });
+                    .tile_rows(tiles, self.longest_row)
+                    .for_each(|tile_row| unsafe { stage(self, images, block, &tile_row, scratch.start()) });
             });
         };
         transform(Self::forward);
@@ -133,12 +133,12 @@ impl Winograd {
 impl Layer for Winograd {
     fn name(&self) -> String {
         let [vertical, horizontal] = &self.tiling.0;
-        let arithmetic = self.parts.weights.shape().arithmetic;
+        let arithmetic = self.conv.weights.shape().arithmetic;
         format!("conv winograd {}x{}{}", vertical.outputs, horizontal.outputs, arithmetic.suffix())
     }
 
     fn geometry(&self) -> &Geometry {
-        &self.parts.sizes.geometry
+        &self.conv.dims.geometry
     }
 
     fn scratch_floats(&self) -> usize {
@@ -150,11 +150,11 @@ impl Layer for Winograd {
     }
 
     fn cycles(&self) -> usize {
-        self.parts.cycles
+        self.conv.cycles
     }
 
     fn weight_bytes(&self) -> usize {
-        self.parts.weights.shape().bytes()
+        self.conv.weights.shape().bytes()
     }
 
     fn row_step(&self) -> Option<usize> {
@@ -170,8 +170,8 @@ impl Layer for Winograd {
             rows.start / height * self.tiling.tiles() + rows.start % height / vertical.outputs * horizontal.count();
         let count = rows.len().div_ceil(vertical.outputs) * horizontal.count();
         let blocks = count.div_ceil(self.blocking.tiles);
-        for tiles in (0..blocks).map(|block| part(count, blocks, block)) {
-            for group in 0..self.parts.sizes.groups {
+        for tiles in (0..blocks).map(|block| even_range(count, blocks, block)) {
+            for group in 0..self.conv.dims.groups {
                 // SAFETY: passed on to the caller.
                 unsafe { self.private_block(images, group, first + tiles.start..first + tiles.end, scratch) };
             }
@@ -180,9 +180,9 @@ impl Layer for Winograd {
 
     unsafe fn run(&self, images: &Images, context: &Context<'_>) {
         let blocks = self.blocking.blocks;
-        let groups = self.parts.sizes.groups;
+        let groups = self.conv.dims.groups;
         let tasks = blocks * groups;
-        let tiles = |task: usize| part(self.geometry().batch * self.tiling.tiles(), blocks, task / groups);
+        let tiles = |task: usize| even_range(self.geometry().batch * self.tiling.tiles(), blocks, task / groups);
         // SAFETY: passed on to the caller.
         unsafe {
             if self.blocking.shared {

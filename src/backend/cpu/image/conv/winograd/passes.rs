@@ -52,7 +52,7 @@ impl Pass {
     ///
     /// # Safety
     /// The points are readable up to a whole vector, and the results lie within the sink.
-    pub unsafe fn finish(&self, simd: Simd, outputs: usize, total: usize, sink: Sink) {
+    pub unsafe fn epilogue(&self, simd: Simd, outputs: usize, total: usize, sink: Sink) {
         specialize!(self.along.count => N in [1, 4, 6, 8, 10, 12] {
             // SAFETY: passed on to the caller.
             with_isa!(simd, |isa| unsafe { self.backward_lines::<_, N, true>(isa, outputs, total, sink) })

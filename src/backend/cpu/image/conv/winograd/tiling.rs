@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::super::filters::FilterPanel;
-use super::super::{Filters, Sizes};
+use super::super::{ConvDims, Filters};
 use super::points::{self, ERROR_GROWTH, MOST, MOST_UNTUNED};
 use crate::Result;
 use crate::backend::CpuIsa;
-use crate::backend::cpu::gemm::{Arithmetic, Matrices, PANEL, Packer, Shape};
+use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedMatrices, PackedShape, Packer};
 use crate::backend::cpu::image::Geometry;
 use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::Window;
@@ -84,7 +84,7 @@ pub fn choices(geometry: &Geometry, arithmetic: Arithmetic, simd: Simd) -> impl 
 pub struct Tiling(pub [Axis; 2]);
 
 /// Neighbouring tiles of one grid.
-pub struct Run {
+pub struct TileRow {
     pub image: usize,
     /// The first output along height and width, and the number of outputs along them.
     pub first: [usize; 2],
@@ -107,13 +107,13 @@ impl Tiling {
     }
 
     /// A matrix for each point of each group.
-    pub fn shape(&self, sizes: &Sizes, arithmetic: Arithmetic) -> Shape {
-        let depth = self.0[0].phases * self.0[1].phases * sizes.channels();
-        Shape { arithmetic, count: sizes.groups * self.points(), depth, columns: sizes.filters() }
+    pub fn shape(&self, dims: &ConvDims, arithmetic: Arithmetic) -> PackedShape {
+        let depth = self.0[0].phases * self.0[1].phases * dims.channels();
+        PackedShape { arithmetic, count: dims.groups * self.points(), depth, columns: dims.filters() }
     }
 
     /// Cuts tiles into runs of no more than `longest`.
-    pub fn runs(&self, mut tiles: Range<usize>, longest: usize) -> impl Iterator<Item = Run> {
+    pub fn tile_rows(&self, mut tiles: Range<usize>, longest: usize) -> impl Iterator<Item = TileRow> {
         let [vertical, horizontal] = &self.0;
         std::iter::from_fn(move || {
             let line = tiles.start / horizontal.count();
@@ -122,7 +122,7 @@ impl Tiling {
             let (y, height) = vertical.start(line % vertical.count());
             let (x, width) = horizontal.start(column);
             tiles.start += count;
-            (count > 0).then(|| Run {
+            (count > 0).then(|| TileRow {
                 image: line / vertical.count(),
                 first: [y, x],
                 outputs: [height.min(vertical.outputs), width.min(count * horizontal.outputs)],
@@ -132,13 +132,13 @@ impl Tiling {
     }
 }
 
-pub fn pack(filters: &Filters<'_>, arithmetic: Arithmetic, points: [usize; 2]) -> Result<Arc<Matrices>> {
-    let sizes = &filters.sizes;
-    let simd = filters.workshop.machine.target.simd;
-    let tiling = Tiling::new(&sizes.geometry, points);
+pub fn pack(filters: &Filters<'_>, arithmetic: Arithmetic, points: [usize; 2]) -> Result<Arc<PackedMatrices>> {
+    let dims = &filters.dims;
+    let simd = filters.compiler.costs.target.simd;
+    let tiling = Tiling::new(&dims.geometry, points);
     let matrices = tiling.0.map(|axis| points::filter_matrix(axis.points, axis.taps));
-    filters.pack(tiling.shape(sizes, arithmetic), &|panel, packer| {
-        with_isa!(simd, |isa| pack_panel(isa, &tiling, &matrices, sizes.channels(), panel, packer));
+    filters.pack(tiling.shape(dims, arithmetic), &|panel, packer| {
+        with_isa!(simd, |isa| pack_panel(isa, &tiling, &matrices, dims.channels(), panel, packer));
     })
 }
 

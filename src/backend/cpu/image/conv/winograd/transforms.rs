@@ -1,9 +1,9 @@
 //! Takes runs of tiles from the input into a block's slots, and from the slots into the output.
 
-use super::super::Parts;
-use super::super::finish::Pixels;
+use super::super::PackedConv;
+use super::super::epilogue::Pixels;
 use super::passes::{Level, Pass};
-use super::tiling::Run;
+use super::tiling::TileRow;
 use super::{Block, Winograd};
 use crate::backend::cpu::gemm::PANEL;
 use crate::backend::cpu::image::{Images, inside};
@@ -14,22 +14,22 @@ pub const CHUNK: usize = 64;
 
 impl Winograd {
     /// Transforms the input of a run: down the columns that it spans, and then along each tile's rows.
-    pub(super) unsafe fn forward(&self, images: &Images, block: &Block, run: &Run, halfway: *mut f32) {
-        let Parts { target, sizes, .. } = &self.parts;
+    pub(super) unsafe fn forward(&self, images: &Images, block: &Block, tile_row: &TileRow, halfway: *mut f32) {
+        let PackedConv { target, dims, .. } = &self.conv;
         let [vertical, horizontal] = &self.tiling.0;
-        let geometry = &sizes.geometry;
-        let channels = sizes.channels();
-        let span = horizontal.span(run.tiles.len());
-        let left = horizontal.window.source(run.first[1], 0);
+        let geometry = &dims.geometry;
+        let channels = dims.channels();
+        let span = horizontal.span(tile_row.tiles.len());
+        let left = horizontal.window.source(tile_row.first[1], 0);
         let row_step = vertical.window.stride * vertical.grids;
         let columns = inside(left, horizontal.grids, span, geometry.input[1]);
         let slots = block
             .slots
-            .wrapping_add(self.lead * self.slot + (run.tiles.start - block.tiles.start) * self.blocking.pitch);
+            .wrapping_add(self.lead * self.slot + (tile_row.tiles.start - block.tiles.start) * self.blocking.pitch);
         for phase in 0..vertical.phases {
-            let top = vertical.window.source(run.first[0], phase);
+            let top = vertical.window.source(tile_row.first[0], phase);
             let rows = inside(top, row_step, vertical.points, geometry.input[0]);
-            let pixel = ((run.image * geometry.input[0]) as isize + top) * geometry.input[1] as isize + left;
+            let pixel = ((tile_row.image * geometry.input[0]) as isize + top) * geometry.input[1] as isize + left;
             let pixel = pixel + (columns.start * horizontal.grids) as isize;
             for channel in (0..channels).step_by(CHUNK) {
                 let width = CHUNK.min(channels - channel);
@@ -67,7 +67,7 @@ impl Winograd {
                                 target: horizontal.points * self.slot,
                             },
                             inner: Level {
-                                count: run.tiles.len(),
+                                count: tile_row.tiles.len(),
                                 source: horizontal.outputs * stride * width,
                                 target: self.blocking.pitch,
                             },
@@ -83,22 +83,22 @@ impl Winograd {
     }
 
     /// Interpolates the output of a run: down each tile's columns, and then along its rows.
-    pub(super) unsafe fn backward(&self, images: &Images, block: &Block, run: &Run, halfway: *mut f32) {
-        let Parts { target, sizes, finish, .. } = &self.parts;
+    pub(super) unsafe fn backward(&self, images: &Images, block: &Block, tile_row: &TileRow, halfway: *mut f32) {
+        let PackedConv { target, dims, epilogue, .. } = &self.conv;
         let [vertical, horizontal] = &self.tiling.0;
-        let [height, width] = sizes.geometry.output;
+        let [height, width] = dims.geometry.output;
         let pitch = self.blocking.pitch;
-        let tiles = run.outputs[1].div_ceil(horizontal.outputs);
-        let pixel = (run.image * height + run.first[0]) * width + run.first[1];
+        let tiles = tile_row.outputs[1].div_ceil(horizontal.outputs);
+        let pixel = (tile_row.image * height + tile_row.first[0]) * width + tile_row.first[1];
         let line = tiles * horizontal.points;
-        let filters = block.group * sizes.filters()..(block.group + 1) * sizes.filters();
+        let filters = block.group * dims.filters()..(block.group + 1) * dims.filters();
         let chunk = pitch.min(CHUNK);
         // SAFETY: only pixels inside the output are written; the caller vouches for the scratch space.
         unsafe {
             for filter in (0..filters.len()).step_by(CHUNK) {
                 let count = CHUNK.min(filters.len() - filter);
                 let down = Pass {
-                    source: block.slots.add((run.tiles.start - block.tiles.start) * pitch + filter),
+                    source: block.slots.add((tile_row.tiles.start - block.tiles.start) * pitch + filter),
                     outer: Level { count: horizontal.points, source: self.slot, target: 1 },
                     inner: Level { count: tiles, source: pitch, target: horizontal.points },
                     along: Level { count: vertical.points, source: horizontal.points * self.slot, target: line },
@@ -107,7 +107,7 @@ impl Winograd {
                 down.backward(target.simd, vertical.outputs, halfway, chunk);
                 let across = Pass {
                     source: halfway,
-                    outer: Level { count: run.outputs[0], source: line * chunk, target: vertical.grids * width },
+                    outer: Level { count: tile_row.outputs[0], source: line * chunk, target: vertical.grids * width },
                     inner: Level {
                         count: tiles,
                         source: horizontal.points * chunk,
@@ -116,16 +116,16 @@ impl Winograd {
                     along: Level { count: horizontal.points, source: chunk, target: horizontal.grids },
                     width: count,
                 };
-                let sink = finish.sink(images).at(pixel, filters.start + filter);
-                across.finish(target.simd, horizontal.outputs, run.outputs[1], sink);
+                let sink = epilogue.sink(images).at(pixel, filters.start + filter);
+                across.epilogue(target.simd, horizontal.outputs, tile_row.outputs[1], sink);
             }
-            for row in 0..run.outputs[0] {
+            for row in 0..tile_row.outputs[0] {
                 let pixels = Pixels {
                     first: pixel + row * vertical.grids * width,
-                    count: run.outputs[1],
+                    count: tile_row.outputs[1],
                     step: horizontal.grids,
                 };
-                finish.complete(target.simd, images, pixels, filters.clone());
+                epilogue.complete(target.simd, images, pixels, filters.clone());
             }
         }
     }

@@ -4,78 +4,78 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Filters, Machine, Parts, Sizes};
+use super::{ConvDims, CostModel, Filters, PackedConv};
 use crate::Result;
-use crate::backend::cpu::gemm::{self, Arithmetic, Matrices, Next, PANEL, Rows, Shape, Sink};
+use crate::backend::cpu::gemm::{self, Arithmetic, Next, PANEL, PackedMatrices, PackedShape, Rows, Sink};
 use crate::backend::cpu::image::{Geometry, Images, Layer};
-use crate::backend::cpu::kernel::{Context, part};
+use crate::backend::cpu::kernel::{Context, even_range};
 use crate::backend::cpu::simd::{Isa, copy, with_isa};
 
 /// Longer rows are cut into slices, whose products add up, so that enough of them fit the cache.
-const SLICE_FLOATS: usize = 2304;
+const SPLIT_K_DEPTH: usize = 2304;
 /// Floats of a block of rows, which stays in the second-level cache while the weights stream past.
 const BLOCK_FLOATS: usize = 64 << 10;
 /// Weights up to this size stay in the cache themselves, so small blocks cost no traffic.
 const RESIDENT_BYTES: usize = 160 << 10;
 
 /// The fewest panels of a task, unless threads would be idle.
-const PART_PANELS: usize = 6;
+const FEWEST_TASK_PANELS: usize = 6;
 
-pub struct Product {
-    parts: Parts,
+pub struct Im2col {
+    conv: PackedConv,
     block_rows: usize,
     /// Tasks are blocks of rows, then groups, then parts of the columns.
     blocks: usize,
-    column_parts: usize,
+    column_tasks: usize,
 }
 
 /// A matrix for each slice of each group.
-fn shape(sizes: &Sizes, arithmetic: Arithmetic) -> Shape {
-    let depth = sizes.geometry.taps() * sizes.channels();
-    let fewest = if sizes.geometry.pixels() < 16 { 1 } else { depth.div_ceil(SLICE_FLOATS) };
-    let slices = (fewest..4 * fewest).find(|&slices| depth.is_multiple_of(slices)).unwrap_or(1);
-    Shape { arithmetic, count: sizes.groups * slices, depth: depth / slices, columns: sizes.filters() }
+fn shape(dims: &ConvDims, arithmetic: Arithmetic) -> PackedShape {
+    let depth = dims.geometry.taps() * dims.channels();
+    let fewest = if dims.geometry.pixels() < 16 { 1 } else { depth.div_ceil(SPLIT_K_DEPTH) };
+    let k_splits = (fewest..4 * fewest).find(|&k_splits| depth.is_multiple_of(k_splits)).unwrap_or(1);
+    PackedShape { arithmetic, count: dims.groups * k_splits, depth: depth / k_splits, columns: dims.filters() }
 }
 
-fn block_rows(shape: &Shape) -> usize {
+fn block_rows(shape: &PackedShape) -> usize {
     let floats = if shape.bytes() <= RESIDENT_BYTES { BLOCK_FLOATS / 4 } else { BLOCK_FLOATS };
-    let fewest = if shape.bytes() <= RESIDENT_BYTES || shape.depth > 8 * SLICE_FLOATS { 16 } else { 64 };
+    let fewest = if shape.bytes() <= RESIDENT_BYTES || shape.depth > 8 * SPLIT_K_DEPTH { 16 } else { 64 };
     let rows = (floats / shape.depth).clamp(fewest, 256);
     rows.next_multiple_of(if shape.arithmetic == Arithmetic::Plain { 12 } else { 16 })
 }
 
-impl Product {
-    pub(super) fn cycles(sizes: &Sizes, arithmetic: Arithmetic, machine: &Machine) -> f32 {
-        let shape = shape(sizes, arithmetic);
-        let geometry = &sizes.geometry;
-        let runs = if geometry.is_pointwise() { 0.0 } else { (sizes.groups * geometry.taps()) as f32 };
-        let gather = runs * geometry.pixels() as f32 * (2.0 + machine.vector_cycles(sizes.channels(), 3.0));
-        gather + machine.product_cycles(&shape, geometry.pixels(), block_rows(&shape))
+impl Im2col {
+    pub(super) fn cycles(dims: &ConvDims, arithmetic: Arithmetic, costs: &CostModel) -> f32 {
+        let shape = shape(dims, arithmetic);
+        let geometry = &dims.geometry;
+        let runs = if geometry.is_pointwise() { 0.0 } else { (dims.groups * geometry.taps()) as f32 };
+        let gather = runs * geometry.pixels() as f32 * (2.0 + costs.vector_cycles(dims.channels(), 3.0));
+        gather + costs.product_cycles(&shape, geometry.pixels(), block_rows(&shape))
     }
 
-    pub(super) fn pack(filters: &Filters<'_>, arithmetic: Arithmetic) -> Result<Arc<Matrices>> {
-        let shape = shape(&filters.sizes, arithmetic);
-        let sizes = &filters.sizes;
-        let slices = shape.count / sizes.groups;
-        let channels = sizes.channels();
+    pub(super) fn pack(filters: &Filters<'_>, arithmetic: Arithmetic) -> Result<Arc<PackedMatrices>> {
+        let shape = shape(&filters.dims, arithmetic);
+        let dims = &filters.dims;
+        let k_splits = shape.count / dims.groups;
+        let channels = dims.channels();
         filters.pack(shape, &|panel, packer| {
             for (channel, taps) in panel.channels() {
                 for (index, &weights) in (channel..).step_by(channels).zip(taps) {
-                    let (slice, row) =
-                        if slices == 1 { (0, index) } else { (index / shape.depth, index % shape.depth) };
+                    let (k_split, row) =
+                        if k_splits == 1 { (0, index) } else { (index / shape.depth, index % shape.depth) };
                     // SAFETY: this call alone has the panel.
-                    unsafe { packer.put(panel.group * slices + slice, panel.index, row, weights) };
+                    unsafe { packer.put(panel.group * k_splits + k_split, panel.index, row, weights) };
                 }
             }
         })
     }
 
-    pub(super) fn new(parts: Parts) -> Self {
-        let shape = *parts.weights.shape();
-        let pixels = parts.sizes.geometry.pixels();
-        let groups = parts.sizes.groups;
-        let threads = parts.target.threads;
-        let tasks = parts.target.tasks_for(parts.cycles);
+    pub(super) fn new(conv: PackedConv) -> Self {
+        let shape = *conv.weights.shape();
+        let pixels = conv.dims.geometry.pixels();
+        let groups = conv.dims.groups;
+        let threads = conv.target.threads;
+        let tasks = conv.target.tasks_for(conv.cycles);
         let mut blocks = pixels.div_ceil(block_rows(&shape));
         // Threads keep to their own pixels where that leaves them enough for each pass over the weights.
         let fewest_rows = if shape.bytes() <= RESIDENT_BYTES { 12 } else { 48 };
@@ -85,20 +85,20 @@ impl Product {
         // Sliced rows are gathered anew for each part of the columns.
         let wanted = if shape.count > groups { tasks.min(threads) } else { tasks };
         // Parts beyond one for each thread must leave room for whole tiles, and for fetching ahead.
-        let most = (shape.panels() / PART_PANELS / threads).max(1) * threads;
-        let column_parts = wanted.div_ceil(blocks * groups).min(most).min(Self::column_units(&shape).1);
-        Self { parts, block_rows: block_rows(&shape).min(pixels), blocks, column_parts }
+        let most = (shape.panels() / FEWEST_TASK_PANELS / threads).max(1) * threads;
+        let column_tasks = wanted.div_ceil(blocks * groups).min(most).min(Self::column_units(&shape).1);
+        Self { conv, block_rows: block_rows(&shape).min(pixels), blocks, column_tasks }
     }
 
     /// The columns that tasks keep together, and how often they fit. The last unit takes in a panel that is left over.
-    fn column_units(shape: &Shape) -> (usize, usize) {
+    fn column_units(shape: &PackedShape) -> (usize, usize) {
         let panels = if shape.arithmetic == Arithmetic::Plain { 4 } else { 2 };
         (panels * PANEL, (shape.panels() - 1).div_ceil(panels).max(1))
     }
 
     fn gathered_pitch(&self) -> usize {
         // An odd number of cache lines spreads a tile's rows over the cache's sets.
-        if self.geometry().is_pointwise() { 0 } else { (self.parts.weights.shape().depth.div_ceil(PANEL) | 1) * PANEL }
+        if self.geometry().is_pointwise() { 0 } else { (self.conv.weights.shape().depth.div_ceil(PANEL) | 1) * PANEL }
     }
 
     /// Copies the floats `span` of each pixel's row.
@@ -112,7 +112,7 @@ impl Product {
         mut row: *mut f32,
     ) {
         let geometry = self.geometry();
-        let channels = self.parts.sizes.channels();
+        let channels = self.conv.dims.channels();
         let pitch = self.gathered_pitch();
         let [vertical, horizontal] = &geometry.window;
         let [height, width] = geometry.output;
@@ -151,34 +151,34 @@ impl Product {
 
     /// Computes some columns of a group for a block of pixels. If `prepared`, the scratch space holds their rows.
     unsafe fn block(&self, images: &Images, at: &Block, scratch: *mut f32, prepared: bool) {
-        let Parts { target, sizes, weights, finish, .. } = &self.parts;
+        let PackedConv { target, dims, weights, epilogue, .. } = &self.conv;
         let simd = target.simd;
         let depth = weights.shape().depth;
-        let slices = weights.shape().count / sizes.groups;
+        let k_splits = weights.shape().count / dims.groups;
         let pixels = &at.pixels;
         let pitch = self.gathered_pitch();
-        let channels = sizes.geometry.channels;
-        let input = images.input.wrapping_add(at.group * sizes.channels());
-        let filters = at.group * sizes.filters() + at.columns.start..at.group * sizes.filters() + at.columns.end;
-        let whole = finish.sink(images).at(pixels.start, filters.start);
+        let channels = dims.geometry.channels;
+        let input = images.input.wrapping_add(at.group * dims.channels());
+        let filters = at.group * dims.filters() + at.columns.start..at.group * dims.filters() + at.columns.end;
+        let whole = epilogue.sink(images).at(pixels.start, filters.start);
         let ready = scratch.wrapping_add(self.block_rows * pitch);
-        for slice in 0..slices {
-            let matrix = at.group * slices + slice;
-            let span = slice * depth..(slice + 1) * depth;
+        for k_split in 0..k_splits {
+            let matrix = at.group * k_splits + k_split;
+            let span = k_split * depth..(k_split + 1) * depth;
             let rows = match pitch {
                 0 => Rows::new(input.wrapping_add(pixels.start * channels + span.start), channels, pixels.len()),
                 _ => Rows::new(scratch, pitch, pixels.len()),
             };
             let mut sink = whole;
             let mut panels = weights.panels(matrix, at.columns.clone());
-            panels.are_cached = self.parts.weights_are_cached;
-            if slice > 0 {
+            panels.are_cached = self.conv.weights_are_cached;
+            if k_split > 0 {
                 sink = Sink { bias: std::ptr::null(), residual: sink.output, residual_pitch: sink.pitch, ..sink };
             }
-            if slice + 1 < slices {
+            if k_split + 1 < k_splits {
                 (sink.low, sink.high) = (f32::NEG_INFINITY, f32::INFINITY);
                 panels.next = Next::Panels(weights.panels(matrix + 1, at.columns.clone()).start);
-            } else if at.group + 1 == sizes.groups && at.columns.end == sizes.filters() {
+            } else if at.group + 1 == dims.groups && at.columns.end == dims.filters() {
                 panels.next = if pitch == 0 && weights.shape().bytes() <= RESIDENT_BYTES {
                     Next::Floats(images.input.wrapping_add(pixels.end * channels), pixels.len() * channels)
                 } else {
@@ -187,7 +187,7 @@ impl Product {
             }
             // SAFETY: the caller vouches for the images and the scratch space.
             unsafe {
-                if !prepared || slices > 1 {
+                if !prepared || k_splits > 1 {
                     if pitch > 0 {
                         with_isa!(simd, |isa| self.gather(isa, input, pixels.clone(), span, scratch));
                     }
@@ -197,7 +197,7 @@ impl Product {
             }
         }
         // SAFETY: the block has just been stored.
-        unsafe { finish.complete(simd, images, pixels.clone().into(), filters) };
+        unsafe { epilogue.complete(simd, images, pixels.clone().into(), filters) };
     }
 }
 
@@ -207,26 +207,26 @@ struct Block {
     columns: Range<usize>,
 }
 
-impl Layer for Product {
+impl Layer for Im2col {
     fn name(&self) -> String {
         let kind = if self.geometry().is_pointwise() { "pointwise" } else { "gathered" };
-        format!("conv {kind}{}", self.parts.weights.shape().arithmetic.suffix())
+        format!("conv {kind}{}", self.conv.weights.shape().arithmetic.suffix())
     }
 
     fn geometry(&self) -> &Geometry {
-        &self.parts.sizes.geometry
+        &self.conv.dims.geometry
     }
 
     fn scratch_floats(&self) -> usize {
-        self.block_rows * (self.gathered_pitch() + self.parts.weights.shape().prepared_floats())
+        self.block_rows * (self.gathered_pitch() + self.conv.weights.shape().prepared_floats())
     }
 
     fn cycles(&self) -> usize {
-        self.parts.cycles
+        self.conv.cycles
     }
 
     fn weight_bytes(&self) -> usize {
-        self.parts.weights.shape().bytes()
+        self.conv.weights.shape().bytes()
     }
 
     fn reads_rings(&self) -> bool {
@@ -234,15 +234,15 @@ impl Layer for Product {
     }
 
     unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
-        let sizes = &self.parts.sizes;
+        let dims = &self.conv.dims;
         let width = self.geometry().output[1];
         let first = rows.start * width;
         let count = rows.len() * width;
         let blocks = count.div_ceil(self.block_rows);
-        for pixels in (0..blocks).map(|block| part(count, blocks, block)) {
-            for group in 0..sizes.groups {
+        for pixels in (0..blocks).map(|block| even_range(count, blocks, block)) {
+            for group in 0..dims.groups {
                 let block =
-                    Block { pixels: first + pixels.start..first + pixels.end, group, columns: 0..sizes.filters() };
+                    Block { pixels: first + pixels.start..first + pixels.end, group, columns: 0..dims.filters() };
                 // SAFETY: passed on to the caller.
                 unsafe { self.block(images, &block, scratch, false) };
             }
@@ -250,15 +250,15 @@ impl Layer for Product {
     }
 
     unsafe fn run(&self, images: &Images, context: &Context<'_>) {
-        let sizes = &self.parts.sizes;
-        let (unit, count) = Self::column_units(self.parts.weights.shape());
-        context.parallel(self.blocks * sizes.groups * self.column_parts, |task, scratch| {
-            let rows = task / self.column_parts;
-            let units = part(count, self.column_parts, task % self.column_parts);
+        let dims = &self.conv.dims;
+        let (unit, count) = Self::column_units(self.conv.weights.shape());
+        context.parallel(self.blocks * dims.groups * self.column_tasks, |task, scratch| {
+            let rows = task / self.column_tasks;
+            let units = even_range(count, self.column_tasks, task % self.column_tasks);
             let block = Block {
-                pixels: part(sizes.geometry.pixels(), self.blocks, rows / sizes.groups),
-                group: rows % sizes.groups,
-                columns: units.start * unit..if units.end == count { sizes.filters() } else { units.end * unit },
+                pixels: even_range(dims.geometry.pixels(), self.blocks, rows / dims.groups),
+                group: rows % dims.groups,
+                columns: units.start * unit..if units.end == count { dims.filters() } else { units.end * unit },
             };
             // SAFETY: passed on to the caller.
             unsafe { self.block(images, &block, scratch.start(), !scratch.needs(rows)) };

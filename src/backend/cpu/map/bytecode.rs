@@ -34,7 +34,7 @@ pub enum Timing {
 }
 
 /// The step for the instruction with the same index.
-pub struct Step {
+pub struct Instruction {
     pub operation: Operation,
     pub timing: Timing,
     pub dtype: DType,
@@ -43,7 +43,7 @@ pub struct Step {
     pub slot: usize,
 }
 
-impl Step {
+impl Instruction {
     fn operands(&self) -> Vec<Reg> {
         match self.operation {
             Operation::Load(_) | Operation::GatherRows { .. } => Vec::new(),
@@ -66,48 +66,51 @@ impl Step {
     }
 }
 
-pub struct Program {
-    pub steps: Vec<Step>,
+pub struct Bytecode {
+    pub instructions: Vec<Instruction>,
     pub slots: usize,
     /// Roughly the cycles for 16 elements.
     pub cost: usize,
 }
 
-impl Program {
+impl Bytecode {
     pub fn new(expr: &Expr, tiling: &Tiling) -> Self {
-        let mut steps: Vec<Step> = expr.code.iter().map(|&(instr, dtype)| step(expr, tiling, instr, dtype)).collect();
-        let mut last_use = vec![None; steps.len()];
-        last_use[steps.len() - 1] = Some(usize::MAX);
-        for index in (0..steps.len()).rev() {
+        let mut instructions: Vec<Instruction> =
+            expr.code.iter().map(|&(instr, dtype)| instruction(expr, tiling, instr, dtype)).collect();
+        let mut last_use = vec![None; instructions.len()];
+        last_use[instructions.len() - 1] = Some(usize::MAX);
+        for index in (0..instructions.len()).rev() {
             if last_use[index].is_none() {
-                steps[index].timing = Timing::Never;
+                instructions[index].timing = Timing::Never;
             } else {
-                for operand in steps[index].operands() {
+                for operand in instructions[index].operands() {
                     _ = last_use[operand].get_or_insert(index);
                 }
             }
         }
         let mut slots = 0;
         let mut free = Vec::new();
-        for index in 0..steps.len() {
-            if steps[index].timing == Timing::Never {
+        for index in 0..instructions.len() {
+            if instructions[index].timing == Timing::Never {
                 continue;
             }
             // A value that is computed once must not share a slot even with values that die before it in the code.
-            let reused = if steps[index].timing == Timing::EachTile { free.pop() } else { None };
-            steps[index].slot = reused.unwrap_or(slots);
+            let reused = if instructions[index].timing == Timing::EachTile { free.pop() } else { None };
+            instructions[index].slot = reused.unwrap_or(slots);
             slots += usize::from(reused.is_none());
-            for operand in steps[index].operands() {
-                if steps[operand].timing == Timing::EachTile && last_use[operand].take_if(|at| *at == index).is_some() {
-                    free.push(steps[operand].slot);
+            for operand in instructions[index].operands() {
+                if instructions[operand].timing == Timing::EachTile
+                    && last_use[operand].take_if(|at| *at == index).is_some()
+                {
+                    free.push(instructions[operand].slot);
                 }
             }
         }
-        Self { cost: 6 + steps.iter().map(Step::cost).sum::<usize>(), steps, slots }
+        Self { cost: 6 + instructions.iter().map(Instruction::cost).sum::<usize>(), instructions, slots }
     }
 }
 
-fn step(expr: &Expr, tiling: &Tiling, instr: Instr, dtype: DType) -> Step {
+fn instruction(expr: &Expr, tiling: &Tiling, instr: Instr, dtype: DType) -> Instruction {
     let operation = match instr {
         Instr::Load(input) => Operation::Load(input),
         Instr::Gather { input, offset } => match expr.code[offset].0 {
@@ -124,7 +127,7 @@ fn step(expr: &Expr, tiling: &Tiling, instr: Instr, dtype: DType) -> Step {
     };
     let once =
         matches!(instr, Instr::Const(_)) || matches!(instr, Instr::Load(input) if tiling.inputs[input].stationary);
-    Step {
+    Instruction {
         operation,
         timing: if once { Timing::Once } else { Timing::EachTile },
         dtype,

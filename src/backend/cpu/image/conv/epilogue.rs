@@ -9,7 +9,7 @@ use crate::backend::cpu::image::{CACHED_IMAGE_BYTES, Geometry, Images};
 use crate::backend::cpu::simd::{Isa, Simd, Vector, math, with_isa};
 use crate::graph::{Activation, Bytes, Epilogue, Tensor};
 
-pub struct Finish {
+pub struct FusedEpilogue {
     /// With a panel of zeros after it.
     bias: Option<Bytes>,
     bounds: (f32, f32),
@@ -21,7 +21,7 @@ pub struct Finish {
     is_small: bool,
 }
 
-impl Finish {
+impl FusedEpilogue {
     pub fn new(epilogue: &Epilogue, geometry: &Geometry) -> Result<Self> {
         let padded = |bias: &Tensor| {
             let mut bytes = Bytes::zeroed(4 * (bias.len() + PANEL))?;

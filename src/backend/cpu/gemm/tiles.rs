@@ -5,12 +5,12 @@
 
 use std::ops::Range;
 
-use super::{Arithmetic, PANEL, PREPARED_ROWS, plain};
+use super::{Arithmetic, PANEL, PREPARED_ROWS, microkernel};
 use crate::backend::cpu::simd::Simd;
 
 /// Tiles of nearly equal height, the taller ones first.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct RowTiles {
     pub tiles: usize,
     height: usize,
     taller: usize,
@@ -18,11 +18,11 @@ pub struct Cut {
     pub width: usize,
 }
 
-impl Cut {
+impl RowTiles {
     /// For a matrix with so many panels in all, since rows are prepared once for any of its parts.
     pub fn new(arithmetic: Arithmetic, simd: Simd, rows: usize, panels: usize) -> Self {
         let (tiles, width) = if arithmetic == Arithmetic::Plain {
-            (rows.div_ceil(plain::tile_rows(simd.lanes())), plain::tile_panels(simd.lanes(), rows))
+            (rows.div_ceil(microkernel::tile_rows(simd.lanes())), microkernel::tile_panels(simd.lanes(), rows))
         } else {
             let wide = rows.div_ceil(PREPARED_ROWS - 1);
             let tall = rows.div_ceil(PREPARED_ROWS);

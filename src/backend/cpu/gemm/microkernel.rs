@@ -1,6 +1,6 @@
 //! The ordinary register tile: a few rows, each broadcast against several vectors of columns.
 
-use super::grid::{Grid, Lookahead};
+use super::grid::{Grid, Prefetcher};
 use super::{PANEL, each_of_tile, specialize};
 use crate::backend::cpu::simd::{Isa, Vector, outlined};
 
@@ -40,7 +40,7 @@ const fn is_tile(lanes: usize, rows: usize, vectors: usize) -> bool {
 /// # Safety
 /// As for [`super::multiply`].
 #[inline(always)]
-pub unsafe fn multiply<I: Isa>(isa: I, grid: &Grid<'_>, ahead: &mut Lookahead) {
+pub unsafe fn multiply<I: Isa>(isa: I, grid: &Grid<'_>, ahead: &mut Prefetcher) {
     let per_panel = PANEL / I::LANES;
     let vectors = if grid.panels.columns <= PANEL / 2 { per_panel.div_ceil(2) } else { grid.width * per_panel };
     specialize!(grid.rows.count => R in [1, 2, 3, 4, 5, 6] {
@@ -56,9 +56,9 @@ pub unsafe fn multiply<I: Isa>(isa: I, grid: &Grid<'_>, ahead: &mut Lookahead) {
 }
 
 #[inline(always)]
-unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>, lookahead: &mut Lookahead) {
+unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>, prefetcher: &mut Prefetcher) {
     let Grid { rows, panels, .. } = *grid;
-    let mut ahead = *lookahead;
+    let mut ahead = *prefetcher;
     let run_length = panels.depth / rows.runs.len();
     // Too few sums would each wait for their own last result, so every other step goes to a second set.
     let alternates = I::LANES == PANEL && R * V < 8;
@@ -90,7 +90,7 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
             }
         },
     );
-    *lookahead = ahead;
+    *prefetcher = ahead;
 }
 
 /// Adds the products of one column of rows with one row of panels. Each comes with its pitch.
@@ -100,7 +100,7 @@ unsafe fn step<I: Isa, const R: usize, const V: usize>(
     sums: &mut [[I::Vector; V]; R],
     (left, row_pitch): (*const f32, usize),
     (right, panel_pitch): (*const f32, usize),
-    ahead: &mut Lookahead,
+    ahead: &mut Prefetcher,
 ) {
     let mut weights = [isa.zero(); V];
     // SAFETY: passed on to the caller.
