@@ -194,12 +194,12 @@ template <class T, class Wide, int N> INLINE void store_run(T* to, const Wide (&
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Whether this block is the last of `parts` to get here, and so may read what the others wrote before.
+// Whether this block is the last of `blocks` to get here, and so may read what the others wrote before.
 // The counter is zero before and after.
-INLINE bool arrives_last(u32* counter, u32 parts) {
+INLINE bool arrives_last(u32* counter, u32 blocks) {
     __threadfence();
     __syncthreads();
-    const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(counter, parts - 1) == parts - 1);
+    const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1);
     __threadfence();
     return last;
 }

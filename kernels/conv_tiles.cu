@@ -1,9 +1,9 @@
-// Convolution as a matrix product on any card: pixels by filters, summed over (tap row, tap column, channel).
+// Implicit GEMM convolution on any card: pixels by filters, summed over (tap row, tap column, channel).
 //
 // Weights are packed [group][step][filter][128 bytes]. Pixels are copied in 16-byte chunks; or if GATHER picked element
 // by element from an image of any strides and type; or if DEPTHWISE computed on the spot by a depthwise convolution,
 // which the windows then describe. WARP_ROWS x WARP_COLUMNS warps each take 16 * SLABS pixels by COLUMNS filters.
-// Grid: x is the tile; y splits the sum, and the last block to finish adds the parts; z is the group.
+// Grid: x is the tile; y is split-K, and the last block to finish adds the partial sums; z is the group.
 #include "epilogue.cuh"
 #include "tiles.cuh"
 #if DEPTHWISE
@@ -26,11 +26,11 @@ struct Params {
     Window y, x;
     Divisor channels, tap_columns, column_tiles;  // channels of a group
     u32 pixels, filters, padded_filters;
-    u32 depth, steps, steps_per_part;
+    u32 depth, steps, steps_per_split;
 #if DEPTHWISE
     const float *depthwise_weights, *depthwise_bias;
     float low, high;
-    u32 width;  // of the result, whose rows `pixels` counts in whole runs
+    u32 width;  // of the result, whose rows `pixels` counts in whole strips
 #endif
 };
 
@@ -78,11 +78,11 @@ struct Pixels {
             const u32 row = item / lanes * PIXELS, term = item % lanes * LANE, channel = step * DEPTH + term;
             const bool exists = channel < p.depth && first + row < p.pixels;
             const u32 own = exists ? channel : 0;
-            DepthwiseRun run(p.depthwise_weights + own, p.depthwise_bias + own, p.depth);
-            run.add(p.images + own, p.y, p.x, exists ? (first + row) / PIXELS : 0);
+            DepthwiseStrip strip(p.depthwise_weights + own, p.depthwise_bias + own, p.depth);
+            strip.add(p.images + own, p.y, p.x, exists ? (first + row) / PIXELS : 0);
             UNROLL for (int pixel = 0; pixel < PIXELS; pixel++) {
-                UNROLL for (float& sum : run.sums[pixel]) sum = exists ? clamp(sum, p.low, p.high) : 0;
-                store((OPERAND*)(tile + chunk_at(row + pixel, term / CHUNK)) + term % CHUNK, run.sums[pixel]);
+                UNROLL for (float& sum : strip.sums[pixel]) sum = exists ? clamp(sum, p.low, p.high) : 0;
+                store((OPERAND*)(tile + chunk_at(row + pixel, term / CHUNK)) + term % CHUNK, strip.sums[pixel]);
             }
         }
     }
@@ -159,19 +159,19 @@ INLINE void copy_weights(const Params& p, u8* tile, u32 column, u32 step) {
 }
 
 // Leaves the whole sum with the last block of a tile, and returns whether that is this one.
-INLINE bool add_parts(const Params& p, Fragment<COLUMNS> (&slabs)[SLABS]) {
-    constexpr int VECTORS = COLUMNS / 8, PART = SLABS * VECTORS * THREADS;
+INLINE bool reduce_split_k(const Params& p, Fragment<COLUMNS> (&slabs)[SLABS]) {
+    constexpr int VECTORS = COLUMNS / 8, SPLIT_VECTORS = SLABS * VECTORS * THREADS;
     const u32 tile = blockIdx.z * gridDim.x + blockIdx.x;
-    float4* parts = (float4*)p.partial_sums + u64(tile) * gridDim.y * PART + threadIdx.x;
+    float4* partials = (float4*)p.partial_sums + u64(tile) * gridDim.y * SPLIT_VECTORS + threadIdx.x;
     UNROLL for (int i = 0; i < SLABS * VECTORS; i++) {
         const float* sums = slabs[i / VECTORS].sums + i % VECTORS * 4;
-        parts[blockIdx.y * PART + i * THREADS] = float4{sums[0], sums[1], sums[2], sums[3]};
+        partials[blockIdx.y * SPLIT_VECTORS + i * THREADS] = float4{sums[0], sums[1], sums[2], sums[3]};
     }
     if (!arrives_last(p.counters + tile, gridDim.y)) return false;
     UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].clear();
-    for (u32 part = 0; part < gridDim.y; part++)
+    for (u32 split = 0; split < gridDim.y; split++)
         UNROLL for (int i = 0; i < SLABS * VECTORS; i++) {
-            const float4 share = __ldcg(parts + part * PART + i * THREADS);
+            const float4 share = __ldcg(partials + split * SPLIT_VECTORS + i * THREADS);
             float* sums = slabs[i / VECTORS].sums + i % VECTORS * 4;
             sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
         }
@@ -184,7 +184,7 @@ KERNEL(THREADS) {
     u32 tile_row = blockIdx.x;
     const u32 tile_column = p.column_tiles.split(tile_row) * TILE_COLUMNS, warp = threadIdx.x / 32;
     const u32 row = warp / WARP_COLUMNS * 16 * SLABS, column = warp % WARP_COLUMNS * COLUMNS;
-    const u32 first = blockIdx.y * p.steps_per_part, steps = min(p.steps - first, p.steps_per_part);
+    const u32 first = blockIdx.y * p.steps_per_split, steps = min(p.steps - first, p.steps_per_split);
     const u32 filter = blockIdx.z * p.filters + tile_column + column;
     const int count = p.filters - tile_column - column;
     const Pixels source(p, tile_row * TILE_ROWS);
@@ -220,6 +220,6 @@ KERNEL(THREADS) {
                                                stage(step) + (TILE_ROWS + column) * 128, chunks);
     }
 
-    if (gridDim.y > 1 && !add_parts(p, slabs)) return;
+    if (gridDim.y > 1 && !reduce_split_k(p, slabs)) return;
     UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].finish(p.epilogue, pixels[slab], filter, count);
 }

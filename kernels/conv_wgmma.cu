@@ -1,20 +1,20 @@
-// Convolution as a matrix product on Hopper: pixels by filters, summed over (tap row, channel chunk, tap column).
+// Implicit GEMM convolution on Hopper: pixels by filters, summed over (tap row, channel chunk, tap column).
 //
 // One warp copies tiles into a ring of stages: images by TMA, which gathers the taps and pads, and weights as they were
-// packed, [group][step][filter][ROW_BYTES]. TEAMS warpgroups multiply, each SLABS times 64 pixels by COLUMNS filters.
-// Grid: x walks the tiles; y splits the sum over a cluster, which then takes one tile; z is the group.
+// packed, [group][step][filter][ROW_BYTES]. Each of the WARPGROUPS multiplies 64 * SLABS pixels by COLUMNS.
+// Grid: x walks the tiles; y is split-K over a cluster, which then takes one tile; z is the group.
 //
 // With `shifts` above 1, a stage serves a whole row of taps from one copy of the pixels, read at a shift for each tap.
 // Image rows are then widened by the window's reach, and the sums of the extra positions are dropped.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
-constexpr int WARPS = 4 * TEAMS, ROWS = 64 * SLABS * TEAMS;
+constexpr int WARPS = 4 * WARPGROUPS, ROWS = 64 * SLABS * WARPGROUPS;
 constexpr int WEIGHT_BYTES = COLUMNS * ROW_BYTES, CHUNK = ROW_BYTES / sizeof(OPERAND);
 constexpr int MAX_STAGES = 16;
 typedef Fragment<COLUMNS> Slab;
-// When the sum is split, what one warp stores at once is a parcel, and each has a block that adds it up.
-constexpr int PARCELS = WARPS * SLABS * 2 * Slab::PIECES, PARCEL_BYTES = 32 * RUN * 4;
+// Under split-K, a partial is the partial sums that one warp stores at once. Each has a block that adds it up.
+constexpr int PARTIALS = WARPS * SLABS * 2 * Slab::PIECES, PARTIAL_BYTES = 32 * VECTOR * 4;
 
 struct Params {
     TensorMap images;
@@ -25,12 +25,12 @@ struct Params {
     u32 positions;      // images * y.outputs * x.outputs
     u32 pointwise;      // whether `images` is a plain matrix
     u32 channels, filters, padded_filters;  // of a group
-    Divisor column_tiles, chunks, tap_columns, parts;
-    u32 tiles, steps, steps_per_part, shifts;
+    Divisor column_tiles, chunks, tap_columns, split_k;
+    u32 tiles, steps, steps_per_split, shifts;
     u32 stages, stage_bytes, pixel_bytes, copied_bytes;
 };
 
-// Shared memory: the stages, each its pixels and then its weights; the barriers; the parcels.
+// Shared memory: the stages, each its pixels and then its weights; the barriers; the partials.
 struct Ring {
     u32 base, barriers;
     u32 stage = 0, parity = 0;
@@ -38,7 +38,7 @@ struct Ring {
     INLINE Barrier full(u32 index) const { return {barriers + 8 * index}; }
     INLINE Barrier empty(u32 index) const { return {barriers + 8 * (MAX_STAGES + index)}; }
     INLINE Barrier delivered() const { return {barriers + 16 * MAX_STAGES}; }
-    INLINE u32 parcels() const { return barriers + 512; }
+    INLINE u32 partials() const { return barriers + 512; }
     INLINE void advance(u32 stages) {
         if (++stage == stages) stage = 0, parity ^= 1;
     }
@@ -103,7 +103,7 @@ INLINE i32 pixel_of(const Params& p, Tile tile, u32 warp, u32 slab, u32 row) {
     return position < p.positions && x < p.width ? i32(line * p.width + x) : -1;
 }
 
-INLINE void multiply(const Params& p, Ring& ring, Slab (&slabs)[SLABS], u32 team, u32 first, u32 end) {
+INLINE void multiply(const Params& p, Ring& ring, Slab (&slabs)[SLABS], u32 warpgroup, u32 first, u32 end) {
     const bool releases = threadIdx.x % 32 == 0;
     u32 previous = 0, step = first, shift = 0;
     UNROLL for (int slab = 0; slab < SLABS; slab++) pin(slabs[slab].sums);
@@ -111,7 +111,7 @@ INLINE void multiply(const Params& p, Ring& ring, Slab (&slabs)[SLABS], u32 team
     ROLLED do {
         if (shift == 0) ring.full(ring.stage).wait(ring.parity);
         const u32 stage = ring.base + ring.stage * p.stage_bytes;
-        const u64 a = matrix_at<ROW_BYTES>(stage + (team * SLABS * 64 + shift * p.x.dilation) * ROW_BYTES);
+        const u64 a = matrix_at<ROW_BYTES>(stage + (warpgroup * SLABS * 64 + shift * p.x.dilation) * ROW_BYTES);
         const u64 b = matrix_at<ROW_BYTES>(stage + p.pixel_bytes + shift * WEIGHT_BYTES);
         wgmma_begin();
         UNROLL for (int k = 0; k < ROW_BYTES; k += 32)
@@ -130,32 +130,33 @@ INLINE void multiply(const Params& p, Ring& ring, Slab (&slabs)[SLABS], u32 team
     if (releases) ring.empty(previous).arrive();
 }
 
-INLINE u32 owned_parcels(const Params& p) { return p.parts.quotient(PARCELS + p.parts.value - 1 - blockIdx.y); }
+INLINE u32 owned_partials(const Params& p) { return p.split_k.quotient(PARTIALS + p.split_k.value - 1 - blockIdx.y); }
 
-// Sends every parcel to its block, then adds up this block's own in a fixed order and stores them.
+// Sends every partial to its block, then adds up this block's own in a fixed order and stores them.
 INLINE void exchange(const Params& p, const Ring& ring, Slab (&slabs)[SLABS], Tile tile, u32 warp) {
-    const u32 parts = p.parts.value, lane = threadIdx.x % 32;
-    UNROLL for (int i = 0; i < PARCELS / WARPS; i++) {
-        float run[RUN];
-        slabs[i / (2 * Slab::PIECES)].read(run, i / Slab::PIECES % 2, i % Slab::PIECES);
+    const u32 split_k = p.split_k.value, lane = threadIdx.x % 32;
+    UNROLL for (int i = 0; i < PARTIALS / WARPS; i++) {
+        float vector[VECTOR];
+        slabs[i / (2 * Slab::PIECES)].read(vector, i / Slab::PIECES % 2, i % Slab::PIECES);
         u32 slot = i * WARPS + warp;
-        const u32 owner = p.parts.split(slot);
-        const u32 to = ring.parcels() + (slot * parts + blockIdx.y) * PARCEL_BYTES + lane * 16;
-        UNROLL for (int j = 0; j < RUN / 4; j++) send(owner, to + j * 512, run + 4 * j, ring.delivered());
+        const u32 owner = p.split_k.split(slot);
+        const u32 to = ring.partials() + (slot * split_k + blockIdx.y) * PARTIAL_BYTES + lane * 16;
+        UNROLL for (int j = 0; j < VECTOR / 4; j++) send(owner, to + j * 512, vector + 4 * j, ring.delivered());
     }
     ring.delivered().wait(0);
-    const float4* parcels = (const float4*)__cvta_shared_to_generic(ring.parcels());
-    ROLLED for (u32 slot = warp; slot < owned_parcels(p); slot += WARPS) {
-        float run[RUN] = {};
-        _Pragma("unroll 2") for (u32 part = 0; part < parts; part++)
-            UNROLL for (int j = 0; j < RUN / 4; j++) {
-                const float4 share = parcels[(slot * parts + part) * (PARCEL_BYTES / 16) + j * 32 + lane];
-                run[4 * j] += share.x, run[4 * j + 1] += share.y, run[4 * j + 2] += share.z, run[4 * j + 3] += share.w;
+    const float4* partials = (const float4*)__cvta_shared_to_generic(ring.partials());
+    ROLLED for (u32 slot = warp; slot < owned_partials(p); slot += WARPS) {
+        float vector[VECTOR] = {};
+        _Pragma("unroll 2") for (u32 split = 0; split < split_k; split++)
+            UNROLL for (int j = 0; j < VECTOR / 4; j++) {
+                const float4 share = partials[(slot * split_k + split) * (PARTIAL_BYTES / 16) + j * 32 + lane];
+                float* sums = vector + 4 * j;
+                sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
             }
-        const u32 parcel = slot * parts + blockIdx.y, i = parcel / WARPS;
-        const i32 pixel = pixel_of(p, tile, parcel % WARPS, i / (2 * Slab::PIECES), i / Slab::PIECES % 2);
+        const u32 partial = slot * split_k + blockIdx.y, i = partial / WARPS;
+        const i32 pixel = pixel_of(p, tile, partial % WARPS, i / (2 * Slab::PIECES), i / Slab::PIECES % 2);
         const u32 column = tile.column + Slab::column(i % Slab::PIECES);
-        p.epilogue.finish(run, pixel, blockIdx.z * p.filters + column, pixel < 0 ? 0 : i32(p.filters - column));
+        p.epilogue.finish(vector, pixel, blockIdx.z * p.filters + column, pixel < 0 ? 0 : i32(p.filters - column));
     }
 }
 
@@ -174,7 +175,7 @@ INLINE void consume(const Params& p, Ring ring, const Turn& turn, u32 warp, u32 
             UNROLL for (int slab = 0; slab < SLABS; slab++)
                 slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
         multiply(p, ring, slabs, warp / 4, first, end);
-        if (SPLITS && p.parts.value > 1) return exchange(p, ring, slabs, tile, warp);
+        if (SPLIT_K && p.split_k.value > 1) return exchange(p, ring, slabs, tile, warp);
         UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].finish(p.epilogue, pixels[slab], filter, count);
     }
 }
@@ -184,20 +185,20 @@ KERNEL(32 * WARPS + 32, RESIDENT) {
     const Turn turn{cue};
     const u32 base = shared_address(memory), warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const Ring ring{base, base + p.stages * p.stage_bytes};
-    const bool split = SPLITS && p.parts.value > 1;
+    const bool split = SPLIT_K && p.split_k.value > 1;
     if (threadIdx.x < p.stages) {
         ring.full(threadIdx.x).init(1);
         ring.empty(threadIdx.x).init(WARPS);
         if (split && threadIdx.x == 0) {
             ring.delivered().init(1);
-            ring.delivered().arrive_expecting(owned_parcels(p) * p.parts.value * PARCEL_BYTES);
+            ring.delivered().arrive_expecting(owned_partials(p) * p.split_k.value * PARTIAL_BYTES);
         }
         publish_barriers();
     }
     __syncthreads();
     // No block may send before all have their barriers.
     if (split) synchronize_cluster();
-    const u32 first = blockIdx.y * p.steps_per_part, end = min(p.steps, first + p.steps_per_part);
+    const u32 first = blockIdx.y * p.steps_per_split, end = min(p.steps, first + p.steps_per_split);
     if (warp < WARPS) consume(p, ring, turn, warp, first, end);
     else if (elected()) produce(p, ring, turn, first, end);
 }

@@ -5,7 +5,7 @@
 #include "activations.cuh"
 
 // The neighbouring filters that a thread of a matrix kernel holds. The packed weights are ordered to make it so.
-constexpr int RUN = 16 / sizeof(OUT);
+constexpr int VECTOR = 16 / sizeof(OUT);
 
 struct Epilogue {
     OUT* out;
@@ -43,29 +43,29 @@ struct Epilogue {
 };
 
 // A thread's share of 16 pixels by WIDTH filters, as mma and wgmma hold it: of each 8 columns, two in row lane / 4
-// and the same two 8 rows below. A piece is the RUN sums of one row that are stored together.
+// and the same two 8 rows below. A piece is the VECTOR sums of one row that are stored together.
 template <int WIDTH> struct Fragment {
-    static constexpr int PIECES = WIDTH / (4 * RUN);  // in a row
+    static constexpr int PIECES = WIDTH / (4 * VECTOR);  // in a row
     float sums[WIDTH / 2];
 
-    static INLINE int column(int piece) { return (piece * 4 + threadIdx.x % 4) * RUN; }
-    INLINE float& at(int row, int piece, int i) { return sums[(piece * RUN / 2 + i / 2) * 4 + row * 2 + i % 2]; }
+    static INLINE int column(int piece) { return (piece * 4 + threadIdx.x % 4) * VECTOR; }
+    INLINE float& at(int row, int piece, int i) { return sums[(piece * VECTOR / 2 + i / 2) * 4 + row * 2 + i % 2]; }
 
-    INLINE void read(float (&run)[RUN], int row, int piece) {
-        UNROLL for (int i = 0; i < RUN; i++) run[i] = at(row, piece, i);
+    INLINE void read(float (&vector)[VECTOR], int row, int piece) {
+        UNROLL for (int i = 0; i < VECTOR; i++) vector[i] = at(row, piece, i);
     }
 
     INLINE void clear() {
         UNROLL for (int i = 0; i < WIDTH / 2; i++) sums[i] = 0;
     }
 
-    // Only one part of a split sum is `biased`.
+    // Under split-K only one block is `biased`.
     INLINE void start(const Epilogue& epilogue, u32 filter, bool biased) {
         if (!biased) return clear();
         UNROLL for (int piece = 0; piece < PIECES; piece++) {
-            float bias[RUN];
+            float bias[VECTOR];
             epilogue.load_filters(bias, epilogue.bias, filter + column(piece));
-            UNROLL for (int i = 0; i < RUN; i++) at(0, piece, i) = at(1, piece, i) = bias[i];
+            UNROLL for (int i = 0; i < VECTOR; i++) at(0, piece, i) = at(1, piece, i) = bias[i];
         }
     }
 
@@ -74,18 +74,18 @@ template <int WIDTH> struct Fragment {
     template <class Visit> INLINE void each_piece(const i32 (&pixels)[2], u32 filter, int count, Visit visit) {
         UNROLL for (int row = 0; row < 2; row++)
             UNROLL for (int piece = 0; piece < PIECES; piece++) {
-                float run[RUN];
-                read(run, row, piece);
-                visit(run, pixels[row], filter + column(piece), pixels[row] < 0 ? 0 : count - column(piece));
-                UNROLL for (int i = 0; i < RUN; i++) at(row, piece, i) = run[i];
+                float vector[VECTOR];
+                read(vector, row, piece);
+                visit(vector, pixels[row], filter + column(piece), pixels[row] < 0 ? 0 : count - column(piece));
+                UNROLL for (int i = 0; i < VECTOR; i++) at(row, piece, i) = vector[i];
             }
     }
 
     INLINE void add_residual(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
-        each_piece(pixels, filter, count, [&](auto& run, auto... place) { epilogue.add_residual(run, place...); });
+        each_piece(pixels, filter, count, [&](auto& sums, auto... place) { epilogue.add_residual(sums, place...); });
     }
 
     INLINE void finish(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
-        each_piece(pixels, filter, count, [&](auto& run, auto... place) { epilogue.finish(run, place...); });
+        each_piece(pixels, filter, count, [&](auto& vector, auto... place) { epilogue.finish(vector, place...); });
     }
 };

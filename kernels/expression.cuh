@@ -1,9 +1,9 @@
 // What the two kernels of a Map share. Before them comes the generated part, which defines `Value` and `Operands`:
-// the inputs, the constants, and `evaluate`, which computes up to RUN values that lie `steps` apart.
+// the inputs, the constants, and `evaluate`, which computes up to VECTOR values that lie `steps` apart.
 #pragma once
 #include "scalar.cuh"
 
-constexpr int RUN = 4;
+constexpr int VECTOR = 4;
 
 // An input that is read at computed positions, which are clamped to its buffer.
 template <class T> struct Table {
@@ -16,9 +16,9 @@ template <class T> struct Table {
     }
 };
 
-// One axis of a nest is cut into runs, and a thread takes a run. In the nest that axis counts runs.
-template <int OPERANDS> struct Runs {
+// One axis of a nest is cut into vectors, and a thread takes a vector. In the nest that axis counts vectors.
+template <int OPERANDS> struct VectorAxis {
     Index length;
     Index steps[OPERANDS];
-    INLINE int count(Index run) const { return min(length - run * RUN, Index(RUN)); }
+    INLINE int count(Index vector) const { return min(length - vector * VECTOR, Index(VECTOR)); }
 };

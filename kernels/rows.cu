@@ -1,8 +1,8 @@
 // Softmax, its logarithm, and normalisation of dense rows, as picked by NORMALIZE and LOGARITHM. The threads along x, a
-// power of two, share a row; a block holds several rows along y. A thread keeps its first runs in registers.
+// power of two, share a row; a block holds several rows along y. A thread keeps its first vectors in registers.
 #include "common.cuh"
 
-constexpr int RUN = 4, KEPT = 2;
+constexpr int VECTOR = 4, KEPT = 2;
 
 struct Params {
     OUT* out;
@@ -31,23 +31,23 @@ template <class Combine> INLINE float across_row(float x, Combine combine) {
 KERNEL(1024) {
     const Turn turn{cue};
     const i64 row = i64(blockIdx.x) * blockDim.y + threadIdx.y;
-    const Index length = row < p.rows ? p.length : 0, first = threadIdx.x * RUN, step = blockDim.x * RUN;
+    const Index length = row < p.rows ? p.length : 0, first = threadIdx.x * VECTOR, step = blockDim.x * VECTOR;
     const IN* in = p.in + row * p.length;
-    const auto count_at = [&](Index at) { return int(min(length - at, Index(RUN))); };
+    const auto count_at = [&](Index at) { return int(min(length - at, Index(VECTOR))); };
     turn.begin();
-    float kept[KEPT][RUN];
+    float kept[KEPT][VECTOR];
     UNROLL for (int i = 0; i < KEPT; i++) load_run(kept[i], in + first + i * step, 1, count_at(first + i * step));
-    const auto for_runs = [&](auto visit) {
+    const auto for_vectors = [&](auto visit) {
         UNROLL for (int i = 0; i < KEPT; i++) if (first + i * step < length) visit(kept[i], first + i * step);
         for (Index at = first + KEPT * step; at < length; at += step) {
-            float values[RUN];
+            float values[VECTOR];
             load_run(values, in + at, 1, count_at(at));
             visit(values, at);
         }
     };
     const auto fold = [&](float result, auto term, auto combine) {
-        for_runs([&](const float (&values)[RUN], Index at) {
-            UNROLL for (int i = 0; i < RUN; i++) if (at + i < length) result = combine(result, term(values[i]));
+        for_vectors([&](const float (&values)[VECTOR], Index at) {
+            UNROLL for (int i = 0; i < VECTOR; i++) if (at + i < length) result = combine(result, term(values[i]));
         });
         return across_row(result, combine);
     };
@@ -62,15 +62,15 @@ KERNEL(1024) {
     const float total = fold(0, [&](float x) { return expf(x - peak); }, add);
     const float factor = LOGARITHM ? logf(total) : 1 / total;
 #endif
-    for_runs([&](const float (&values)[RUN], Index at) {
-        float results[RUN];
+    for_vectors([&](const float (&values)[VECTOR], Index at) {
+        float results[VECTOR];
 #if NORMALIZE
-        float scale[RUN], bias[RUN];
+        float scale[VECTOR], bias[VECTOR];
         load_run(scale, p.scale + at * p.scale_stride, p.scale_stride, count_at(at));
         load_run(bias, p.bias + at * p.bias_stride, p.bias_stride, count_at(at));
-        UNROLL for (int i = 0; i < RUN; i++) results[i] = (values[i] - mean) * factor * scale[i] + bias[i];
+        UNROLL for (int i = 0; i < VECTOR; i++) results[i] = (values[i] - mean) * factor * scale[i] + bias[i];
 #else
-        UNROLL for (int i = 0; i < RUN; i++)
+        UNROLL for (int i = 0; i < VECTOR; i++)
             results[i] = LOGARITHM ? values[i] - peak - factor : expf(values[i] - peak) * factor;
 #endif
         store_run(p.out + row * p.length + at, results, 1, count_at(at));

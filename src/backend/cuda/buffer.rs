@@ -98,7 +98,9 @@ impl GpuBuffer {
         } else {
             // SAFETY: the buffer waits for its arrival before it frees or hands out the memory.
             unsafe { link.uploads.fill(buffer.address, 0, len) }?;
-            buffer.arrivals.iter().try_for_each(|arrival| link.uploads.record(arrival))?;
+            for arrival in &buffer.arrivals {
+                link.uploads.record(arrival)?;
+            }
             buffer.state().arriving = true;
         }
         Ok(buffer)

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 
-use super::conv::Filters;
+use super::filters::Filters;
 use super::launch::{Address, Space};
 use crate::Result;
 use crate::graph::Tensor;
@@ -52,7 +52,7 @@ fn wide_hash(value: &impl Hash) -> u128 {
     hasher.0.digest128()
 }
 
-/// The distinct constants of a program.
+/// The distinct constants of a plan.
 #[derive(Default)]
 pub struct Constants {
     pub list: Vec<Constant>,

@@ -27,7 +27,7 @@ pub struct GpuExecutor {
     start: Event,
     /// For each segment.
     ends: Vec<Event>,
-    /// Of the run in progress, for each port.
+    /// Of the run in progress, for each slot.
     bindings: Vec<Binding>,
     upload_starts: Vec<Option<Instant>>,
     /// Where the kernels of profiled runs note their times.
@@ -37,8 +37,8 @@ pub struct GpuExecutor {
 impl GpuExecutor {
     pub fn new(plan: Arc<GpuPlan>) -> Result<Self> {
         let gpu = plan.link.gpu;
-        let marks = plan.ports[plan.input_count..].iter().map(|port| {
-            (port.crosses && port.bytes > SMALL_BYTES).then(|| Ok([Event::new(gpu)?, Event::new(gpu)?])).transpose()
+        let marks = plan.slots[plan.input_count..].iter().map(|slot| {
+            (slot.crosses && slot.bytes > SMALL_BYTES).then(|| Ok([Event::new(gpu)?, Event::new(gpu)?])).transpose()
         });
         let marks = marks.collect::<Result<Vec<_>>>()?;
         let stream = Stream::new(gpu)?;
@@ -51,37 +51,37 @@ impl GpuExecutor {
             cue: Event::new(gpu)?,
             start: Event::new(gpu)?,
             ends: plan.segments.iter().map(|_| Event::new(gpu)).collect::<Result<_>>()?,
-            bindings: vec![[0; 2]; plan.ports.len()],
+            bindings: vec![[0; 2]; plan.slots.len()],
             upload_starts: vec![None; plan.input_count],
             times: None,
             plan,
         })
     }
 
-    fn buffer<'a>(&self, buffer: &'a Arc<dyn Buffer>, port: usize) -> Result<&'a GpuBuffer> {
+    fn buffer<'a>(&self, buffer: &'a Arc<dyn Buffer>, slot: usize) -> Result<&'a GpuBuffer> {
         let buffer =
-            GpuBuffer::of(&**buffer, self.plan.link.gpu).filter(|buffer| buffer.len() == self.plan.ports[port].bytes);
-        buffer.ok_or_else(|| error!(Internal, "buffer {port} of a run is of another device or size"))
+            GpuBuffer::of(&**buffer, self.plan.link.gpu).filter(|buffer| buffer.len() == self.plan.slots[slot].bytes);
+        buffer.ok_or_else(|| error!(Internal, "buffer {slot} of a run is of another device or size"))
     }
 
     fn bind(&mut self, run: &Run<'_>) -> Result<()> {
         let inputs = self.plan.input_count;
         let complete = run.inputs.len() == inputs && inputs + run.results.len() == self.bindings.len();
         ensure!(complete, Internal, "a run has the wrong number of buffers");
-        for (port, buffer) in run.inputs.iter().chain(run.results).enumerate() {
-            let buffer = self.buffer(buffer, port)?;
-            let crosses = self.plan.ports[port].crosses;
-            let host = if port >= inputs {
+        for (slot, buffer) in run.inputs.iter().chain(run.results).enumerate() {
+            let buffer = self.buffer(buffer, slot)?;
+            let crosses = self.plan.slots[slot].crosses;
+            let host = if slot >= inputs {
                 buffer.open_result(&self.stream, crosses)?
             } else if crosses {
-                buffer.await_slice(&self.stream, if self.plan.sliced_input == Some(port) { 0 } else { SLICES })?;
+                buffer.await_slice(&self.stream, if self.plan.sliced_input == Some(slot) { 0 } else { SLICES })?;
                 let (host, upload_start) = buffer.open_input();
-                self.upload_starts[port] = upload_start;
+                self.upload_starts[slot] = upload_start;
                 host
             } else {
                 continue;
             };
-            self.bindings[port] = [buffer.address(), host.map_or(0, |host| host.address())];
+            self.bindings[slot] = [buffer.address(), host.map_or(0, |host| host.address())];
         }
         Ok(())
     }
@@ -103,7 +103,7 @@ impl GpuExecutor {
             self.times = Some(self.plan.link.upload(&vec![0; bytes.max(16)])?);
         }
         let times = self.times.as_ref().filter(|_| run.spans.is_some()).map_or(0, DeviceMemory::address);
-        let sliced = self.plan.sliced_input.map(|port| self.buffer(&run.inputs[port], port)).transpose()?;
+        let sliced = self.plan.sliced_input.map(|slot| self.buffer(&run.inputs[slot], slot)).transpose()?;
         let replays = self.replays.select(&self.bindings, times)?;
         if let Some(callers) = run.observer.stream() {
             // SAFETY: the observer vouches for the stream until `launched`.
@@ -125,8 +125,8 @@ impl GpuExecutor {
                 for (result, [before, after]) in
                     segment.results.iter().filter_map(|&r| Some((r, self.download_marks(r)?)))
                 {
-                    let port = self.plan.input_count + result;
-                    let [device, host] = self.bindings[port];
+                    let slot = self.plan.input_count + result;
+                    let [device, host] = self.bindings[slot];
                     stream.wait_for(end)?;
                     stream.record(before)?;
                     // SAFETY: as above.
@@ -134,7 +134,7 @@ impl GpuExecutor {
                         stream.download(
                             std::ptr::with_exposed_provenance_mut(host as usize),
                             device,
-                            self.plan.ports[port].bytes,
+                            self.plan.slots[slot].bytes,
                         )
                     }?;
                     stream.record(after)?;

@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::driver::nvrtc;
 use crate::Result;
+use crate::graph::Activation;
 
 macro_rules! embed {
     ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../../../kernels/", $name)))),*] };
@@ -96,6 +97,20 @@ impl Kernel {
         let options = [&OPTIONS, more_options].concat();
         nvrtc::compile(&self.source(), SOURCES, architecture, &options)
             .map_err(|error| error.context(format!("compiling the {} kernel", self.name)))
+    }
+}
+
+/// The function of `activations.cuh` that computes an activation, and its arguments after the first.
+pub fn activation_call(activation: Activation) -> (&'static str, Vec<f32>) {
+    match activation {
+        Activation::Clamp { low, high } => ("clamp", vec![low, high]),
+        Activation::LeakyRelu { slope } => ("leaky_relu", vec![slope]),
+        Activation::Sigmoid => ("sigmoid", vec![]),
+        Activation::Tanh => ("tanh", vec![]),
+        Activation::Silu => ("silu", vec![]),
+        Activation::HardSwish => ("hard_swish", vec![]),
+        Activation::Gelu => ("gelu", vec![]),
+        Activation::GeluTanh => ("gelu_tanh", vec![]),
     }
 }
 

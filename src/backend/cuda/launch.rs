@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::driver::{Call, Function, Gpu, Order, TensorMap};
+use super::driver::{Function, Gpu, KernelNode, Order, TensorMap};
 use super::kernel::Kernel;
 use crate::Result;
 use crate::graph::{Layout, Window};
@@ -15,12 +15,12 @@ pub enum Space {
     Scratch,
     /// [`COUNTERS`] words that are zero between launches.
     Counters,
-    /// The program's constant with this index.
+    /// The plan's constant with this index.
     Constant(usize),
     /// The device side of a run's buffer: the inputs, then the results.
-    Port(usize),
+    Io(usize),
     /// Its pinned host side, or null if the run is not to copy it.
-    HostPort(usize),
+    HostIo(usize),
 }
 
 pub const COUNTERS: usize = 4096;
@@ -105,7 +105,10 @@ impl Params {
     }
 
     pub fn longs<T: TryInto<i64>>(&mut self, values: impl IntoIterator<Item = T>) -> &mut Self {
-        values.into_iter().fold(self, |params, value| params.value(value.try_into().unwrap_or(i64::MAX)))
+        for value in values {
+            self.value(value.try_into().unwrap_or(i64::MAX));
+        }
+        self
     }
 
     pub fn indices<T: TryInto<i32> + TryInto<i64>>(&mut self, values: impl IntoIterator<Item = T>) -> &mut Self {
@@ -150,7 +153,7 @@ const NARROW_LIMIT: usize = (1 << 31) - (1 << 24);
 pub fn needs_wide_indices<'a>(layouts: impl IntoIterator<Item = &'a Layout>) -> bool {
     layouts.into_iter().any(|layout| {
         let (low, high) = layout.bounds();
-        // A run of four may reach past the last element.
+        // A vector of four may reach past the last element.
         layout.len().max((high - low) as usize) > NARROW_LIMIT / 4
     })
 }
@@ -215,7 +218,7 @@ impl Launch {
         self.params.addresses.iter().map(|(_, address)| address.space).chain(mapped)
     }
 
-    pub fn bind(&self, gpu: &Gpu, function: Function, order: Order, base: &dyn Fn(Space) -> u64) -> Result<Call> {
+    pub fn bind(&self, gpu: &Gpu, function: Function, order: Order, base: &dyn Fn(Space) -> u64) -> Result<KernelNode> {
         let resolve = |address: Address| base(address.space).wrapping_add_signed(address.offset as i64);
         let mut params = self.params.bytes.clone();
         for &(place, address) in &self.params.addresses {
@@ -226,7 +229,7 @@ impl Launch {
         }
         let cluster = self.cluster as u32;
         let shared_bytes = self.shared_bytes as u32;
-        Ok(Call { function, grid: self.grid, block: self.block, cluster, shared_bytes, params, order, times: 0 })
+        Ok(KernelNode { function, grid: self.grid, block: self.block, cluster, shared_bytes, params, order, times: 0 })
     }
 }
 

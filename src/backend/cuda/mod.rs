@@ -10,11 +10,13 @@ mod disk_cache;
 mod driver;
 mod element;
 mod executor;
+mod filters;
 mod kernel;
 mod launch;
 mod library;
 mod lower;
 pub mod offline;
+mod operand;
 mod plan;
 mod replays;
 mod staging;
@@ -24,8 +26,8 @@ mod workers;
 use std::sync::Arc;
 
 use buffer::{GpuBuffer, Link};
-use conv::tuning::Tuner;
-pub use conv::tuning::Tuning;
+use conv::autotune::Autotuner;
+pub use conv::autotune::Tuning;
 use disk_cache::DiskCache;
 use driver::{Card, DeviceMemory, Gpu};
 use library::Library;
@@ -41,7 +43,7 @@ struct Cuda {
     target: Target,
     link: Arc<Link>,
     library: Library,
-    tuner: Tuner,
+    autotuner: Autotuner,
     constants: WeightCache<constant::Key, DeviceMemory>,
     lazy_outputs: Vec<usize>,
 }
@@ -57,7 +59,7 @@ pub fn open_with(options: &Options, newest: Path, tuning: Tuning) -> Result<Arc<
         target: Target::new(gpu.card.clone(), options.precision, newest),
         library: Library::new(gpu, DiskCache::new(options.cache_dir.as_deref()))?,
         link: Arc::new(Link::new(gpu, options.threads)?),
-        tuner: Tuner::new(gpu, tuning),
+        autotuner: Autotuner::new(gpu, tuning),
         constants: WeightCache::default(),
         lazy_outputs: options.lazy_outputs.clone(),
     }))

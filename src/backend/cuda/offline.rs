@@ -1,6 +1,6 @@
 //! Planning and compiling for a card that is not there, which is how the kernels are checked without a GPU.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::driver::{Card, Order};
@@ -77,8 +77,8 @@ pub struct Compiled {
 /// Compiles each distinct kernel among the launches.
 pub fn compile(launches: &[Sketch], generation: u32) -> Result<Vec<Compiled>> {
     let architecture = kernel::architecture(generation)?;
-    let mut seen = HashSet::new();
-    let distinct: Vec<&Sketch> = launches.iter().filter(|launch| seen.insert(&launch.kernel)).collect();
+    let by_kernel: HashMap<&Kernel, &Sketch> = launches.iter().map(|launch| (&*launch.kernel, launch)).collect();
+    let distinct: Vec<&Sketch> = by_kernel.into_values().collect();
     workers::map(&distinct, |launch| {
         let (_, report) = launch.kernel.compile(&architecture, &["--ptxas-options=-v"])?;
         Ok(Compiled { name: launch.kernel.name, label: launch.label.clone(), report })

@@ -1,4 +1,4 @@
-//! A program with its kernels loaded, its variants chosen and its constants on the device.
+//! A lowered graph with its kernels loaded, its variants chosen and its constants on the device.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::driver::{DeviceMemory, Function, Order};
 use super::executor::GpuExecutor;
 use super::kernel::Kernel;
 use super::launch::{Address, Launch, Params, Space};
-use super::lower::{self, Program, Work};
+use super::lower::{self, Lowered, Work};
 use super::{Cuda, workers};
 use crate::Result;
 use crate::backend::{Activity, Executor, Plan, Step};
@@ -33,7 +33,7 @@ pub struct Segment {
 }
 
 /// An input or a result.
-pub struct Port {
+pub struct IoSlot {
     pub bytes: usize,
     /// Whether runs copy it between host and device.
     pub crosses: bool,
@@ -43,7 +43,7 @@ pub struct GpuPlan {
     pub link: Arc<Link>,
     pub segments: Vec<Segment>,
     /// The inputs, then the results.
-    pub ports: Vec<Port>,
+    pub slots: Vec<IoSlot>,
     pub input_count: usize,
     /// The input of which the first segments each need only one more slice.
     pub sliced_input: Option<usize>,
@@ -53,37 +53,37 @@ pub struct GpuPlan {
     steps: Vec<Step>,
 }
 
-/// One launch that copies these ports, each with its size, to the device or to the host.
-pub fn transfer(ports: &[(usize, usize)], to_device: bool) -> Result<Launch> {
+/// One launch that copies these slots, each with its size, to the device or to the host.
+pub fn transfer(slots: &[(usize, usize)], to_device: bool) -> Result<Launch> {
     let mut params = Params::default();
-    for copy in (0..COPIES).map(|index| ports.get(index)) {
+    for copy in (0..COPIES).map(|index| slots.get(index)) {
         let side =
-            |host| copy.map(|&(port, _)| Address::from(if host { Space::HostPort(port) } else { Space::Port(port) }));
+            |host| copy.map(|&(slot, _)| Address::from(if host { Space::HostIo(slot) } else { Space::Io(slot) }));
         params.pointer(side(!to_device)).pointer(side(to_device)).longs([copy.map_or(0, |copy| copy.1.div_ceil(16))]);
     }
-    let words = ports.iter().map(|port| port.1.div_ceil(16)).max().unwrap_or(1);
+    let words = slots.iter().map(|slot| slot.1.div_ceil(16)).max().unwrap_or(1);
     Launch::new(
         Kernel::new("transfer").define("COPIES", COPIES),
         params,
-        [words.div_ceil(256), ports.len(), 1],
+        [words.div_ceil(256), slots.len(), 1],
         [256, 1],
     )
 }
 
-fn ports_of(graph: &Graph, lazy_outputs: &[usize]) -> Vec<Port> {
+fn slots_of(graph: &Graph, lazy_outputs: &[usize]) -> Vec<IoSlot> {
     let readers = graph.reader_counts();
     let inputs =
-        graph.inputs.iter().map(|input| Port { bytes: input.port.byte_len(), crosses: readers[input.node] > 0 });
-    let checks = graph.checks.iter().map(|_| Port { bytes: 1, crosses: true });
+        graph.inputs.iter().map(|input| IoSlot { bytes: input.port.byte_len(), crosses: readers[input.node] > 0 });
+    let checks = graph.checks.iter().map(|_| IoSlot { bytes: 1, crosses: true });
     let outputs = graph.outputs.iter().enumerate();
-    let outputs =
-        outputs.map(|(index, output)| Port { bytes: output.port.byte_len(), crosses: !lazy_outputs.contains(&index) });
+    let outputs = outputs
+        .map(|(index, output)| IoSlot { bytes: output.port.byte_len(), crosses: !lazy_outputs.contains(&index) });
     inputs.chain(checks).chain(outputs).collect()
 }
 
 impl GpuPlan {
     pub fn new(cuda: &Cuda, graph: &Graph) -> Result<Self> {
-        let Program { segments, constants, arena_bytes, sliced_input } = lower::lower(graph, &cuda.target)?;
+        let Lowered { segments, constants, arena_bytes, sliced_input } = lower::lower(graph, &cuda.target)?;
         let card = &cuda.target.card;
         ensure!(
             arena_bytes <= card.memory_bytes,
@@ -94,7 +94,8 @@ impl GpuPlan {
             cuda.constants.get_or_pack(constant.key(), || cuda.link.upload(constant.content()?.bytes()))
         })?;
 
-        let (mut convolutions, mut kernels): (Vec<&Convolution>, Vec<&Kernel>) = Default::default();
+        let mut convolutions: Vec<&Convolution> = Vec::new();
+        let mut kernels: Vec<&Kernel> = Vec::new();
         for task in segments.iter().flat_map(|segment| &segment.tasks) {
             match &task.work {
                 Work::Ready(launch) => kernels.push(&launch.kernel),
@@ -103,13 +104,14 @@ impl GpuPlan {
         }
         let staples = [transfer(&[], true)?, lower::float_copy()?];
         kernels.extend(staples.iter().map(|launch| &*launch.kernel));
-        let chosen = cuda.tuner.choose(&convolutions, &kernels, &cuda.library, &|index| constants[index].address())?;
+        let chosen =
+            cuda.autotuner.choose(&convolutions, &kernels, &cuda.library, &|index| constants[index].address())?;
         cuda.library.load(chosen.iter().map(|launch| &*launch.kernel))?;
 
         let mut plan = Self {
             link: cuda.link.clone(),
             segments: Vec::new(),
-            ports: ports_of(graph, &cuda.lazy_outputs),
+            slots: slots_of(graph, &cuda.lazy_outputs),
             input_count: graph.inputs.len(),
             sliced_input,
             constants,
@@ -139,20 +141,20 @@ impl GpuPlan {
     }
 
     /// The launches that copy the small ones among some inputs, or among some results.
-    fn transfers(&self, cuda: &Cuda, ports: impl Iterator<Item = usize>) -> Result<Vec<Item>> {
-        let crossing = ports.filter(|&port| self.ports[port].crosses).map(|port| (port, self.ports[port].bytes));
+    fn transfers(&self, cuda: &Cuda, slots: impl Iterator<Item = usize>) -> Result<Vec<Item>> {
+        let crossing = slots.filter(|&slot| self.slots[slot].crosses).map(|slot| (slot, self.slots[slot].bytes));
         let small: Vec<_> = crossing.filter(|(_, bytes)| (1..=SMALL_BYTES).contains(bytes)).collect();
-        let activity = |&(port, _): &(usize, usize)| {
-            port.checked_sub(self.input_count).map_or(Activity::Upload(port), Activity::Download)
+        let activity = |&(slot, _): &(usize, usize)| {
+            slot.checked_sub(self.input_count).map_or(Activity::Upload(slot), Activity::Download)
         };
-        let item = |(index, ports): (usize, &[(usize, usize)])| {
-            let launch = transfer(ports, ports[0].0 < self.input_count)?;
+        let item = |(index, slots): (usize, &[(usize, usize)])| {
+            let launch = transfer(slots, slots[0].0 < self.input_count)?;
             let order = if index == 0 { Order::After } else { Order::Beside };
             Ok(Item {
                 function: cuda.library.get(&launch.kernel)?,
                 launch,
                 order,
-                activities: ports.iter().map(activity).collect(),
+                activities: slots.iter().map(activity).collect(),
             })
         };
         small.chunks(COPIES).enumerate().map(item).collect()

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::driver::{Call, DeviceMemory, Replay, Stream};
+use super::driver::{CudaGraph, DeviceMemory, KernelNode, Stream};
 use super::launch::{COUNTERS, Space};
 use super::plan::{GpuPlan, Item};
 use crate::Result;
@@ -11,7 +11,7 @@ use crate::Result;
 const MOST_SETS: usize = 4;
 const COUNTER_BYTES: usize = 4 * COUNTERS;
 
-/// The addresses of a port's device side, and of its host side if the run copies that.
+/// The addresses of a slot's device side, and of its host side if the run copies that.
 pub type Binding = [u64; 2];
 
 struct Set {
@@ -19,14 +19,14 @@ struct Set {
     /// Where the kernels note their times, or 0.
     times: u64,
     /// For each segment; `None` if it launches nothing.
-    replays: Vec<Option<Replay>>,
+    replays: Vec<Option<CudaGraph>>,
 }
 
 pub struct Replays {
     plan: Arc<GpuPlan>,
     /// The counters, the activations, and the scratch space.
     memory: DeviceMemory,
-    /// The segment and index of each launch that names a port.
+    /// The segment and index of each launch that names a slot.
     exposed: Vec<(usize, usize)>,
     /// The most recently used last.
     sets: Vec<Set>,
@@ -38,36 +38,40 @@ impl Replays {
         let memory = DeviceMemory::new(plan.link.gpu, COUNTER_BYTES + plan.activation_bytes + plan.scratch_bytes)?;
         // SAFETY: the range is within the memory, which waits for the GPU before it is freed.
         unsafe { stream.fill(memory.address(), 0, COUNTER_BYTES) }?;
-        let names_port =
-            |item: &Item| item.launch.spaces().any(|space| matches!(space, Space::Port(_) | Space::HostPort(_)));
+        let names_slot =
+            |item: &Item| item.launch.spaces().any(|space| matches!(space, Space::Io(_) | Space::HostIo(_)));
         let places = plan.segments.iter().enumerate().flat_map(|(number, segment)| {
-            segment.items.iter().enumerate().filter(|(_, item)| names_port(item)).map(move |(index, _)| (number, index))
+            segment.items.iter().enumerate().filter(|(_, item)| names_slot(item)).map(move |(index, _)| (number, index))
         });
         Ok(Self { exposed: places.collect(), plan, memory, sets: Vec::new() })
     }
 
-    fn call(&self, item: &Item, bindings: &[Binding]) -> Result<Call> {
+    fn node(&self, item: &Item, bindings: &[Binding]) -> Result<KernelNode> {
         let base = |space| match space {
             Space::Counters => self.memory.address(),
             Space::Arena => self.memory.address() + COUNTER_BYTES as u64,
             Space::Scratch => self.memory.address() + (COUNTER_BYTES + self.plan.activation_bytes) as u64,
             Space::Constant(index) => self.plan.constants[index].address(),
-            Space::Port(port) => bindings[port][0],
-            Space::HostPort(port) => bindings[port][1],
+            Space::Io(slot) => bindings[slot][0],
+            Space::HostIo(slot) => bindings[slot][1],
         };
         item.launch.bind(self.plan.link.gpu, item.function, item.order, &base)
     }
 
     fn build(&self, bindings: &[Binding], times: u64) -> Result<Set> {
-        let mut slots = (0..).map(|slot| if times == 0 { 0 } else { times + 16 * slot });
+        let mut clocks = (0..).map(|launch| if times == 0 { 0 } else { times + 16 * launch });
         let mut replays = Vec::new();
         for segment in &self.plan.segments {
-            let calls = segment
+            let nodes = segment
                 .items
                 .iter()
-                .zip(&mut slots)
-                .map(|(item, times)| Ok(Call { times, ..self.call(item, bindings)? }));
-            replays.push(if segment.items.is_empty() { None } else { Some(Replay::new(self.plan.link.gpu, calls)?) });
+                .zip(&mut clocks)
+                .map(|(item, times)| Ok(KernelNode { times, ..self.node(item, bindings)? }));
+            replays.push(if segment.items.is_empty() {
+                None
+            } else {
+                Some(CudaGraph::new(self.plan.link.gpu, nodes)?)
+            });
         }
         Ok(Set { bindings: bindings.to_vec(), times, replays })
     }
@@ -75,7 +79,7 @@ impl Replays {
     fn patch(&self, mut set: Set, bindings: &[Binding]) -> Result<Set> {
         for &(segment, index) in &self.exposed {
             if let Some(replay) = &mut set.replays[segment] {
-                replay.update(index, &self.call(&self.plan.segments[segment].items[index], bindings)?)?;
+                replay.update(index, &self.node(&self.plan.segments[segment].items[index], bindings)?)?;
             }
         }
         set.bindings.copy_from_slice(bindings);
@@ -83,7 +87,7 @@ impl Replays {
     }
 
     /// The graph of each segment. `times` is where a profiled run's kernels note their times, two words each, or 0.
-    pub fn select(&mut self, bindings: &[Binding], times: u64) -> Result<&mut [Option<Replay>]> {
+    pub fn select(&mut self, bindings: &[Binding], times: u64) -> Result<&mut [Option<CudaGraph>]> {
         let set = match self.sets.iter().rposition(|set| set.bindings == bindings && set.times == times) {
             Some(found) => self.sets.remove(found),
             None => match (self.sets.len() == MOST_SETS).then(|| self.sets.remove(0)) {

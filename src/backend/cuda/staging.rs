@@ -79,7 +79,8 @@ fn copy(method: fn(&mut [u8], &[u8]), target: &mut [u8], source: &[u8], threads:
     }
     let done: Vec<AtomicBool> = (0..len.div_ceil(PIECE_BYTES)).map(|_| AtomicBool::new(false)).collect();
     // Pieces are drawn in order, so that the finished ones form a stretch. No two threads meet at a lock.
-    let (targets, next): (Vec<_>, _) = (target.chunks_mut(PIECE_BYTES).map(Mutex::new).collect(), AtomicUsize::new(0));
+    let targets: Vec<_> = target.chunks_mut(PIECE_BYTES).map(Mutex::new).collect();
+    let next = AtomicUsize::new(0);
     // The pieces that were passed on, and how that went.
     let progress = Mutex::new((0, Ok(())));
     let advance = || {
@@ -89,14 +90,17 @@ fn copy(method: fn(&mut [u8], &[u8]), target: &mut [u8], source: &[u8], threads:
         let end = len.min(ready * PIECE_BYTES);
         // Stretches grow, since by then the bus has a backlog and fewer, longer copies serve it better.
         if outcome.is_ok() && end > start && (end == len || end - start >= STRETCH_BYTES.max(start / 4)) {
-            (*passed, *outcome) = (ready, pass_on(start..end));
+            *passed = ready;
+            *outcome = pass_on(start..end);
         }
     };
     let threads = threads.min(len / BYTES_A_THREAD).clamp(1, MOST_THREADS);
     Team::new(threads)?.share(threads, &|seat, tasks| {
-        for piece in
-            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&piece| piece < done.len())
-        {
+        loop {
+            let piece = next.fetch_add(1, Ordering::Relaxed);
+            if piece >= done.len() {
+                break;
+            }
             let mut target = lock(&targets[piece]);
             let source = &source[piece * PIECE_BYTES..][..target.len()];
             method(&mut target, source);

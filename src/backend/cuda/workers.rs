@@ -27,15 +27,22 @@ fn share(count: usize, task: &(dyn Fn(usize) + Sync)) -> Result<()> {
     }
     let next = AtomicUsize::new(0);
     let serve = || {
-        std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|&index| index < count)
-            .for_each(task);
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            if index >= count {
+                return;
+            }
+            task(index);
+        }
     };
     thread::scope(|scope| {
-        let spawn =
-            |_| thread::Builder::new().name("mxpred-build".into()).stack_size(STACK_BYTES).spawn_scoped(scope, serve);
-        let wanted = available_threads().min(MOST_THREADS).min(count);
-        let workers: Vec<_> = with_signals_blocked(|| (0..wanted).flat_map(spawn).collect());
+        let mut workers = Vec::new();
+        with_signals_blocked(|| {
+            for _ in 0..available_threads().min(MOST_THREADS).min(count) {
+                let builder = thread::Builder::new().name("mxpred-build".into()).stack_size(STACK_BYTES);
+                workers.extend(builder.spawn_scoped(scope, serve));
+            }
+        });
         ensure!(!workers.is_empty(), OutOfMemory, "cannot start a thread to build the network");
         for worker in workers {
             worker.join().unwrap_or_else(|panic| resume_unwind(panic));

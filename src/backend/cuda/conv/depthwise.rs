@@ -1,12 +1,11 @@
 //! Convolutions with one filter a channel: on their own, and as the first part of a pointwise convolution.
 
-use super::{Finish, Layer, Operands};
+use super::{DeviceEpilogue, Layer, Operands};
 use crate::Result;
 use crate::backend::cuda::constant::Constants;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params};
-use crate::backend::cuda::lower::pooling::lane_width;
-use crate::backend::cuda::lower::{Operand, four};
+use crate::backend::cuda::operand::{Operand, four, lane_width};
 use crate::graph::{Activation, Layout, Window};
 
 const THREADS: usize = 128;
@@ -17,7 +16,7 @@ const FUSED_CHANNELS: usize = 32;
 
 impl Layer {
     /// Whether `depthwise.cuh` can compute it: a row of weights must fit in registers.
-    pub(super) fn is_depthwise(&self) -> bool {
+    pub fn is_depthwise(&self) -> bool {
         let [filters, _, columns, channels] = four(&self.layout.shape);
         self.conv.groups > 1 && self.conv.groups == filters && channels == 1 && columns <= 16
     }
@@ -36,16 +35,16 @@ impl Layer {
 #[derive(Clone)]
 pub struct Depthwise {
     pub window: [Window; 2],
-    pub(super) finish: Finish,
+    pub(super) epilogue: DeviceEpilogue,
 }
 
 impl Depthwise {
     pub fn new(layer: &Layer, constants: &mut Constants) -> Self {
-        Self { window: layer.conv.window, finish: Finish::new(layer.filters(None), constants) }
+        Self { window: layer.conv.window, epilogue: DeviceEpilogue::new(layer.filters(None), constants) }
     }
 
     /// The neighbouring outputs that a thread takes. They share inputs only where the taps are next to each other.
-    pub fn run_length(&self) -> usize {
+    pub fn strip_length(&self) -> usize {
         match (self.window[1].dilation, self.window[1].stride) {
             (1, 1) => 4,
             (1, 2) => 2,
@@ -58,7 +57,7 @@ impl Depthwise {
         let [y, x] = self.window;
         kernel
             .define("LANE", lane)
-            .define("PIXELS", self.run_length())
+            .define("PIXELS", self.strip_length())
             .define("TAPS_Y", y.size)
             .define("TAPS_X", x.size)
             .define("STRIDE_X", x.stride)
@@ -74,14 +73,14 @@ impl Depthwise {
             ..*residual
         });
         let lane = lane_width(4, &[images, out, residual.as_ref().unwrap_or(out)]);
-        let runs = out_width.div_ceil(self.run_length());
-        let threads = count * out_height * runs * (channels / lane);
+        let strips = out_width.div_ceil(self.strip_length());
+        let threads = count * out_height * strips * (channels / lane);
 
         let mut params = Params::default();
-        let kernel = self.finish.describe(Kernel::new("depthwise"), &mut params, operands, true);
+        let kernel = self.epilogue.describe(Kernel::new("depthwise"), &mut params, operands, true);
         let kernel = self.describe(kernel.define("IN", images.element.name()), lane);
-        params.pointer(images.address()).pointer(self.finish.addresses[0]);
-        params.window(self.window[0], height, out_height).window(self.window[1], width, runs);
+        params.pointer(images.address()).pointer(self.epilogue.addresses[0]);
+        params.window(self.window[0], height, out_height).window(self.window[1], width, strips);
         params.divisors([channels / lane]).ints([out_width, threads]);
         Ok(Launch::new(kernel, params, [threads.div_ceil(THREADS), 1, 1], [THREADS, 1])?.labelled("conv depthwise"))
     }

@@ -1,28 +1,33 @@
 //! Convolutions: which kernel serves a layer, and the variants of it that are worth timing.
 
+pub mod autotune;
 mod depthwise;
-mod filters;
 mod tiles;
-pub mod tuning;
 mod wgmma;
 
-use depthwise::Depthwise;
-pub use filters::Filters;
-use filters::Packing;
+pub use depthwise::Depthwise;
 
 use super::constant::{Constant, Constants};
 use super::driver::Card;
 use super::element::Element;
-use super::kernel::Kernel;
+use super::filters::{Filters, Packing};
+use super::kernel::{Kernel, activation_call};
 use super::launch::{Address, Launch, Params};
-use super::lower::expression::activation_call;
-use super::lower::{Operand, Work, four};
+use super::operand::{Operand, four};
 use super::target::{Path, Target};
 use crate::Result;
 use crate::graph::{Activation, Conv, Graph, Layout, NodeId, Op, Tensor, Window};
 
 /// Small groups are merged until they have this many channels or filters: a tile is no narrower.
 const GROUP_WIDTH: usize = 32;
+
+/// The estimates count cycles of an H100's multiprocessor. Their constants were fitted to timings on that card, and
+/// need only be good enough to pick the variants that are timed.
+const CYCLES_PER_MICROSECOND: f64 = 1700.0;
+/// From the launch of a kernel to its first product.
+const LAUNCH_CYCLES: f64 = 3000.0;
+/// From asking for a tile in device memory to having it in shared memory.
+const COPY_LATENCY_CYCLES: f64 = 900.0;
 
 /// A convolution node's constant part.
 pub struct Layer {
@@ -60,7 +65,7 @@ pub struct Operands {
 
 /// What surrounds the sum, as `epilogue.cuh` takes it.
 #[derive(Clone)]
-struct Finish {
+struct DeviceEpilogue {
     /// The expression of `ACTIVATE`, and its arguments.
     activate: String,
     arguments: [f32; 2],
@@ -69,7 +74,7 @@ struct Finish {
     addresses: [Address; 3],
 }
 
-impl Finish {
+impl DeviceEpilogue {
     fn new(filters: Filters, constants: &mut Constants) -> Self {
         let [bias, slopes, _] = filters.offsets();
         let has_slopes = filters.epilogue.slopes.is_some();
@@ -118,9 +123,9 @@ enum Method {
 pub struct Variant {
     /// An index in its kernel's table of tiles.
     tile: u8,
-    /// The blocks that share a tile's sum.
-    parts: u8,
-    /// The blocks that are to fit on a multiprocessor.
+    /// Split-K: the blocks that share a tile's sum.
+    split_k: u8,
+    /// Occupancy: the blocks that are to fit on a multiprocessor.
     resident: u8,
     /// Whether a row of taps shares one copy of the pixels.
     shifted: bool,
@@ -135,15 +140,61 @@ pub struct Convolution {
     window: [Window; 2],
     depthwise: Option<Depthwise>,
     operands: Operands,
-    finish: Finish,
+    epilogue: DeviceEpilogue,
 }
 
 impl Convolution {
+    /// `before` is a depthwise layer that is fused into this one.
+    pub fn new(
+        target: &Target,
+        layer: &Layer,
+        before: Option<&Layer>,
+        operands: Operands,
+        constants: &mut Constants,
+    ) -> Self {
+        let conv = &layer.conv;
+        let [count, rows, columns, own_channels] = four(&layer.layout.shape);
+        let images = &operands.images;
+        let own_filters = count / conv.groups;
+        let most_merged = GROUP_WIDTH / own_channels.min(own_filters);
+        let merged = (1..=most_merged).rfind(|&merged| conv.groups.is_multiple_of(merged)).unwrap_or(1);
+        let channels = own_channels * merged;
+        let has_vectors = images.layout.is_dense()
+            && images.address().is_aligned(16)
+            && channels.is_multiple_of(images.element.per_vector());
+        let method = match has_vectors {
+            _ if before.is_some() => Method::Compute,
+            false => Method::Gather,
+            true if target.path == Path::Wgmma && wgmma::suits(conv.window, channels * images.element.size()) => {
+                Method::Wgmma
+            }
+            true => Method::Copy,
+        };
+        let element =
+            if matches!(method, Method::Gather | Method::Compute) { operands.multiplied } else { images.element };
+        let packing = Packing {
+            element,
+            passes: target.passes,
+            row_bytes: if method == Method::Wgmma { wgmma::row_bytes(channels * element.size()) } else { 128 },
+            by_taps: method == Method::Wgmma,
+            vector: operands.out.element.per_vector(),
+            merged,
+            groups: conv.groups / merged,
+            channels,
+            filters: own_filters * merged,
+            taps: [rows, columns],
+        };
+        let epilogue = DeviceEpilogue::new(layer.filters(Some(packing)), constants);
+        let window = before.unwrap_or(layer).conv.window;
+        let depthwise = before.map(|layer| Depthwise::new(layer, constants));
+        Self { method, packing, window, depthwise, operands, epilogue }
+    }
+
     /// Whether the epilogue can move whole vectors.
     fn is_aligned(&self) -> bool {
         let Operands { residual, out, .. } = &self.operands;
         let whole =
-            self.packing.filters.is_multiple_of(self.packing.run) && out.pitch().is_multiple_of(self.packing.run);
+            self.packing.filters.is_multiple_of(self.packing.vector) && out.pitch().is_multiple_of(self.packing.vector);
         whole && residual.iter().chain([out]).all(|operand| operand.address().is_aligned(16))
     }
 
@@ -165,55 +216,10 @@ impl Convolution {
     }
 }
 
-/// The ways to cut `steps` into parts of which none is empty, as the number of parts.
-fn splits(steps: usize, choices: &'static [u8]) -> impl Iterator<Item = u8> {
-    choices.iter().copied().filter(move |&parts| steps.div_ceil(steps.div_ceil(parts.into())) == usize::from(parts))
-}
-
-/// `before` is a depthwise layer that is fused into this one.
-pub fn lower(
-    target: &Target,
-    layer: &Layer,
-    before: Option<&Layer>,
-    operands: Operands,
-    constants: &mut Constants,
-) -> Result<Work> {
-    if layer.is_depthwise() {
-        return Depthwise::new(layer, constants).launch(&operands).map(Work::Ready);
-    }
-    let conv = &layer.conv;
-    let [count, rows, columns, own_channels] = four(&layer.layout.shape);
-    let images = &operands.images;
-    let own_filters = count / conv.groups;
-    let most_merged = GROUP_WIDTH / own_channels.min(own_filters);
-    let merged = (1..=most_merged).rfind(|&merged| conv.groups.is_multiple_of(merged)).unwrap_or(1);
-    let channels = own_channels * merged;
-    let has_vectors = images.layout.is_dense()
-        && images.address().is_aligned(16)
-        && channels.is_multiple_of(images.element.per_vector());
-    let method = match has_vectors {
-        _ if before.is_some() => Method::Compute,
-        false => Method::Gather,
-        true if target.path == Path::Wgmma && wgmma::suits(conv.window, channels * images.element.size()) => {
-            Method::Wgmma
-        }
-        true => Method::Copy,
-    };
-    let element = if matches!(method, Method::Gather | Method::Compute) { operands.multiplied } else { images.element };
-    let packing = Packing {
-        element,
-        passes: target.passes,
-        row_bytes: if method == Method::Wgmma { wgmma::row_bytes(channels * element.size()) } else { 128 },
-        by_taps: method == Method::Wgmma,
-        run: operands.out.element.per_vector(),
-        merged,
-        groups: conv.groups / merged,
-        channels,
-        filters: own_filters * merged,
-        taps: [rows, columns],
-    };
-    let finish = Finish::new(layer.filters(Some(packing)), constants);
-    let window = before.unwrap_or(layer).conv.window;
-    let depthwise = before.map(|layer| Depthwise::new(layer, constants));
-    Ok(Work::Convolution(Box::new(Convolution { method, packing, window, depthwise, operands, finish })))
+/// The numbers of blocks among which `steps` can be split so that none is left without work.
+fn split_k_choices(steps: usize, choices: &'static [u8]) -> impl Iterator<Item = u8> {
+    choices
+        .iter()
+        .copied()
+        .filter(move |&split_k| steps.div_ceil(steps.div_ceil(split_k.into())) == usize::from(split_k))
 }

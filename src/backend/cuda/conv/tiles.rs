@@ -1,12 +1,14 @@
 //! Launches of `conv_tiles.cu`.
 
-use super::{Convolution, Depthwise, Method, Variant, splits};
+use super::{
+    COPY_LATENCY_CYCLES, CYCLES_PER_MICROSECOND, Convolution, Depthwise, LAUNCH_CYCLES, Method, Variant,
+    split_k_choices,
+};
 use crate::Result;
 use crate::backend::cuda::driver::Card;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Params, Space};
-use crate::backend::cuda::lower::four;
-use crate::backend::cuda::lower::pooling::lane_width;
+use crate::backend::cuda::operand::{four, lane_width};
 use crate::graph::Layout;
 
 /// Each warp takes `16 * slabs` pixels by `columns` filters.
@@ -26,13 +28,25 @@ const TILES: [Tile; 5] = [
 /// The most static shared memory of the kernel.
 const LIST_BYTES: usize = 4096;
 
-/// A convolution cut up by a variant.
-struct Cut {
+// For the estimate; see `CYCLES_PER_MICROSECOND`.
+/// One step of one sum.
+const MMA_CYCLES: f64 = 1.0 / 16.0;
+const FMA_CYCLES: f64 = 0.35;
+/// Bringing one row of a step into shared memory.
+const COPIED_ROW_CYCLES: f64 = 3.0;
+const GATHERED_ROW_CYCLES: f64 = 8.0;
+const STORED_SUMS_PER_CYCLE: f64 = 8.0;
+/// Adding up the partial sums of split-K through device memory.
+const EXCHANGE_CYCLES: f64 = 2500.0;
+const EXCHANGED_SUMS_PER_CYCLE: f64 = 12.0;
+
+/// A convolution tiling up by a variant.
+struct Tiling {
     tile: &'static Tile,
     /// Pixels and filters of a tile.
     size: [usize; 2],
-    /// The runs that a row of the result is computed in, and the positions of all runs.
-    runs: usize,
+    /// The strips that a row of the result is computed in, and the positions of all strips.
+    strips: usize,
     positions: usize,
     column_tiles: usize,
     tiles: usize,
@@ -41,23 +55,23 @@ struct Cut {
     shared_bytes: usize,
 }
 
-impl Cut {
+impl Tiling {
     fn new(conv: &Convolution, variant: Variant) -> Self {
         let tile = &TILES[usize::from(variant.tile)];
         let size = [16 * tile.slabs * tile.warps[0], tile.columns * tile.warps[1]];
         let column_tiles = conv.packing.filters.div_ceil(size[1]);
-        let steps = conv.packing.steps().div_ceil(variant.parts.into());
+        let steps = conv.packing.steps().div_ceil(variant.split_k.into());
         // A third stage helps only copies that are asynchronous.
         let stages = if conv.packing.passes > 0 && conv.method == Method::Copy { 3 } else { 2 };
         let shared_bytes = steps.min(stages) * (size[0] + size[1]) * 128;
         let out = &conv.operands.out.layout.shape;
-        let run = conv.depthwise.as_ref().map_or(1, Depthwise::run_length);
-        let runs = out[2].div_ceil(run);
-        let positions = out[0] * out[1] * runs * run;
+        let strip = conv.depthwise.as_ref().map_or(1, Depthwise::strip_length);
+        let strips = out[2].div_ceil(strip);
+        let positions = out[0] * out[1] * strips * strip;
         Self {
             tile,
             size,
-            runs,
+            strips,
             positions,
             column_tiles,
             tiles: column_tiles * positions.div_ceil(size[0]),
@@ -68,41 +82,46 @@ impl Cut {
     }
 
     /// Rough cycles: enough to pick the few variants that are timed.
-    fn estimate(&self, conv: &Convolution, parts: usize, card: &Card) -> f64 {
+    fn estimate(&self, conv: &Convolution, split_k: usize, card: &Card) -> f64 {
         let [rows, columns] = self.size.map(|size| size as f64);
-        let turns = (self.tiles * parts * conv.packing.groups).div_ceil(card.multiprocessors) as f64;
-        let multiply = rows * columns * if conv.packing.passes > 0 { conv.packing.passes as f64 / 16.0 } else { 0.35 };
-        let copy = (rows * if conv.method == Method::Copy { 3.0 } else { 8.0 }) + columns * 3.0;
-        let latency = self.steps as f64 * 900.0 / (self.stages - 1) as f64;
-        let joining = if parts > 1 { 2500.0 + parts as f64 * rows * columns / 12.0 } else { 0.0 };
-        3000.0 + joining + latency.max(turns * (self.steps as f64 * (multiply + copy) + rows * columns / 8.0))
+        let turns = (self.tiles * split_k * conv.packing.groups).div_ceil(card.multiprocessors) as f64;
+        let passes = conv.packing.passes as f64;
+        let multiply = rows * columns * if passes > 0.0 { passes * MMA_CYCLES } else { FMA_CYCLES };
+        let pixel_cycles = if conv.method == Method::Copy { COPIED_ROW_CYCLES } else { GATHERED_ROW_CYCLES };
+        let copy = rows * pixel_cycles + columns * COPIED_ROW_CYCLES;
+        let latency = self.steps as f64 * COPY_LATENCY_CYCLES / (self.stages - 1) as f64;
+        let exchange = EXCHANGE_CYCLES + split_k as f64 * rows * columns / EXCHANGED_SUMS_PER_CYCLE;
+        let reduction = if split_k > 1 { exchange } else { 0.0 };
+        let tile_cycles = self.steps as f64 * (multiply + copy) + rows * columns / STORED_SUMS_PER_CYCLE;
+        LAUNCH_CYCLES + reduction + latency.max(turns * tile_cycles)
     }
 }
 
 pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
     let every = (0..TILES.len() as u8).flat_map(|tile| {
-        splits(conv.packing.steps(), &[1, 2, 3, 4, 6, 8, 12, 16, 32]).map(move |parts| Variant {
+        split_k_choices(conv.packing.steps(), &[1, 2, 3, 4, 6, 8, 12, 16, 32]).map(move |split_k| Variant {
             tile,
-            parts,
+            split_k,
             resident: 0,
             shifted: false,
         })
     });
     let rate = |variant: Variant| {
-        let cut = Cut::new(conv, variant);
-        let parts = usize::from(variant.parts);
-        let may_split = cut.tiles * conv.packing.groups * parts <= (4 * card.multiprocessors).min(COUNTERS);
+        let tiling = Tiling::new(conv, variant);
+        let split_k = usize::from(variant.split_k);
+        let may_split = tiling.tiles * conv.packing.groups * split_k <= (4 * card.multiprocessors).min(COUNTERS);
         let fits =
-            cut.shared_bytes + LIST_BYTES <= card.shared_bytes && cut.size[1] < 2 * conv.packing.padded_filters();
-        (fits && (parts == 1 || may_split)).then(|| (variant, cut.estimate(conv, parts, card) / 1700.0))
+            tiling.shared_bytes + LIST_BYTES <= card.shared_bytes && tiling.size[1] < 2 * conv.packing.padded_filters();
+        (fits && (split_k == 1 || may_split))
+            .then(|| (variant, tiling.estimate(conv, split_k, card) / CYCLES_PER_MICROSECOND))
     };
     every.filter_map(rate).collect()
 }
 
 pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
-    let cut = Cut::new(conv, variant);
+    let tiling = Tiling::new(conv, variant);
     let packing = &conv.packing;
-    let parts = usize::from(variant.parts);
+    let split_k = usize::from(variant.split_k);
     let images = &conv.operands.images;
     let out = &conv.operands.out.layout.shape;
     let strides: Vec<isize> = images.layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
@@ -114,42 +133,43 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
 
     let mut params = Params::default();
     let mut kernel = conv
-        .finish
+        .epilogue
         .describe(Kernel::new("conv_tiles"), &mut params, &conv.operands, conv.is_aligned())
         .define("IN", images.element.name())
         .define("OPERAND", packing.element.name())
         .define("PASSES", packing.passes)
         .define("GATHER", conv.method == Method::Gather)
         .define("DEPTHWISE", conv.method == Method::Compute)
-        .define("WARP_ROWS", cut.tile.warps[0])
-        .define("WARP_COLUMNS", cut.tile.warps[1])
-        .define("SLABS", cut.tile.slabs)
-        .define("COLUMNS", cut.tile.columns)
-        .define("STAGES", cut.stages);
-    params.pointer(images.address()).pointer(conv.finish.addresses[0]);
+        .define("WARP_ROWS", tiling.tile.warps[0])
+        .define("WARP_COLUMNS", tiling.tile.warps[1])
+        .define("SLABS", tiling.tile.slabs)
+        .define("COLUMNS", tiling.tile.columns)
+        .define("STAGES", tiling.stages);
+    params.pointer(images.address()).pointer(conv.epilogue.addresses[0]);
     params.pointer(Address::from(Space::Scratch)).pointer(Address::from(Space::Counters));
     params.longs([strides[0]]).ints(strides[1..].iter().copied());
-    params.window(conv.window[0], height, out[1]).window(conv.window[1], width, cut.runs);
-    params.divisors([packing.channels, packing.taps[1], cut.column_tiles]);
+    params.window(conv.window[0], height, out[1]).window(conv.window[1], width, tiling.strips);
+    params.divisors([packing.channels, packing.taps[1], tiling.column_tiles]);
     params.ints([
-        cut.positions,
+        tiling.positions,
         packing.filters,
         packing.padded_filters(),
         packing.depth(),
         packing.steps(),
-        cut.steps,
+        tiling.steps,
     ]);
     if let Some(depthwise) = &conv.depthwise {
-        let [weights, bias, _] = depthwise.finish.addresses;
-        let [low, high] = depthwise.finish.arguments;
+        let [weights, bias, _] = depthwise.epilogue.addresses;
+        let [low, high] = depthwise.epilogue.arguments;
         params.pointer(weights).pointer(bias).value(low).value(high).ints([out[2]]);
         kernel = depthwise.describe(kernel, lane_width(4, &[images]));
     }
 
-    let threads = 32 * cut.tile.warps[0] * cut.tile.warps[1];
-    let mut launch = Launch::new(kernel, params, [cut.tiles, parts, packing.groups], [threads, 1])?;
-    launch.shared_bytes = cut.shared_bytes;
-    let scratch = if parts > 1 { cut.tiles * packing.groups * parts * cut.size[0] * cut.size[1] * 4 } else { 0 };
+    let threads = 32 * tiling.tile.warps[0] * tiling.tile.warps[1];
+    let mut launch = Launch::new(kernel, params, [tiling.tiles, split_k, packing.groups], [threads, 1])?;
+    launch.shared_bytes = tiling.shared_bytes;
+    let scratch =
+        if split_k > 1 { tiling.tiles * packing.groups * split_k * tiling.size[0] * tiling.size[1] * 4 } else { 0 };
     let path = match packing.passes {
         0 => "plain",
         1 => "mma",
@@ -160,6 +180,8 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
         Method::Compute => " after depthwise",
         _ => "",
     };
-    let split = if parts > 1 { format!(" split {parts}") } else { String::new() };
-    Ok(launch.with_scratch(scratch).labelled(format!("conv {path} {}x{}{source}{split}", cut.size[0], cut.size[1])))
+    let split = if split_k > 1 { format!(" split-K {split_k}") } else { String::new() };
+    Ok(launch
+        .with_scratch(scratch)
+        .labelled(format!("conv {path} {}x{}{source}{split}", tiling.size[0], tiling.size[1])))
 }

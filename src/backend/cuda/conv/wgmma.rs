@@ -1,25 +1,25 @@
 //! Launches of `conv_wgmma.cu`.
 
-use super::{Convolution, Variant, splits};
+use super::{COPY_LATENCY_CYCLES, CYCLES_PER_MICROSECOND, Convolution, LAUNCH_CYCLES, Variant, split_k_choices};
 use crate::Result;
 use crate::backend::cuda::driver::{Card, Taps, TensorMap};
 use crate::backend::cuda::element::Element;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params};
-use crate::backend::cuda::lower::four;
+use crate::backend::cuda::operand::four;
 use crate::graph::Window;
 
-/// Each of `teams` warpgroups takes `64 * slabs` pixels by `columns` filters.
+/// Each of `warpgroups` warpgroups takes `64 * slabs` pixels by `columns` filters.
 struct Tile {
-    teams: usize,
+    warpgroups: usize,
     slabs: usize,
     columns: usize,
     /// The blocks whose registers fit on a multiprocessor.
     resident: u8,
 }
 
-const fn tile(teams: usize, slabs: usize, columns: usize, resident: u8) -> Tile {
-    Tile { teams, slabs, columns, resident }
+const fn tile(warpgroups: usize, slabs: usize, columns: usize, resident: u8) -> Tile {
+    Tile { warpgroups, slabs, columns, resident }
 }
 
 const TILES: [Tile; 13] = [
@@ -42,14 +42,26 @@ const BARRIER_BYTES: usize = 512;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
 const RESERVED_BYTES: usize = 1024;
 
+// For the estimate; see `CYCLES_PER_MICROSECOND`.
+const L2_BYTES_PER_CYCLE: f64 = 40.0;
+const STORED_BYTES_PER_CYCLE: f64 = 16.0;
+/// The barriers of one stage, and the start and end of one tile.
+const STAGE_CYCLES: f64 = 60.0;
+const TILE_CYCLES: f64 = 600.0;
+/// Adding up the partial sums of split-K within a cluster.
+const EXCHANGE_CYCLES: f64 = 900.0;
+const EXCHANGED_SUMS_PER_CYCLE: f64 = 8.0;
+/// What a step costs beside its copy, as bytes of a row.
+const STEP_OVERHEAD_BYTES: usize = 48;
+
 impl Tile {
     fn rows(&self) -> usize {
-        64 * self.slabs * self.teams
+        64 * self.slabs * self.warpgroups
     }
 
     /// Larger tiles never leave the card short of blocks.
-    fn splits(&self) -> bool {
-        self.teams == 1
+    fn may_split_k(&self) -> bool {
+        self.warpgroups == 1
     }
 }
 
@@ -59,15 +71,15 @@ pub fn suits(windows: [Window; 2], pixel_bytes: usize) -> bool {
     pixel_bytes >= 32 && windows.iter().all(fits)
 }
 
-/// The chunk of channels that wastes least, counting each step's overhead as 48 bytes.
+/// The chunk of channels that wastes least.
 pub fn row_bytes(pixel_bytes: usize) -> usize {
-    [128, 64, 32].into_iter().min_by_key(|&row| pixel_bytes.div_ceil(row) * (row + 48)).unwrap_or(128)
+    [128, 64, 32].into_iter().min_by_key(|&row| pixel_bytes.div_ceil(row) * (row + STEP_OVERHEAD_BYTES)).unwrap_or(128)
 }
 
-/// A convolution cut up by a variant.
-struct Cut {
+/// A convolution tiling up by a variant.
+struct Tiling {
     tile: &'static Tile,
-    parts: usize,
+    split_k: usize,
     /// The steps of a stage.
     shifts: usize,
     /// Positions that are added to each row of the result, and pixels to each copy.
@@ -81,34 +93,34 @@ struct Cut {
     stages: usize,
     pixel_bytes: usize,
     stage_bytes: usize,
-    parcel_bytes: usize,
+    partial_bytes: usize,
 }
 
-impl Cut {
+impl Tiling {
     fn new(conv: &Convolution, variant: Variant, card: &Card) -> Self {
         let tile = &TILES[usize::from(variant.tile)];
         let packing = &conv.packing;
         let out = &conv.operands.out.layout.shape;
-        let parts = usize::from(variant.parts);
+        let split_k = usize::from(variant.split_k);
         let resident = usize::from(variant.resident);
         let (shifts, reach) = if variant.shifted { (conv.window[1].size, conv.window[1].span() - 1) } else { (1, 0) };
         let positions = out[0] * out[1] * (out[2] + reach);
         let column_tiles = packing.filters.div_ceil(tile.columns);
         let tiles = positions.div_ceil(tile.rows()) * column_tiles;
         let places = (card.multiprocessors * resident).div_ceil(packing.groups);
-        let blocks = if parts > 1 { tiles } else { tiles.min(places) };
-        let rounds = (packing.steps() / shifts).div_ceil(parts);
+        let blocks = if split_k > 1 { tiles } else { tiles.min(places) };
+        let rounds = (packing.steps() / shifts).div_ceil(split_k);
         let pixel_bytes = ((tile.rows() + reach) * packing.row_bytes).next_multiple_of(1024);
         let stage_bytes = pixel_bytes + shifts * tile.columns * packing.row_bytes;
-        let parcel = 32 * packing.run * 4;
-        let parcel_bytes =
-            if parts > 1 { (tile.rows() * tile.columns * 4).next_multiple_of(parts * parcel) } else { 0 };
+        let warp_store_bytes = 32 * packing.vector * 4;
+        let partial_bytes =
+            if split_k > 1 { (tile.rows() * tile.columns * 4).next_multiple_of(split_k * warp_store_bytes) } else { 0 };
         let room = ((card.shared_bytes + RESERVED_BYTES) / resident)
-            .saturating_sub(RESERVED_BYTES + BARRIER_BYTES + parcel_bytes);
+            .saturating_sub(RESERVED_BYTES + BARRIER_BYTES + partial_bytes);
         let stages = (room / stage_bytes).min(rounds * tiles.div_ceil(blocks)).min(MOST_STAGES);
         Self {
             tile,
-            parts,
+            split_k,
             shifts,
             reach,
             positions,
@@ -119,12 +131,12 @@ impl Cut {
             stages,
             pixel_bytes,
             stage_bytes,
-            parcel_bytes,
+            partial_bytes,
         }
     }
 
     fn shared_bytes(&self) -> usize {
-        self.stages * self.stage_bytes + BARRIER_BYTES + self.parcel_bytes
+        self.stages * self.stage_bytes + BARRIER_BYTES + self.partial_bytes
     }
 
     /// Rough cycles: enough to pick the few variants that are timed.
@@ -132,17 +144,20 @@ impl Cut {
         let rows = self.tile.rows() as f64;
         let columns = self.tile.columns as f64;
         let rounds = self.rounds as f64;
-        let turns = (self.tiles * self.parts * conv.packing.groups).div_ceil(card.multiprocessors) as f64;
+        let turns = (self.tiles * self.split_k * conv.packing.groups).div_ceil(card.multiprocessors) as f64;
         let slices = (self.shifts * conv.packing.row_bytes / 32) as f64;
-        let multiply = rounds * slices * rows / 64.0 * (columns / 2.0).max(16.0 + columns / 4.0);
-        let stored = rows * columns * conv.operands.out.element.size() as f64 / self.parts as f64;
-        let traffic = (rounds * self.stage_bytes as f64
-            + stored * if conv.operands.residual.is_some() { 3.0 } else { 2.0 })
-            / 40.0;
+        // A product is bound by the tensor cores, or if it is narrow by reading its operands from shared memory.
+        let product_cycles = (columns / 2.0).max(16.0 + columns / 4.0);
+        let multiply = rounds * slices * rows / 64.0 * product_cycles;
+        let stored = rows * columns * conv.operands.out.element.size() as f64 / self.split_k as f64;
+        let store_weight = if conv.operands.residual.is_some() { 3.0 } else { 2.0 };
+        let traffic = (rounds * self.stage_bytes as f64 + stored * store_weight) / L2_BYTES_PER_CYCLE;
         // A block on its own waits for memory and for its epilogue; others on the multiprocessor fill those gaps.
-        let alone = multiply.max(rounds * 900.0 / self.stages as f64) + rounds * 60.0 + 600.0 + stored / 16.0;
-        let joining = if self.parts > 1 { 900.0 + rows * columns / 8.0 } else { 0.0 };
-        3000.0 + joining + (turns * multiply.max(traffic)).max(self.tiles.div_ceil(self.blocks) as f64 * alone)
+        let main_loop = multiply.max(rounds * COPY_LATENCY_CYCLES / self.stages as f64) + rounds * STAGE_CYCLES;
+        let alone = main_loop + TILE_CYCLES + stored / STORED_BYTES_PER_CYCLE;
+        let exchange = EXCHANGE_CYCLES + rows * columns / EXCHANGED_SUMS_PER_CYCLE;
+        let reduction = if self.split_k > 1 { exchange } else { 0.0 };
+        LAUNCH_CYCLES + reduction + (turns * multiply.max(traffic)).max(self.tiles.div_ceil(self.blocks) as f64 * alone)
     }
 }
 
@@ -152,17 +167,18 @@ pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
     for (index, tile) in TILES.iter().enumerate().filter(|(_, tile)| tile.columns < 2 * conv.packing.padded_filters()) {
         for shifted in [false, true].into_iter().filter(|&shifted| !shifted || x.stride == 1 && x.size > 1) {
             let steps = conv.packing.steps() / if shifted { x.size } else { 1 };
-            for parts in splits(steps, if tile.splits() { &[1, 2, 3, 4, 6, 8] } else { &[1] }) {
+            for split_k in split_k_choices(steps, if tile.may_split_k() { &[1, 2, 3, 4, 6, 8] } else { &[1] }) {
                 let mut previous = None;
                 for resident in 1..=tile.resident {
-                    let variant = Variant { tile: index as u8, parts, resident, shifted };
-                    let cut = Cut::new(conv, variant, card);
-                    let is_new = previous.replace((cut.blocks, cut.stages)) != Some((cut.blocks, cut.stages));
-                    let blocks = cut.blocks * cut.parts * conv.packing.groups;
-                    let one_wave = parts == 1 || blocks <= card.multiprocessors * usize::from(resident);
+                    let variant = Variant { tile: index as u8, split_k, resident, shifted };
+                    let tiling = Tiling::new(conv, variant, card);
+                    let is_new =
+                        previous.replace((tiling.blocks, tiling.stages)) != Some((tiling.blocks, tiling.stages));
+                    let blocks = tiling.blocks * tiling.split_k * conv.packing.groups;
+                    let one_wave = split_k == 1 || blocks <= card.multiprocessors * usize::from(resident);
                     previous = previous.filter(|_| one_wave);
-                    if is_new && one_wave && cut.stages >= cut.rounds.min(2) {
-                        variants.push((variant, cut.estimate(conv, card) / 1700.0));
+                    if is_new && one_wave && tiling.stages >= tiling.rounds.min(2) {
+                        variants.push((variant, tiling.estimate(conv, card) / CYCLES_PER_MICROSECOND));
                     }
                 }
             }
@@ -190,14 +206,14 @@ fn instruction(columns: usize, element: Element) -> String {
 }
 
 pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launch> {
-    let cut = Cut::new(conv, variant, card);
+    let tiling = Tiling::new(conv, variant, card);
     let packing = &conv.packing;
     let [y, x] = conv.window;
     let images = &conv.operands.images;
     let out = &conv.operands.out.layout.shape;
     let shape = four(&images.layout.shape);
-    let tile = cut.tile;
-    let widened = out[2] + cut.reach;
+    let tile = tiling.tile;
+    let widened = out[2] + tiling.reach;
     let pointwise = conv.window == [Window::POINT; 2];
     let last_corner =
         |window: Window, outputs: usize, extent: usize| (window.source(outputs - 1, 0) - (extent as isize - 1)) as i32;
@@ -206,30 +222,44 @@ pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launc
         last: [last_corner(x, widened, shape[2]), last_corner(y, out[1], shape[1])],
         strides: [x.stride as u32, y.stride as u32],
     });
-    let rows = tile.rows() + cut.reach;
+    let rows = tile.rows() + tiling.reach;
     let map = TensorMap { element: packing.element, shape, row_bytes: packing.row_bytes, rows, taps };
 
     let mut params = Params::with_tensor_map(map, images.address());
     let kernel = conv
-        .finish
+        .epilogue
         .describe(Kernel::new("conv_wgmma"), &mut params, &conv.operands, conv.is_aligned())
         .define("OPERAND", packing.element.name())
         .define("ROW_BYTES", packing.row_bytes)
-        .define("TEAMS", tile.teams)
+        .define("WARPGROUPS", tile.warpgroups)
         .define("SLABS", tile.slabs)
         .define("COLUMNS", tile.columns)
         .define("RESIDENT", tile.resident)
-        .define("SPLITS", tile.splits())
+        .define("SPLIT_K", tile.may_split_k())
         .define("WGMMA(sums, a, b)", instruction(tile.columns, packing.element));
-    params.pointer(conv.finish.addresses[0]).window(y, shape[1], out[1]).window(x, shape[2], widened);
-    params.ints([out[2], cut.positions, pointwise.into(), packing.channels, packing.filters, packing.padded_filters()]);
-    params.divisors([cut.column_tiles, packing.chunks(), x.size, cut.parts]);
-    params.ints([cut.tiles, packing.steps(), cut.rounds * cut.shifts, cut.shifts]);
-    params.ints([cut.stages, cut.stage_bytes, cut.pixel_bytes, (rows + cut.shifts * tile.columns) * packing.row_bytes]);
+    params.pointer(conv.epilogue.addresses[0]).window(y, shape[1], out[1]).window(x, shape[2], widened);
+    params.ints([
+        out[2],
+        tiling.positions,
+        pointwise.into(),
+        packing.channels,
+        packing.filters,
+        packing.padded_filters(),
+    ]);
+    params.divisors([tiling.column_tiles, packing.chunks(), x.size, tiling.split_k]);
+    params.ints([tiling.tiles, packing.steps(), tiling.rounds * tiling.shifts, tiling.shifts]);
+    params.ints([
+        tiling.stages,
+        tiling.stage_bytes,
+        tiling.pixel_bytes,
+        (rows + tiling.shifts * tile.columns) * packing.row_bytes,
+    ]);
 
-    let mut launch = Launch::new(kernel, params, [cut.blocks, cut.parts, packing.groups], [128 * tile.teams + 32, 1])?;
-    (launch.cluster, launch.shared_bytes) = (cut.parts, cut.shared_bytes());
+    let mut launch =
+        Launch::new(kernel, params, [tiling.blocks, tiling.split_k, packing.groups], [128 * tile.warpgroups + 32, 1])?;
+    launch.cluster = tiling.split_k;
+    launch.shared_bytes = tiling.shared_bytes();
     let shifted = if variant.shifted { " shifted" } else { "" };
-    let split = if cut.parts > 1 { format!(" split {}", cut.parts) } else { String::new() };
-    Ok(launch.labelled(format!("conv wgmma {}x{}x{}{shifted}{split}", tile.rows(), tile.columns, cut.stages)))
+    let split = if tiling.split_k > 1 { format!(" split-K {}", tiling.split_k) } else { String::new() };
+    Ok(launch.labelled(format!("conv wgmma {}x{}x{}{shifted}{split}", tile.rows(), tile.columns, tiling.stages)))
 }

@@ -41,7 +41,7 @@ pub enum Order {
 }
 
 /// One launch, with its parameters as the kernel reads them.
-pub struct Call {
+pub struct KernelNode {
     pub function: Function,
     pub grid: [u32; 3],
     pub block: [u32; 2],
@@ -54,7 +54,7 @@ pub struct Call {
     pub times: u64,
 }
 
-impl Call {
+impl KernelNode {
     fn describe<T>(&self, with: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
         let cue = [self.times, u64::from(self.order == Order::Beside)];
         let mut arguments: [*const c_void; 2] = [self.params.as_ptr().cast(), cue.as_ptr().cast()];
@@ -79,47 +79,49 @@ impl Call {
 ///
 /// Where kernels can overlap it is one chain, which is the cheapest graph to launch, and the kernels themselves wait
 /// for what they need (see `Turn` in `common.cuh`). Elsewhere the members of a group are branches.
-pub struct Replay {
+pub struct CudaGraph {
     gpu: &'static Gpu,
     graph: Shared<sys::CUgraph>,
     executable: Shared<sys::CUgraphExec>,
     nodes: Vec<Shared<sys::CUgraphNode>>,
 }
 
-impl Replay {
-    pub fn new(gpu: &'static Gpu, calls: impl Iterator<Item = Result<Call>>) -> Result<Self> {
+impl CudaGraph {
+    pub fn new(gpu: &'static Gpu, kernels: impl Iterator<Item = Result<KernelNode>>) -> Result<Self> {
         let _entered = gpu.enter()?;
         let action = "build a graph";
         // SAFETY: a plain creation.
         let graph = unsafe { fetch(action, |out| sys::cuGraphCreate(out, 0)) }?;
-        let mut replay = Self { gpu, graph: Shared(graph), executable: Shared(ptr::null_mut()), nodes: Vec::new() };
+        let mut built = Self { gpu, graph: Shared(graph), executable: Shared(ptr::null_mut()), nodes: Vec::new() };
         let mut awaited = Vec::new();
         let mut group = Vec::new();
-        for call in calls {
-            let call = call?;
-            if call.order == Order::After {
+        for kernel in kernels {
+            let kernel = kernel?;
+            if kernel.order == Order::After {
                 awaited = std::mem::take(&mut group);
             }
-            let node = replay.add(&call, if gpu.card.overlaps { &[] } else { &awaited })?;
+            let node = built.add(&kernel, if gpu.card.overlaps { &[] } else { &awaited })?;
             group.push(node);
         }
         // SAFETY: the graph is complete, and ours.
-        replay.executable.0 = unsafe { fetch(action, |out| sys::cuGraphInstantiateWithFlags(out, graph, 0)) }?;
-        Ok(replay)
+        built.executable.0 = unsafe { fetch(action, |out| sys::cuGraphInstantiateWithFlags(out, graph, 0)) }?;
+        Ok(built)
     }
 
-    fn add(&mut self, call: &Call, awaited: &[sys::CUgraphNode]) -> Result<sys::CUgraphNode> {
+    fn add(&mut self, kernel: &KernelNode, awaited: &[sys::CUgraphNode]) -> Result<sys::CUgraphNode> {
         let action = "add a kernel to a graph";
         let graph = self.graph.0;
         let first = if awaited.is_empty() { ptr::null() } else { awaited.as_ptr() };
         // SAFETY: all nodes are of this graph, and the driver copies what the pointers refer to.
         unsafe {
-            let node = call.describe(|params| {
+            let node = kernel.describe(|params| {
                 fetch(action, |out| sys::cuGraphAddKernelNode_v2(out, graph, first, awaited.len(), params))
             })?;
-            if call.cluster > 1 {
+            if kernel.cluster > 1 {
                 let mut value: sys::CUkernelNodeAttrValue = std::mem::zeroed();
-                (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (1, call.cluster, 1);
+                value.clusterDim.x = 1;
+                value.clusterDim.y = kernel.cluster;
+                value.clusterDim.z = 1;
                 let attribute = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
                 check(sys::cuGraphKernelNodeSetAttribute(node, attribute, &value), action)?;
             }
@@ -138,12 +140,12 @@ impl Replay {
     }
 
     /// Gives the launch with this index other parameters, from the next replay on.
-    pub fn update(&mut self, index: usize, call: &Call) -> Result<()> {
+    pub fn update(&mut self, index: usize, kernel: &KernelNode) -> Result<()> {
         let executable = self.executable.0;
         let node = self.nodes[index].0;
         // SAFETY: the node is of the graph that was instantiated, and the driver copies the parameters.
         let update =
-            || call.describe(|params| unsafe { sys::cuGraphExecKernelNodeSetParams_v2(executable, node, params) });
+            || kernel.describe(|params| unsafe { sys::cuGraphExecKernelNodeSetParams_v2(executable, node, params) });
         self.gpu.call("update a graph", update)
     }
 
@@ -155,7 +157,7 @@ impl Replay {
     }
 }
 
-impl Drop for Replay {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         if !self.executable.0.is_null() {
             // SAFETY: it is ours; the driver lets a launch in flight finish.

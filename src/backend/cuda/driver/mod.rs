@@ -16,7 +16,7 @@ use std::ptr;
 use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-pub use graph::{Call, Function, Order, Replay};
+pub use graph::{CudaGraph, Function, KernelNode, Order};
 pub use memory::{DeviceMemory, PinnedMemory};
 pub use stream::{Event, Stream};
 pub use tensor_map::{Taps, TensorMap};
@@ -125,7 +125,7 @@ impl Card {
 struct Shared<T>(T);
 
 // SAFETY: the driver's handles are not tied to a thread, and it locks what they refer to. The exception is graphs,
-// which `Replay` changes only through `&mut`.
+// which `CudaGraph` changes only through `&mut`.
 unsafe impl<T> Send for Shared<*mut T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Shared<*mut T> {}

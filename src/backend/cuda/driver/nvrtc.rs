@@ -73,9 +73,9 @@ pub fn generations() -> Result<Vec<u32>> {
 type Size = unsafe fn(sys::nvrtcProgram, *mut usize) -> nvrtcResult;
 type Content = unsafe fn(sys::nvrtcProgram, *mut c_char) -> nvrtcResult;
 
-struct Program(sys::nvrtcProgram);
+struct Compilation(sys::nvrtcProgram);
 
-impl Program {
+impl Compilation {
     fn product(&self, size: Size, content: Content) -> Result<Vec<u8>> {
         let mut len = 0;
         // SAFETY: the program is alive, and the buffer is as long as NVRTC said.
@@ -88,7 +88,7 @@ impl Program {
     }
 }
 
-impl Drop for Program {
+impl Drop for Compilation {
     fn drop(&mut self) {
         // SAFETY: the program is ours.
         unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
@@ -119,7 +119,7 @@ pub fn compile(
     let count = headers.len() as i32;
     // SAFETY: every string is terminated, and outlives the program.
     check(unsafe { sys::nvrtcCreateProgram(&mut program, source[0], name, count, texts.as_ptr(), names.as_ptr()) })?;
-    let program = Program(program);
+    let program = Compilation(program);
     // SAFETY: as above.
     let status = unsafe { sys::nvrtcCompileProgram(program.0, options.len() as i32, options.as_ptr()) };
     let log = program.product(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;

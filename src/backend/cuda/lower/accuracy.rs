@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::four;
 use crate::backend::cuda::element::Element;
+use crate::backend::cuda::operand::four;
 use crate::backend::cuda::target::{Path, Target};
 use crate::graph::{Graph, Node, Op};
 
@@ -45,10 +45,14 @@ fn is_thin(node: &Node) -> bool {
 
 fn ranks_products(graph: &Graph) -> bool {
     let mut follows_product = Vec::with_capacity(graph.nodes.len());
-    graph.nodes.iter().any(|node| {
+    for node in &graph.nodes {
         let follows = node.inputs.iter().any(|input| follows_product[input.node]);
+        let ranks =
+            matches!(node.op, Op::Nms(_)) || matches!(node.op, Op::Sort { .. }) && node.shape[1] > SHORT_RANKING;
+        if follows && ranks {
+            return true;
+        }
         follows_product.push(follows || matches!(node.op, Op::Conv(_) | Op::MatMul | Op::Attention { .. }));
-        follows
-            && (matches!(node.op, Op::Nms(_)) || matches!(node.op, Op::Sort { .. }) && node.shape[1] > SHORT_RANKING)
-    })
+    }
+    false
 }

@@ -3,13 +3,14 @@
 
 use std::fmt::Write;
 
-use super::placement::Operand;
 use crate::backend::cuda::element::{Element, register_type};
+use crate::backend::cuda::kernel::activation_call;
 use crate::backend::cuda::launch::Params;
-use crate::graph::{Activation, BinaryOp, DType, Expr, Instr, Scalar, UnaryOp};
+use crate::backend::cuda::operand::Operand;
+use crate::graph::{BinaryOp, DType, Expr, Instr, Scalar, UnaryOp};
 
 /// An input of an expression, with the number of elements in its node's buffer.
-pub struct Source {
+pub struct MapInput {
     pub operand: Operand,
     pub buffer_len: usize,
 }
@@ -69,20 +70,6 @@ pub fn binary(op: BinaryOp, a: &str, b: &str) -> String {
     format!("{function}({a}, {b})")
 }
 
-/// The function of an activation, and its arguments after the first.
-pub fn activation_call(activation: Activation) -> (&'static str, Vec<f32>) {
-    match activation {
-        Activation::Clamp { low, high } => ("clamp", vec![low, high]),
-        Activation::LeakyRelu { slope } => ("leaky_relu", vec![slope]),
-        Activation::Sigmoid => ("sigmoid", vec![]),
-        Activation::Tanh => ("tanh", vec![]),
-        Activation::Silu => ("silu", vec![]),
-        Activation::HardSwish => ("hard_swish", vec![]),
-        Activation::Gelu => ("gelu", vec![]),
-        Activation::GeluTanh => ("gelu_tanh", vec![]),
-    }
-}
-
 fn cast(value: &str, from: DType, to: DType) -> String {
     match to {
         DType::Bool => format!("({value}) != 0"),
@@ -126,12 +113,12 @@ impl Generator<'_> {
         self.params.pointer(source.address());
         let field = self.field(&format!("const {}*", source.element.name()));
         let kind = register_type(loaded_type(source.element));
-        let _ = writeln!(self.loads, "        {kind} {field}_run[RUN];");
-        let _ = writeln!(self.loads, "        load_run({field}_run, {field} + at[{input}], steps[{input}], count);");
-        format!("{field}_run[i]")
+        let _ = writeln!(self.loads, "        {kind} {field}_values[VECTOR];");
+        let _ = writeln!(self.loads, "        load_run({field}_values, {field} + at[{input}], steps[{input}], count);");
+        format!("{field}_values[i]")
     }
 
-    fn gather(&mut self, input: usize, Source { operand, buffer_len }: &Source, offset: usize) -> String {
+    fn gather(&mut self, input: usize, MapInput { operand, buffer_len }: &MapInput, offset: usize) -> String {
         self.params.pointer(operand.base).longs([operand.layout.offset, *buffer_len as isize - 1]);
         let field = self.field(&format!("Table<{}>", operand.element.name()));
         format!("{field}.at(at[{input}] + i * steps[{input}], r{offset})")
@@ -139,7 +126,7 @@ impl Generator<'_> {
 }
 
 /// The code of an expression whose values are converted to `result`. Its fields are added to `params`.
-pub fn generate(expr: &Expr, sources: &[Source], result: DType, params: &mut Params) -> String {
+pub fn generate(expr: &Expr, sources: &[MapInput], result: DType, params: &mut Params) -> String {
     let mut generator = Generator { params, fields: String::new(), loads: String::new(), field_count: 0 };
     let mut body = String::new();
     for (register, &(instr, dtype)) in expr.code.iter().enumerate() {
@@ -158,8 +145,11 @@ pub fn generate(expr: &Expr, sources: &[Source], result: DType, params: &mut Par
             Instr::Binary(op, a, b) => (binary(op, &format!("r{a}"), &format!("r{b}")), dtype),
             Instr::Activate(activation, x) => {
                 let (function, arguments) = activation_call(activation);
-                let field = |argument: f32| format!(", {}", generator.constant(f64::from(argument).into(), dtype));
-                (format!("{function}(r{x}{})", arguments.into_iter().map(field).collect::<String>()), dtype)
+                let mut names = vec![format!("r{x}")];
+                for argument in arguments {
+                    names.push(generator.constant(f64::from(argument).into(), dtype));
+                }
+                (format!("{function}({})", names.join(", ")), dtype)
             }
             Instr::Select(condition, a, b) => (format!("r{condition} ? r{a} : r{b}"), dtype),
         };
@@ -174,8 +164,8 @@ pub fn generate(expr: &Expr, sources: &[Source], result: DType, params: &mut Par
         "#include \"expression.cuh\"
 typedef {kind} Value;
 struct alignas(8) Operands {{
-{fields}    INLINE void evaluate(Value (&values)[RUN], const Index* at, const Index* steps, int count) const {{
-{loads}        UNROLL for (int i = 0; i < RUN; i++) {{
+{fields}    INLINE void evaluate(Value (&values)[VECTOR], const Index* at, const Index* steps, int count) const {{
+{loads}        UNROLL for (int i = 0; i < VECTOR; i++) {{
 {body}            values[i] = {last};
         }}
     }}

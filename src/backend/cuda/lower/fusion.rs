@@ -30,10 +30,11 @@ pub fn fuse(graph: &mut Graph) -> HashMap<NodeId, Layer> {
         let source = match (Layer::of(graph, before), Layer::of(graph, id)) {
             (Some(first), Some(second)) => {
                 let fuses = absorbed.inputs.len() == 2 && absorbed.shape == images.shape() && first.fuses_into(&second);
-                fuses.then(|| {
-                    depthwise.insert(id, first);
-                    absorbed.inputs[0].clone()
-                })
+                if !fuses {
+                    continue;
+                }
+                depthwise.insert(id, first);
+                Some(absorbed.inputs[0].clone())
             }
             _ => source_of_copy(graph, images),
         };

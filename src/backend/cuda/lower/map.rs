@@ -1,16 +1,16 @@
 //! Launches of `map.cu` and `reduce.cu`.
 
-use super::expression::{Source, binary, generate};
-use super::placement::Operand;
+use super::expression::{MapInput, binary, generate};
 use crate::Result;
 use crate::backend::cuda::driver::Card;
 use crate::backend::cuda::element::Element;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Address, Launch, Params, Space, needs_wide_indices};
+use crate::backend::cuda::operand::Operand;
 use crate::graph::{BinaryOp, DType, Expr, Instr, Layout, ReduceOp, Reduction, coalesce};
 
 /// Elements that a thread takes at once.
-const RUN: usize = 4;
+const VECTOR: usize = 4;
 const THREADS: usize = 256;
 /// Shorter nests are padded to these ranks: few kernels then serve all shapes.
 const RANK: usize = 4;
@@ -31,19 +31,19 @@ fn contiguous_axis(layout: &Layout) -> Option<usize> {
     layout.axes().rposition(|(size, stride)| stride == 1 && size > 1)
 }
 
-/// One axis of a nest, cut into runs.
-struct Runs {
+/// One axis of a nest, cut into vectors.
+struct VectorAxis {
     length: usize,
     steps: Vec<isize>,
 }
 
-impl Runs {
+impl VectorAxis {
     fn cut(layouts: &mut [Layout], axis: usize) -> Self {
         let length = layouts[0].shape[axis];
         let steps = layouts.iter().map(|layout| layout.strides[axis]).collect();
         for layout in layouts {
-            layout.shape[axis] = length.div_ceil(RUN);
-            layout.strides[axis] *= RUN as isize;
+            layout.shape[axis] = length.div_ceil(VECTOR);
+            layout.strides[axis] *= VECTOR as isize;
         }
         Self { length, steps }
     }
@@ -53,11 +53,11 @@ impl Runs {
     }
 }
 
-fn layouts_of(sources: &[Source], last: Layout) -> Vec<Layout> {
+fn layouts_of(sources: &[MapInput], last: Layout) -> Vec<Layout> {
     sources.iter().map(|source| source.operand.layout.clone()).chain([last]).collect()
 }
 
-pub fn map(expr: &Expr, sources: &[Source], dtype: DType, out: &Operand) -> Result<Launch> {
+pub fn map(expr: &Expr, sources: &[MapInput], dtype: DType, out: &Operand) -> Result<Launch> {
     let mut layouts = layouts_of(sources, out.layout.clone());
     let wide = needs_wide_indices(&layouts);
     let rank = coalesce(&mut layouts, out.layout.rank());
@@ -65,14 +65,14 @@ pub fn map(expr: &Expr, sources: &[Source], dtype: DType, out: &Operand) -> Resu
     let last = layouts[0].rank() - 1;
     let lead = largest(&layouts[..sources.len()]).filter(|&input| layouts[input].strides[last].abs() > 1);
     let axis = lead.and_then(|input| contiguous_axis(&layouts[input])).unwrap_or(last);
-    let runs = Runs::cut(&mut layouts, axis);
+    let vectors = VectorAxis::cut(&mut layouts, axis);
     let shape = &layouts[0].shape;
     let threads = layouts[0].len();
     let rank = rank.max(RANK);
 
     let mut params = Params::with_indices(wide);
     let code = generate(expr, sources, dtype.widened(), &mut params);
-    runs.write(params.pointer(out.address()).nest(&layouts, rank));
+    vectors.write(params.pointer(out.address()).nest(&layouts, rank));
     params.extents([shape[axis + 1..].iter().product(), shape[axis]]).indices([threads]);
     let kernel = Kernel::new("map").define("WIDE", wide).with_code(&code).define("OUT", out.element.name());
     Launch::flat(kernel.define("INPUTS", sources.len()).define("RANK", rank), params, threads)
@@ -81,7 +81,7 @@ pub fn map(expr: &Expr, sources: &[Source], dtype: DType, out: &Operand) -> Resu
 pub fn copy(from: Operand, dtype: DType, to: &Operand) -> Result<Launch> {
     let mut expr = Expr::default();
     expr.push(Instr::Load(0), dtype);
-    Ok(map(&expr, &[Source { operand: from, buffer_len: 0 }], dtype, to)?.labelled("copy"))
+    Ok(map(&expr, &[MapInput { operand: from, buffer_len: 0 }], dtype, to)?.labelled("copy"))
 }
 
 /// The copy of floats that transposes images. A network that was created for 1x1 results lacks it until it is reshaped.
@@ -119,15 +119,15 @@ fn sharing(card: &Card, results: usize, terms: usize, across: bool) -> (usize, u
     let lanes = if across { wanted.min(THREADS / results.next_power_of_two().min(8)) } else { wanted.max(32) };
     let lanes = lanes.min(THREADS).min(terms.next_power_of_two());
     let blocks = results.div_ceil(THREADS / lanes);
-    let parts = if terms / lanes > 16 { (2 * card.multiprocessors / blocks).min(terms / lanes / 4) } else { 1 };
-    (lanes, parts.max(1))
+    let splits = if terms / lanes > 16 { (2 * card.multiprocessors / blocks).min(terms / lanes / 4) } else { 1 };
+    (lanes, splits.max(1))
 }
 
 pub fn reduce(
     card: &Card,
     expr: &Expr,
     reduction: &Reduction,
-    sources: &[Source],
+    sources: &[MapInput],
     dtype: DType,
     out: &Operand,
 ) -> Result<Launch> {
@@ -148,10 +148,10 @@ pub fn reduce(
     }
     let side = if across.is_some() { &mut kept } else { &mut reduced };
     let last = side[0].rank() - 1;
-    let runs = Runs::cut(side, last);
+    let vectors = VectorAxis::cut(side, last);
     let results = kept[0].len();
     let terms = reduced[0].len();
-    let (lanes, parts) = sharing(card, results, terms, across.is_some());
+    let (lanes, splits) = sharing(card, results, terms, across.is_some());
     let blocks = results.div_ceil(THREADS / lanes);
     let ranks = [&kept, &reduced].map(|l| l[0].rank().max(REDUCTION_RANK));
 
@@ -160,7 +160,7 @@ pub fn reduce(
     let mut params = Params::with_indices(wide);
     let code = generate(expr, sources, value, &mut params);
     params.pointer(out.address()).pointer(Address::from(Space::Scratch)).pointer(Address::from(Space::Counters));
-    runs.write(params.nest(&kept, ranks[0]).nest(&reduced, ranks[1]));
+    vectors.write(params.nest(&kept, ranks[0]).nest(&reduced, ranks[1]));
     params.indices([results, terms, positions.len()]).ints([lanes, usize::from(across.is_some())]);
     let (combine, identity) = combination(reduction.op, value);
     let kernel = Kernel::new("reduce")
@@ -175,6 +175,6 @@ pub fn reduce(
         .define("MEAN", reduction.op == ReduceOp::Mean)
         .define("POSITION", finds_position);
     // A share is a value and perhaps a position.
-    let scratch = if parts > 1 { blocks * (THREADS / lanes) * parts * RUN * 16 } else { 0 };
-    Ok(Launch::new(kernel, params, [blocks, parts, 1], [THREADS, 1])?.with_scratch(scratch))
+    let scratch = if splits > 1 { blocks * (THREADS / lanes) * splits * VECTOR * 16 } else { 0 };
+    Ok(Launch::new(kernel, params, [blocks, splits, 1], [THREADS, 1])?.with_scratch(scratch))
 }

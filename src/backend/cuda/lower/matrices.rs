@@ -1,10 +1,10 @@
 //! Launches of the kernels for matrices that are not constant: products, attention, and functions of rows.
 
-use super::placement::Operand;
 use crate::Result;
 use crate::backend::RowFunction;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params, needs_wide_indices};
+use crate::backend::cuda::operand::{Operand, four};
 use crate::backend::cuda::target::Target;
 use crate::graph::{Layout, coalesce};
 
@@ -36,7 +36,7 @@ pub fn matmul(target: &Target, inputs: &[Operand], out: &Operand) -> Result<Laun
 }
 
 pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand) -> Result<Launch> {
-    let [batch, queries, heads, columns] = super::four(&out.layout.shape);
+    let [batch, queries, heads, columns] = four(&out.layout.shape);
     let keys = inputs[1].layout.shape[2];
     let depth = inputs[1].layout.shape[3];
     let wide = is_wide(inputs, out);
@@ -46,7 +46,7 @@ pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand)
     params.pointer(out.address());
     for input in (0..4).map(|index| inputs.get(index)) {
         params.pointer(input.map(Operand::address));
-        params.indices(input.map_or([0; 4], |input| super::four(&input.layout.strides)));
+        params.indices(input.map_or([0; 4], |input| four(&input.layout.strides)));
     }
     params.extents(tiles).indices([queries, keys, depth, columns]).value(scale);
     let kernel = Kernel::new("attention")

@@ -1,13 +1,13 @@
 //! Graph to launches. Nothing here needs a GPU.
 
 mod accuracy;
-pub mod expression;
+mod expression;
 mod fusion;
 mod map;
 mod matrices;
 mod ordering;
 mod placement;
-pub mod pooling;
+mod pooling;
 mod schedule;
 mod slices;
 mod storage;
@@ -17,14 +17,14 @@ use std::sync::Arc;
 
 use accuracy::Accuracy;
 pub use map::float_copy;
-pub use placement::Operand;
 use placement::Placement;
 
 use super::constant::Constants;
-use super::conv::{self, Convolution, Layer};
+use super::conv::{self, Convolution, Depthwise, Layer};
 use super::driver::Order;
 use super::kernel::Kernel;
 use super::launch::Launch;
+use super::operand::Operand;
 use super::target::Target;
 use crate::Result;
 use crate::backend::RowFunction;
@@ -50,17 +50,12 @@ pub struct Segment {
     pub results: Vec<usize>,
 }
 
-pub struct Program {
+pub struct Lowered {
     pub segments: Vec<Segment>,
     pub constants: Constants,
     pub arena_bytes: usize,
     /// The input of which the first segments each need only one more slice.
     pub sliced_input: Option<usize>,
-}
-
-/// The sizes or strides of a tensor that has four axes.
-pub fn four<T: Copy>(axes: &[T]) -> [T; 4] {
-    [axes[0], axes[1], axes[2], axes[3]]
 }
 
 struct Lowering<'a> {
@@ -74,14 +69,23 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
+    /// Adds a constant to those of the plan.
+    fn operand(&mut self, view: &View) -> Result<Operand> {
+        self.placement.operand(view, &mut self.constants)
+    }
+
     fn operands(&mut self, views: &[View]) -> Result<Vec<Operand>> {
-        views.iter().map(|view| self.placement.operand(view, &mut self.constants)).collect()
+        let mut operands = Vec::new();
+        for view in views {
+            operands.push(self.operand(view)?);
+        }
+        Ok(operands)
     }
 
     fn map(&mut self, id: NodeId, Map { expr, reduction }: &Map, out: &Operand) -> Result<Launch> {
         let graph = self.graph;
         let node = &self.graph[id];
-        let source = |(operand, view): (_, &View)| expression::Source { operand, buffer_len: graph[view.node].len() };
+        let source = |(operand, view): (_, &View)| expression::MapInput { operand, buffer_len: graph[view.node].len() };
         let sources: Vec<_> = self.operands(&node.inputs)?.into_iter().zip(&node.inputs).map(source).collect();
         match reduction {
             None => map::map(expr, &sources, node.dtype, out),
@@ -89,7 +93,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// What computes a node. Its parts run in turn, except those of a concatenation.
+    /// What computes a node. Its launches run in turn, except those of a concatenation.
     fn work(&mut self, id: NodeId, out: &Operand) -> Result<Vec<Work>> {
         let node = &self.graph[id];
         let target = &*self.accuracy.target_for(node, self.target);
@@ -97,20 +101,26 @@ impl Lowering<'_> {
             Op::Conv(_) => {
                 let layer =
                     Layer::of(self.graph, id).ok_or_else(|| error!(Internal, "the weights are not constant"))?;
-                let images = self.operands(&node.inputs[..1])?.remove(0);
+                let images = self.operand(&node.inputs[0])?;
                 let operands = conv::Operands {
                     images,
                     residual: self.operands(&node.inputs[2..])?.pop(),
                     out: out.clone(),
                     multiplied: self.placement.multiplied[id],
                 };
-                return Ok(vec![conv::lower(target, &layer, self.fused.get(&id), operands, &mut self.constants)?]);
+                if !layer.is_depthwise() {
+                    let conv = Convolution::new(target, &layer, self.fused.get(&id), operands, &mut self.constants);
+                    return Ok(vec![Work::Convolution(Box::new(conv))]);
+                }
+                vec![Depthwise::new(&layer, &mut self.constants).launch(&operands)?]
             }
             Op::Map(map) => vec![self.map(id, map, out)?],
             Op::Concat { .. } => {
-                let copies = self.placement.concat_copies(id)?;
-                let copy = |(view, to)| map::copy(self.placement.operand(view, &mut self.constants)?, node.dtype, &to);
-                copies.into_iter().map(copy).collect::<Result<_>>()?
+                let mut copies = Vec::new();
+                for (view, to) in self.placement.concat_copies(id)? {
+                    copies.push(map::copy(self.operand(view)?, node.dtype, &to)?);
+                }
+                copies
             }
             op => {
                 let inputs = &self.operands(&node.inputs)?[..];
@@ -135,7 +145,7 @@ impl Lowering<'_> {
     }
 }
 
-pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
+pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
     let accuracy = Accuracy::of(graph);
     let mut graph = graph.clone();
     let slicing = slices::slice_batch(&mut graph);
@@ -156,20 +166,21 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Program> {
     let mut kernels = HashSet::<Arc<Kernel>>::new();
     let mut open_step = 0;
     for id in sequence {
-        let (node, Some(out)) = (&graph[id], lowering.placement.result(id)) else { continue };
+        let Some(out) = lowering.placement.result(id) else { continue };
+        let node = &graph[id];
         let place = || format!("{} {:?}", node.op.name(), node.layers.first().map_or("", |layer| layer));
-        for (part, mut work) in lowering.work(id, &out).map_err(|error| error.context(place()))?.into_iter().enumerate()
-        {
+        let works = lowering.work(id, &out).map_err(|error| error.context(place()))?;
+        for (index, mut work) in works.into_iter().enumerate() {
             if let Work::Ready(launch) = &mut work {
                 launch.kernel = kernels.get(&launch.kernel).unwrap_or(&launch.kernel).clone();
                 kernels.insert(launch.kernel.clone());
             }
-            let is_free = part == 0 || matches!(node.op, Op::Concat { .. });
+            let is_free = index == 0 || matches!(node.op, Op::Concat { .. });
             let order = if is_free && open_step == steps[id] { Order::Beside } else { Order::After };
             open_step = steps[id];
             segments[segment_of(id)].tasks.push(Task { work, order, layers: node.layers.clone() });
         }
     }
     let sliced_input = slicing.map(|slicing| slicing.input);
-    Ok(Program { segments, sliced_input, arena_bytes: lowering.placement.arena_bytes, constants: lowering.constants })
+    Ok(Lowered { segments, sliced_input, arena_bytes: lowering.placement.arena_bytes, constants: lowering.constants })
 }

@@ -2,10 +2,10 @@
 
 use super::expression::binary;
 use super::map;
-use super::placement::Operand;
 use crate::Result;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Address, Launch, Params, Space};
+use crate::backend::cuda::operand::Operand;
 use crate::graph::{BinaryOp, DType, Nms, ScatterOp};
 
 /// The stretch that a sort's first pass leaves sorted.

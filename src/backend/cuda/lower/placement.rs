@@ -6,34 +6,12 @@ use crate::Result;
 use crate::backend::cuda::constant::{Constant, Constants};
 use crate::backend::cuda::element::Element;
 use crate::backend::cuda::launch::{Address, Space};
+use crate::backend::cuda::operand::Operand;
 use crate::backend::memory_plan::{ConcatSlot, Lifetime, assign_concat_slots, assign_offsets, input_slots};
 use crate::graph::{Graph, Layout, Node, NodeId, Op, View};
 
 /// Whole lines of the L2 cache.
 const ALIGNMENT: usize = 256;
-
-/// Elements on the device.
-#[derive(Clone, Debug)]
-pub struct Operand {
-    /// Of the node's first element.
-    pub base: Address,
-    pub element: Element,
-    pub layout: Layout,
-}
-
-impl Operand {
-    /// Of the layout's first element.
-    pub fn address(&self) -> Address {
-        self.base.plus(self.layout.offset * self.element.size() as isize)
-    }
-
-    /// Elements from one run of the last axis to the next, for a result that [`Placement::result`] gave.
-    pub fn pitch(&self) -> usize {
-        let mut outer = self.layout.axes().rev().skip(1);
-        let row = self.layout.shape.last().copied().unwrap_or(1);
-        outer.find(|&(size, _)| size > 1).map_or(row, |(_, stride)| stride as usize)
-    }
-}
 
 /// The layout of `shape` in a part of a concatenation, if strides can express it.
 fn layout_in(slot: ConcatSlot, shape: &[usize]) -> Option<Layout> {
@@ -77,14 +55,15 @@ impl<'a> Placement<'a> {
 
         let mut bases = vec![None; graph.nodes.len()];
         for (port, id) in graph.inputs.iter().map(|input| input.node).chain(graph.results()).enumerate() {
-            bases[id] = Some(Address::from(Space::Port(port)));
+            bases[id] = Some(Address::from(Space::Io(port)));
         }
         let owner = |id: NodeId| concat_slots[id].map_or(id, |slot| slot.concat);
         let mut spans = vec![(usize::MAX, 0); graph.nodes.len()];
         for id in (0..graph.nodes.len()).filter(|&id| is_needed(id)) {
             for touched in graph[id].inputs.iter().map(|input| input.node).chain([id]) {
                 let (first, last) = &mut spans[owner(touched)];
-                (*first, *last) = (schedule.steps[id].min(*first), schedule.steps[id].max(*last));
+                *first = schedule.steps[id].min(*first);
+                *last = schedule.steps[id].max(*last);
             }
         }
         let owners: Vec<_> = (0..graph.nodes.len())

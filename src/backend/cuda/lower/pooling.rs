@@ -1,27 +1,15 @@
 //! Launches of the pooling kernels.
 
-use super::four;
-use super::placement::Operand;
 use crate::Result;
 use crate::backend::cuda::driver::Card;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params};
+use crate::backend::cuda::operand::{Operand, four, lane_width};
 use crate::graph::{Pool, PoolKind, RegionMode, limits};
 
 /// The largest window that is compiled in.
 const UNROLLED_TAPS: usize = 25;
 const THREADS: usize = 256;
-
-/// The most channels, up to `widest`, that a thread can move as one vector in each of these images.
-pub fn lane_width(widest: usize, images: &[&Operand]) -> usize {
-    let fits = |lane: &usize| {
-        images.iter().all(|image| {
-            let whole = image.layout.shape[3].is_multiple_of(*lane) && image.pitch().is_multiple_of(*lane);
-            whole && image.address().is_aligned((lane * image.element.size()).min(16))
-        })
-    };
-    [8, 4, 2].into_iter().filter(|&lane| lane <= widest).find(fits).unwrap_or(1)
-}
 
 pub fn pool(card: &Card, pool: &Pool, input: &Operand, out: &Operand) -> Result<Launch> {
     let [_, height, width, channels] = four(&input.layout.shape);

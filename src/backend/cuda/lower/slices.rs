@@ -70,12 +70,12 @@ pub fn slice_batch(graph: &mut Graph) -> Option<Slicing> {
         new_ids[id] = add(&mut graph.nodes, node.clone());
     }
 
-    let mut parts = vec![Vec::new(); head.len()];
+    let mut pieces = vec![Vec::new(); head.len()];
     let mut ends = Vec::new();
     for slice in 0..SLICES {
         let first = batch * slice / SLICES;
         let end = batch * (slice + 1) / SLICES;
-        for (&id, parts) in head.iter().zip(&mut parts) {
+        for (&id, pieces) in head.iter().zip(&mut pieces) {
             let mut node = old[id].clone();
             let weights = matches!(node.op, Op::Conv(_)).then_some(1);
             for (index, view) in node.inputs.iter_mut().enumerate() {
@@ -89,13 +89,13 @@ pub fn slice_batch(graph: &mut Graph) -> Option<Slicing> {
             node.shape[0] = end - first;
             let layout = Layout::dense(&node.shape);
             new_ids[id] = add(&mut graph.nodes, node);
-            parts.push(View { node: new_ids[id], layout });
+            pieces.push(View { node: new_ids[id], layout });
         }
         ends.extend((slice + 1 < SLICES).then_some(graph.nodes.len() - 1));
     }
 
     let rest = || old.iter().enumerate().filter(|(id, node)| node.is_computed() && !head.contains(id));
-    for (&id, inputs) in head.iter().zip(parts) {
+    for (&id, inputs) in head.iter().zip(pieces) {
         if rest().any(|(_, node)| node.inputs.iter().any(|view| view.node == id)) {
             new_ids[id] = add(&mut graph.nodes, Node { op: Op::Concat { axis: 0 }, inputs, ..old[id].clone() });
         }

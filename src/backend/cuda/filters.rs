@@ -5,9 +5,9 @@ use std::hash::{Hash, Hasher};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::element::Element;
+use super::operand::four;
 use crate::Result;
-use crate::backend::cuda::element::Element;
-use crate::backend::cuda::lower::four;
 use crate::graph::{Bytes, DType, Epilogue, Layout, Tensor};
 
 /// A tile may reach this many filters past the last, so that much follows the weights, the bias and the slopes.
@@ -26,7 +26,7 @@ pub struct Packing {
     /// steps cut up the whole of tap row, tap column and channel.
     pub by_taps: bool,
     /// The neighbouring filters that each thread is to end up with.
-    pub run: usize,
+    pub vector: usize,
     /// Neighbouring groups that count as one, with zeros between them.
     pub merged: usize,
     /// After merging, as are the next two.
@@ -75,9 +75,9 @@ impl Packing {
 
     /// The column of the product that computes a filter. Of each eight columns a thread holds two (see `Fragment`).
     fn column(&self, filter: usize) -> usize {
-        let lane = filter / self.run % 4;
-        let index = filter % self.run;
-        filter / (4 * self.run) * (4 * self.run) + index / 2 * 8 + lane * 2 + index % 2
+        let lane = filter / self.vector % 4;
+        let index = filter % self.vector;
+        filter / (4 * self.vector) * (4 * self.vector) + index / 2 * 8 + lane * 2 + index % 2
     }
 
     fn encode(&self, values: &[f32], bytes: &mut Bytes) {
@@ -112,7 +112,8 @@ impl Packing {
                     for (to, x) in values[self.term(tap, channel)..].iter_mut().zip(piece) {
                         *to = x * scale;
                     }
-                    (rest, channel) = (later, channel + piece.len());
+                    rest = later;
+                    channel += piece.len();
                 }
             }
             self.encode(values, &mut encoded);

@@ -1,15 +1,15 @@
-//! Picks each convolution's variant: as the disk cache remembers it, by estimate, or by timing the likely ones.
+//! Autotuning. Picks each convolution's variant: as the disk cache remembers it, by estimate, or by timing the likely ones.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use super::{Convolution, Operands, Variant};
 use crate::Result;
-use crate::backend::cuda::driver::{DeviceMemory, Event, Gpu, Order, Replay, Stream};
+use crate::backend::cuda::driver::{CudaGraph, DeviceMemory, Event, Gpu, Order, Stream};
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Space};
 use crate::backend::cuda::library::Library;
-use crate::backend::cuda::lower::Operand;
+use crate::backend::cuda::operand::Operand;
 use crate::lock::lock;
 
 /// The variants that are timed for a layer.
@@ -19,6 +19,11 @@ const TRIVIAL_PRODUCTS: usize = 1 << 18;
 /// After a reshape a loaded kernel is kept, so that nothing is compiled or timed, unless the layer is estimated to
 /// take longer than this many microseconds and another kernel to be a quarter faster.
 const RESHAPE_MICROS: f64 = 250.0;
+const RESHAPE_SLOWDOWN: f64 = 1.25;
+/// A variant that is estimated to be this many times slower than the best is not timed.
+const HOPELESS_SLOWDOWN: f64 = 1.6;
+/// Launches are repeated for about this long, which outweighs the start of a graph.
+const TRIAL_MICROS: f64 = 100.0;
 const ROUNDS: usize = 3;
 
 /// How variants are picked.
@@ -32,7 +37,7 @@ pub enum Tuning {
 
 impl Variant {
     fn to_bytes(self) -> [u8; 4] {
-        [self.tile, self.parts, self.resident, self.shifted.into()]
+        [self.tile, self.split_k, self.resident, self.shifted.into()]
     }
 }
 
@@ -49,7 +54,7 @@ impl Convolution {
                 self.packing,
                 self.window,
                 elements,
-                &self.finish.activate,
+                &self.epilogue.activate,
                 self.is_aligned()
             )
         )
@@ -77,22 +82,22 @@ impl Convolution {
 }
 
 /// A layer whose variants are to be timed.
-struct Contest {
+struct Trial {
     key: String,
     arena_bytes: usize,
-    /// How often a launch is repeated: enough to outweigh the start of a graph.
+    /// How often a launch is repeated.
     repeats: usize,
-    entrants: Vec<(Variant, Launch)>,
+    candidates: Vec<(Variant, Launch)>,
 }
 
-pub struct Tuner {
+pub struct Autotuner {
     gpu: &'static Gpu,
     tuning: Tuning,
     /// The layers of earlier plans: these are being reshaped.
     planned: Mutex<HashSet<String>>,
 }
 
-impl Tuner {
+impl Autotuner {
     pub fn new(gpu: &'static Gpu, tuning: Tuning) -> Self {
         Self { gpu, tuning, planned: Mutex::default() }
     }
@@ -108,32 +113,33 @@ impl Tuner {
         let card = &self.gpu.card;
         let keys: Vec<String> = convolutions.iter().map(|conv| format!("{} {}", card.name, conv.key())).collect();
         let mut chosen = HashMap::new();
-        let mut contests = Vec::new();
+        let mut trials = Vec::new();
         for (conv, key) in convolutions.iter().zip(&keys) {
             if chosen.contains_key(key) {
                 continue;
             }
             let variants = conv.variants(card);
             ensure!(!variants.is_empty(), Unsupported, "no convolution kernel fits this GPU's shared memory");
-            let settled = self.settle(conv, key, &variants, library);
-            chosen.insert(key.clone(), settled.unwrap_or(variants[0].0));
-            if settled.is_none() {
+            let known = self.without_timing(conv, key, &variants, library);
+            chosen.insert(key.clone(), known.unwrap_or(variants[0].0));
+            if known.is_none() {
                 let (conv, arena_bytes) = conv.isolated();
-                let likely = variants.iter().take(CANDIDATES).filter(|(_, micros)| *micros < 1.6 * variants[0].1);
-                let entrants =
+                let likely =
+                    variants.iter().take(CANDIDATES).filter(|(_, micros)| *micros < HOPELESS_SLOWDOWN * variants[0].1);
+                let candidates =
                     likely.map(|&(variant, _)| Ok((variant, conv.launch(variant, card)?))).collect::<Result<_>>()?;
-                let repeats = ((100.0 / variants[0].1) as usize).clamp(2, 12);
-                contests.push(Contest { key: key.clone(), arena_bytes, repeats, entrants });
+                let repeats = ((TRIAL_MICROS / variants[0].1) as usize).clamp(2, 12);
+                trials.push(Trial { key: key.clone(), arena_bytes, repeats, candidates });
             }
         }
-        let entrants = contests.iter().flat_map(|contest| &contest.entrants).map(|(_, launch)| &*launch.kernel);
-        library.load(entrants.chain(others.iter().copied()))?;
-        if !contests.is_empty() {
-            let track = Track::new(self.gpu, &contests)?;
-            for contest in contests {
-                let winner = track.race(&contest, library, constant)?;
-                library.write_cached(&contest.key, &winner.to_bytes());
-                chosen.insert(contest.key, winner);
+        let candidates = trials.iter().flat_map(|trial| &trial.candidates).map(|(_, launch)| &*launch.kernel);
+        library.load(candidates.chain(others.iter().copied()))?;
+        if !trials.is_empty() {
+            let testbed = Testbed::new(self.gpu, &trials)?;
+            for trial in trials {
+                let fastest = testbed.fastest(&trial, library, constant)?;
+                library.write_cached(&trial.key, &fastest.to_bytes());
+                chosen.insert(trial.key, fastest);
             }
         }
         lock(&self.planned).extend(convolutions.iter().map(|conv| conv.layer_key()));
@@ -141,7 +147,13 @@ impl Tuner {
     }
 
     /// The variant, unless it takes timing to know.
-    fn settle(&self, conv: &Convolution, key: &str, variants: &[(Variant, f64)], library: &Library) -> Option<Variant> {
+    fn without_timing(
+        &self,
+        conv: &Convolution,
+        key: &str,
+        variants: &[(Variant, f64)],
+        library: &Library,
+    ) -> Option<Variant> {
         if let Tuning::Numbered(number) = self.tuning {
             return Some(variants[number % variants.len()].0);
         }
@@ -152,7 +164,9 @@ impl Tuner {
             return Some(*variant);
         }
         if lock(&self.planned).contains(&conv.layer_key()) {
-            let bearable = variants.iter().take_while(|(_, micros)| *micros < RESHAPE_MICROS.max(1.25 * variants[0].1));
+            let bearable = variants
+                .iter()
+                .take_while(|(_, micros)| *micros < RESHAPE_MICROS.max(RESHAPE_SLOWDOWN * variants[0].1));
             let is_loaded = |variant: &Variant| {
                 conv.launch(*variant, &self.gpu.card).is_ok_and(|l| library.find(&l.kernel).is_some())
             };
@@ -166,61 +180,71 @@ impl Tuner {
 }
 
 /// The memory that variants are timed on: counters, then scratch space, then the arena.
-struct Track {
+struct Testbed {
     gpu: &'static Gpu,
     stream: Stream,
     memory: DeviceMemory,
     scratch_bytes: usize,
 }
 
-impl Track {
+impl Testbed {
     const COUNTER_BYTES: usize = 4 * COUNTERS;
 
-    fn new(gpu: &'static Gpu, contests: &[Contest]) -> Result<Self> {
-        let launches = contests.iter().flat_map(|contest| &contest.entrants);
+    fn new(gpu: &'static Gpu, trials: &[Trial]) -> Result<Self> {
+        let launches = trials.iter().flat_map(|trial| &trial.candidates);
         let scratch_bytes = launches.map(|(_, launch)| launch.scratch_bytes).max().unwrap_or(0).next_multiple_of(256);
-        let bytes = Self::COUNTER_BYTES + scratch_bytes + contests.iter().map(|c| c.arena_bytes).max().unwrap_or(0);
-        let track = Self { gpu, stream: Stream::new(gpu)?, memory: DeviceMemory::new(gpu, bytes)?, scratch_bytes };
+        let bytes = Self::COUNTER_BYTES + scratch_bytes + trials.iter().map(|c| c.arena_bytes).max().unwrap_or(0);
+        let testbed = Self { gpu, stream: Stream::new(gpu)?, memory: DeviceMemory::new(gpu, bytes)?, scratch_bytes };
         // SAFETY: both ranges are within the memory, which waits for the GPU before it is freed.
         unsafe {
             // This byte makes small, ordinary numbers of every float type.
-            track.stream.fill(track.memory.address(), 0x2b, bytes)?;
-            track.stream.fill(track.memory.address(), 0, Self::COUNTER_BYTES)?;
+            testbed.stream.fill(testbed.memory.address(), 0x2b, bytes)?;
+            testbed.stream.fill(testbed.memory.address(), 0, Self::COUNTER_BYTES)?;
         }
-        Ok(track)
+        Ok(testbed)
     }
 
-    /// Times each entrant as it will run: in a graph, after a launch like itself.
-    fn race(&self, contest: &Contest, library: &Library, constant: &dyn Fn(usize) -> u64) -> Result<Variant> {
+    /// Times each candidate as it will vector: in a graph, after a launch like itself.
+    fn fastest(&self, trial: &Trial, library: &Library, constant: &dyn Fn(usize) -> u64) -> Result<Variant> {
         let base = |space| match space {
             Space::Constant(index) => constant(index),
             Space::Counters => self.memory.address(),
             Space::Scratch => self.memory.address() + Self::COUNTER_BYTES as u64,
             _ => self.memory.address() + (Self::COUNTER_BYTES + self.scratch_bytes) as u64,
         };
-        let mut lanes = Vec::new();
-        for (variant, launch) in &contest.entrants {
+        let mut timings = Vec::new();
+        for (variant, launch) in &trial.candidates {
             let function = library.get(&launch.kernel)?;
-            let calls = (0..contest.repeats).map(|_| launch.bind(self.gpu, function, Order::After, &base));
-            lanes.push((
-                *variant,
-                Replay::new(self.gpu, calls)?,
-                [Event::new(self.gpu)?, Event::new(self.gpu)?],
-                f64::MAX,
-            ));
+            let nodes = (0..trial.repeats).map(|_| launch.bind(self.gpu, function, Order::After, &base));
+            timings.push(Timing {
+                variant: *variant,
+                graph: CudaGraph::new(self.gpu, nodes)?,
+                start: Event::new(self.gpu)?,
+                end: Event::new(self.gpu)?,
+                least_micros: f64::MAX,
+            });
         }
         for _ in 0..ROUNDS {
-            for (_, replay, [start, end], _) in &mut lanes {
-                self.stream.record(start)?;
+            for timing in &mut timings {
+                self.stream.record(&timing.start)?;
                 // SAFETY: `isolated` put the operands within the memory, and the caller holds the constants.
-                unsafe { replay.launch(&self.stream) }?;
-                self.stream.record(end)?;
+                unsafe { timing.graph.launch(&self.stream) }?;
+                self.stream.record(&timing.end)?;
             }
             self.stream.finish()?;
-            for (_, _, [start, end], best) in &mut lanes {
-                *best = best.min(end.micros_since(start)?);
+            for timing in &mut timings {
+                timing.least_micros = timing.least_micros.min(timing.end.micros_since(&timing.start)?);
             }
         }
-        Ok(lanes.iter().min_by(|a, b| a.3.total_cmp(&b.3)).map_or(contest.entrants[0].0, |lane| lane.0))
+        let fastest = timings.iter().min_by(|a, b| a.least_micros.total_cmp(&b.least_micros));
+        Ok(fastest.map_or(trial.candidates[0].0, |timing| timing.variant))
     }
+}
+
+struct Timing {
+    variant: Variant,
+    graph: CudaGraph,
+    start: Event,
+    end: Event,
+    least_micros: f64,
 }
