@@ -157,6 +157,58 @@ typedef enum MXPRED_CPU_ISA {
 } MXPRED_CPU_ISA;
 
 /**
+ * Values of `MXPredOptions.algorithms`.
+ */
+typedef enum MXPRED_ALGORITHMS {
+  /**
+   * As `MXPRED_ALGORITHMS` says; else fast.
+   */
+  MXPRED_ALGORITHMS_DEFAULT = 0,
+  /**
+   * Winograd's algorithms too, in layers where their rounding does no harm.
+   */
+  MXPRED_ALGORITHMS_FAST = 1,
+  /**
+   * Every sum is formed from its own products alone.
+   */
+  MXPRED_ALGORITHMS_DIRECT = 2,
+} MXPRED_ALGORITHMS;
+
+/**
+ * Values of `MXPredOptions.quantize`.
+ */
+typedef enum MXPRED_QUANTIZE {
+  /**
+   * As `MXPRED_QUANTIZE` says; else none.
+   */
+  MXPRED_QUANTIZE_DEFAULT = 0,
+  MXPRED_QUANTIZE_NONE = 1,
+  /**
+   * A float model's products with constant weights may run in int8.
+   */
+  MXPRED_QUANTIZE_INT8 = 2,
+} MXPRED_QUANTIZE;
+
+/**
+ * Values of `MXPredOptions.cpu_int8`: the highest kind of instructions to multiply 8-bit integers with.
+ */
+typedef enum MXPRED_CPU_INT8 {
+  /**
+   * As `MXPRED_CPU_INT8` says; else the best that the CPU has.
+   */
+  MXPRED_CPU_INT8_DEFAULT = 0,
+  MXPRED_CPU_INT8_PLAIN = 1,
+  /**
+   * VNNI, or Arm's `sdot`.
+   */
+  MXPRED_CPU_INT8_DOT = 2,
+  /**
+   * AMX.
+   */
+  MXPRED_CPU_INT8_MATRIX = 3,
+} MXPRED_CPU_INT8;
+
+/**
  * Hears that a run has finished. `status` is 0, or the `MXPRED_ERROR` of its failure.
  *
  * It is called exactly once for each accepted run, on a thread of the library's that does not compute. A handle's
@@ -225,6 +277,18 @@ typedef struct MXPredOptions {
    */
   const uint32_t *lazy_outputs;
   size_t num_lazy_outputs;
+  /**
+   * An `MXPRED_ALGORITHMS`.
+   */
+  int algorithms;
+  /**
+   * An `MXPRED_QUANTIZE`.
+   */
+  int quantize;
+  /**
+   * An `MXPRED_CPU_INT8`.
+   */
+  int cpu_int8;
 } MXPredOptions;
 
 /**

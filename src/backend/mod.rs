@@ -19,7 +19,7 @@ use std::time::Duration;
 pub use cpu::evaluate_constant;
 pub use device::{Device, GpuInfo, gpus, open};
 pub use host_buffer::HostBuffer;
-pub use options::{Algorithms, CpuIsa, Options, Precision};
+pub use options::{Algorithms, CpuInt8, CpuIsa, Options, Precision, Quantize};
 pub use weight_cache::WeightCache;
 
 use crate::graph::Graph;

@@ -26,6 +26,29 @@ pub enum Algorithms {
     Direct,
 }
 
+/// Whether a float model's products with constant weights may run in integers.
+#[non_exhaustive]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Quantize {
+    /// Only what the model itself quantises.
+    #[default]
+    None,
+    /// Weights are rounded to 8 bits as they are packed, and activations in each run.
+    Int8,
+}
+
+/// Instructions that multiply 8-bit integers on a CPU, from the slowest to the fastest. All give the same sums.
+#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum CpuInt8 {
+    /// Those that every CPU of the family has.
+    Plain,
+    /// Dot products of four bytes: VNNI, or Arm's `sdot`.
+    Dot,
+    /// Products of whole tiles: AMX.
+    Matrix,
+}
+
 /// A family of CPU kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CpuIsa {
@@ -47,8 +70,11 @@ pub struct Options {
     pub threads: usize,
     pub precision: Precision,
     pub algorithms: Algorithms,
+    pub quantize: Quantize,
     /// The highest family to use; `None` for the best that the CPU has.
     pub cpu_isa: Option<CpuIsa>,
+    /// The highest kind to use; `None` for the best that the family has on this CPU.
+    pub cpu_int8: Option<CpuInt8>,
     /// Where compiled kernels and tuning results are kept; `None` to keep nothing.
     pub cache_dir: Option<PathBuf>,
     /// Indices in `Graph::outputs` that stay on the device until they are read.
@@ -62,7 +88,9 @@ impl Default for Options {
             threads: 1,
             precision: Precision::F32,
             algorithms: Algorithms::Fast,
+            quantize: Quantize::None,
             cpu_isa: None,
+            cpu_int8: None,
             cache_dir: None,
             lazy_outputs: Vec::new(),
         }

@@ -6,7 +6,7 @@ use super::arguments::{self, array, optional_path, path, text, texts, widen};
 use super::guard::guard;
 use super::predictor::{PredictorHandle, register};
 use crate::Result;
-use crate::runtime::{Algorithms, Builder, CpuIsa, Model, Precision};
+use crate::runtime::{Algorithms, Builder, CpuInt8, CpuIsa, Model, Precision, Quantize};
 
 /// Values of `dev_type`.
 #[repr(C)]
@@ -50,6 +50,43 @@ pub enum AlgorithmsOption {
     /// Every sum is formed from its own products alone.
     Direct = 2,
 }
+
+/// Values of `MXPredOptions.quantize`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub enum QuantizeOption {
+    /// As `MXPRED_QUANTIZE` says; else none.
+    Default = 0,
+    None = 1,
+    /// A float model's products with constant weights may run in int8.
+    Int8 = 2,
+}
+
+/// Values of `MXPredOptions.cpu_int8`: the highest kind of instructions to multiply 8-bit integers with.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub enum CpuInt8Option {
+    /// As `MXPRED_CPU_INT8` says; else the best that the CPU has.
+    Default = 0,
+    Plain = 1,
+    /// VNNI, or Arm's `sdot`.
+    Dot = 2,
+    /// AMX.
+    Matrix = 3,
+}
+
+const QUANTIZATIONS: [(c_int, Option<Quantize>); 3] = [
+    (QuantizeOption::Default as c_int, None),
+    (QuantizeOption::None as c_int, Some(Quantize::None)),
+    (QuantizeOption::Int8 as c_int, Some(Quantize::Int8)),
+];
+
+const CPU_INT8: [(c_int, Option<CpuInt8>); 4] = [
+    (CpuInt8Option::Default as c_int, None),
+    (CpuInt8Option::Plain as c_int, Some(CpuInt8::Plain)),
+    (CpuInt8Option::Dot as c_int, Some(CpuInt8::Dot)),
+    (CpuInt8Option::Matrix as c_int, Some(CpuInt8::Matrix)),
+];
 
 const ALGORITHMS: [(c_int, Option<Algorithms>); 3] = [
     (AlgorithmsOption::Default as c_int, None),
@@ -113,6 +150,10 @@ pub struct MXPredOptions {
     pub num_lazy_outputs: usize,
     /// An `MXPRED_ALGORITHMS`.
     pub algorithms: c_int,
+    /// An `MXPRED_QUANTIZE`.
+    pub quantize: c_int,
+    /// An `MXPRED_CPU_INT8`.
+    pub cpu_int8: c_int,
 }
 
 /// The size of the first version of `MXPredOptions`.
@@ -160,6 +201,8 @@ impl MXPredOptions {
         }
         builder = decode(self.precision, "precision", &PRECISIONS)?.into_iter().fold(builder, Builder::precision);
         builder = decode(self.algorithms, "algorithms", &ALGORITHMS)?.into_iter().fold(builder, Builder::algorithms);
+        builder = decode(self.quantize, "quantize", &QUANTIZATIONS)?.into_iter().fold(builder, Builder::quantize);
+        builder = decode(self.cpu_int8, "cpu_int8", &CPU_INT8)?.into_iter().fold(builder, Builder::cpu_int8);
         builder = decode(self.cpu_isa, "cpu_isa", &ISAS)?.into_iter().fold(builder, Builder::cpu_isa);
         // SAFETY: the caller vouches for the pointers.
         unsafe {

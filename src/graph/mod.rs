@@ -16,6 +16,7 @@ mod memory;
 mod network;
 mod op;
 mod tensor;
+pub mod walk;
 
 pub use builder::{Builder, Cell, Deformation, Operand, PadMode, Recurrent, Taps, Transform, Value, broadcast_shapes};
 pub use capacity::ensure_fits;

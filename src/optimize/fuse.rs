@@ -2,7 +2,7 @@
 //! is one pass over memory.
 
 use super::tidy;
-use super::walk::{Walk, step_along};
+use crate::graph::walk::{Walk, step_along};
 use crate::graph::{Expr, Graph, Instr, Layout, Map, Node, NodeId, Op, Reg, View};
 
 /// Index arithmetic grows with every loop.

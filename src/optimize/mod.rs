@@ -11,7 +11,6 @@ mod recognize;
 mod repeats;
 mod schedule;
 mod tidy;
-mod walk;
 
 use crate::Result;
 use crate::graph::Graph;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::program::Origin;
 use super::settings::Settings;
-use super::{Algorithms, CpuIsa, Device, Precision, Predictor};
+use super::{Algorithms, CpuInt8, CpuIsa, Device, Precision, Predictor, Quantize};
 use crate::import::{self, Request};
 use crate::{DType, Result, backend};
 
@@ -62,6 +62,18 @@ impl Builder {
     /// Whether sums may be formed in ways that save multiplications (`MXPRED_ALGORITHMS`).
     pub fn algorithms(mut self, algorithms: Algorithms) -> Self {
         self.settings.algorithms = Some(algorithms);
+        self
+    }
+
+    /// Whether a float model's products with constant weights may run in integers (`MXPRED_QUANTIZE`).
+    pub fn quantize(mut self, quantize: Quantize) -> Self {
+        self.settings.quantize = Some(quantize);
+        self
+    }
+
+    /// The highest kind of instructions to multiply 8-bit integers with (`MXPRED_CPU_INT8`).
+    pub fn cpu_int8(mut self, instructions: CpuInt8) -> Self {
+        self.settings.cpu_int8 = Some(instructions);
         self
     }
 

@@ -32,7 +32,7 @@ pub use zero_copy::MappedInput;
 pub(crate) use queue::Listener;
 
 pub use crate::backend::cpu::{available_isas, available_threads};
-pub use crate::backend::{Algorithms, CpuIsa, GpuInfo, Precision, Step, gpus};
+pub use crate::backend::{Algorithms, CpuInt8, CpuIsa, GpuInfo, Precision, Quantize, Step, gpus};
 pub use crate::graph::{Element, Port, Tensor};
 pub use crate::import::{DeclaredInput, Summary};
 

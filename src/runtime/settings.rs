@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use crate::Result;
-use crate::backend::{self, Algorithms, CpuIsa, Precision};
+use crate::backend::{self, Algorithms, CpuInt8, CpuIsa, Precision, Quantize};
 use crate::graph::limits;
 
 const DEFAULT_QUEUE_DEPTH: usize = 4;
@@ -13,6 +13,8 @@ const DEFAULT_QUEUE_DEPTH: usize = 4;
 const PRECISIONS: [(&str, Precision); 4] =
     [("f32", Precision::F32), ("tf32", Precision::Tf32), ("f16", Precision::F16), ("bf16", Precision::Bf16)];
 const ALGORITHMS: [(&str, Algorithms); 2] = [("fast", Algorithms::Fast), ("direct", Algorithms::Direct)];
+const QUANTIZATIONS: [(&str, Quantize); 2] = [("none", Quantize::None), ("int8", Quantize::Int8)];
+const CPU_INT8: [(&str, CpuInt8); 3] = [("plain", CpuInt8::Plain), ("dot", CpuInt8::Dot), ("matrix", CpuInt8::Matrix)];
 const CPU_ISAS: [(&str, CpuIsa); 4] =
     [("scalar", CpuIsa::Scalar), ("avx2", CpuIsa::Avx2), ("avx512", CpuIsa::Avx512), ("neon", CpuIsa::Neon)];
 
@@ -60,7 +62,9 @@ pub(super) struct Settings {
     pub threads: Option<usize>,
     pub precision: Option<Precision>,
     pub algorithms: Option<Algorithms>,
+    pub quantize: Option<Quantize>,
     pub cpu_isa: Option<CpuIsa>,
+    pub cpu_int8: Option<CpuInt8>,
     pub cache_dir: Option<PathBuf>,
     pub queue_depth: Option<usize>,
     pub lazy_outputs: Vec<usize>,
@@ -81,6 +85,8 @@ impl Settings {
             threads: threads(self.threads, text)?,
             precision: precision.unwrap_or(if self.device.is_gpu() { Precision::Tf32 } else { Precision::F32 }),
             algorithms: choose(self.algorithms, "MXPRED_ALGORITHMS", text, &ALGORITHMS)?.unwrap_or_default(),
+            quantize: choose(self.quantize, "MXPRED_QUANTIZE", text, &QUANTIZATIONS)?.unwrap_or_default(),
+            cpu_int8: choose(self.cpu_int8, "MXPRED_CPU_INT8", text, &CPU_INT8)?,
             cpu_isa: choose(self.cpu_isa, "MXPRED_CPU_ISA", text, &CPU_ISAS)?,
             cache_dir: self.cache_dir.or_else(|| path("MXPRED_CACHE_DIR")).or_else(|| user_cache(path)),
             lazy_outputs: self.lazy_outputs,

@@ -16,6 +16,8 @@ FIXED(MXPRED_PRECISION_F32 == 1 && MXPRED_PRECISION_TF32 == 2);
 FIXED(MXPRED_PRECISION_F16 == 3 && MXPRED_PRECISION_BF16 == 4);
 FIXED(MXPRED_CPU_ISA_SCALAR == 1 && MXPRED_CPU_ISA_AVX2 == 2 && MXPRED_CPU_ISA_AVX512 == 3 && MXPRED_CPU_ISA_NEON == 4);
 FIXED(MXPRED_ALGORITHMS_FAST == 1 && MXPRED_ALGORITHMS_DIRECT == 2);
+FIXED(MXPRED_QUANTIZE_NONE == 1 && MXPRED_QUANTIZE_INT8 == 2);
+FIXED(MXPRED_CPU_INT8_PLAIN == 1 && MXPRED_CPU_INT8_DOT == 2 && MXPRED_CPU_INT8_MATRIX == 3);
 
 #define AT(type, field, words, bytes) FIXED(offsetof(type, field) == (words) * sizeof(void *) + (bytes))
 
@@ -31,6 +33,8 @@ AT(MXPredOptions, num_output_keys, 3, 24);
 AT(MXPredOptions, lazy_outputs, 4, 24);
 AT(MXPredOptions, num_lazy_outputs, 5, 24);
 AT(MXPredOptions, algorithms, 6, 24);
+AT(MXPredOptions, quantize, 6, 28);
+AT(MXPredOptions, cpu_int8, 6, 32);
 
 AT(MXPredTensorInfo, dtype, 1, 0);
 AT(MXPredTensorInfo, ndim, 1, 4);

@@ -1,8 +1,8 @@
 //! Reads the graph as a formula. Every operand is given over the loops of the node that a rule started from, so the
 //! reshapes and transpositions in between do not show, and two operands are the same exactly when they are equal.
 
+use crate::graph::walk::Walk;
 use crate::graph::{Activation, BinaryOp, DType, Expr, Graph, Instr, Layout, Map, NodeId, Op, UnaryOp, View, coalesce};
-use crate::optimize::walk::Walk;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Term {

@@ -1,6 +1,6 @@
 //! Sees through a view of a map to the map's own inputs.
 
-use crate::graph::{Layout, View};
+use super::{Layout, View};
 
 /// The axis of `grid` that a stride moves along, and by how many of its elements.
 pub fn step_along(grid: &Layout, stride: isize) -> Option<(usize, isize)> {
