@@ -48,7 +48,7 @@ impl Case {
         let activation = pick(rng, &[None, None, Some(Activation::RELU), Some(Activation::Silu)]);
         let epilogue = Epilogue { scale, bias, slopes: slopes.filter(|_| activation.is_none()), activation };
         let weight_shape = [filters, window[0].size, window[1].size, shape[3] / groups];
-        let bound = (weight_shape[1..].iter().im2col::<usize>() as f32).sqrt().recip();
+        let bound = (weight_shape[1..].iter().product::<usize>() as f32).sqrt().recip();
         let mut operands = vec![random(rng, &weight_shape, -bound, bound)];
         operands.extend(rng.bool().then(|| random(rng, &[geometry.pixels() * filters], -1.0, 1.0)));
         Self { geometry, op: Op::Conv(Conv { window, groups, epilogue }), operands }
