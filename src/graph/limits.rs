@@ -17,7 +17,7 @@ pub const ONNX_FIELDS: usize = 24_000_000;
 pub const ONNX_ATTRIBUTES: usize = 256;
 /// Tensors in one ONNX sequence.
 pub const ONNX_SEQUENCE: usize = 16_384;
-/// Primitives that a model lowers to; recurrent layers are unrolled over time.
+/// Primitives that a model lowers to.
 pub const PRIMITIVES: usize = if cfg!(fuzzing) { 2_000 } else { 4_000_000 };
 /// Depth of nested ONNX subgraphs and function calls. Each level takes about 10 kB of stack in an unoptimised build.
 pub const ONNX_NESTING: usize = 16;

@@ -15,10 +15,11 @@ pub mod limits;
 mod memory;
 mod network;
 mod op;
+mod recurrence;
 mod tensor;
 pub mod walk;
 
-pub use builder::{Builder, Cell, Deformation, Operand, PadMode, Recurrent, Taps, Transform, Value, broadcast_shapes};
+pub use builder::{Builder, Deformation, Operand, PadMode, Recurrent, Taps, Value, broadcast_shapes};
 pub use capacity::ensure_fits;
 pub use dtype::{DType, Element, Scalar};
 pub use expr::{Activation, BinaryOp, Expr, Instr, Reg, UnaryOp};
@@ -26,4 +27,5 @@ pub use layout::{Layout, coalesce, element_count};
 pub use memory::Bytes;
 pub use network::{Check, Graph, Input, Node, NodeId, Output, Port, View};
 pub use op::{Conv, Epilogue, Map, Nms, Op, Pool, PoolKind, ReduceOp, Reduction, RegionMode, ScatterOp, Window};
+pub use recurrence::{Cell, GateActivation, GateFunction, MemoryClip, Recurrence, RecurrenceInputs, RecurrenceSizes};
 pub use tensor::{Memory, Storage, Tensor};

@@ -3,7 +3,7 @@
 //! An input that is called dense is row-major without gaps, but may start at any offset of its node's buffer. Other
 //! inputs have any strides. Only [`Op::Map`] meets empty tensors, and then as an empty output of the graph.
 
-use super::{Activation, Expr, Tensor};
+use super::{Activation, Expr, Recurrence, Tensor};
 use crate::Result;
 
 #[derive(Clone, Debug)]
@@ -55,10 +55,18 @@ pub enum Op {
     /// for a box to leave out. A box is kept unless a kept one of its class overlaps it too much.
     /// Result: int64 `[batch, k]`, the positions of the first `k` kept boxes, then -1.
     Nms(Nms),
+    /// Float32, dense. Inputs: boxes `[batch, n, 4]` as for `Nms`, in any order; scores `[batch, classes, n]`; and
+    /// optionally one number, which a score must exceed. For each image and class in turn, those boxes are ranked as a
+    /// descending `Sort` would, and the first `k` that `Nms` keeps of them are selected.
+    /// Result: int64 `[batch, classes, k, 3]`, read as one list of rows: `image, class, box` for each, then -1.
+    SelectBoxes(Nms),
     /// Float32, dense. Inputs: images `[n, h, w, c]`; regions `[r, 9]`, each `image, y, x, dy/di, dx/di, dy/dj, dx/dj,
     /// count i, count j`: a grid of points from `y, x`. Result: `[r, c]`, pooled over each region's points, or zeros
     /// for a region with no point or no such image. Counts stop at [`limits::REGION_SAMPLES`](super::limits).
     RegionPool(RegionMode),
+    /// Float32 or float64. Inputs, all dense: see [`RecurrenceInputs`](super::RecurrenceInputs). Result, flat: the
+    /// outputs `[steps, batch, width]`, the last state `[batch, width]`, and an LSTM's last memory `[batch, hidden]`.
+    Recurrence(Box<Recurrence>),
 }
 
 impl Op {
@@ -81,6 +89,8 @@ impl Op {
             Self::CumulativeSum => "cumsum",
             Self::Nms(_) => "nms",
             Self::RegionPool(_) => "region_pool",
+            Self::Recurrence(_) => "recurrence",
+            Self::SelectBoxes(_) => "select_boxes",
         }
     }
 }

@@ -4,16 +4,16 @@ use mxpred::graph::{DType, Nms, RegionMode, ScatterOp, Value};
 
 use crate::harness::{Subject, check};
 
-on_every_backend!(sorts, scatters, running_sums, suppression, regions);
+on_every_backend!(sorts, scatters, running_sums, suppression, box_selection, regions);
 
 const WIDE: [DType; 4] = [DType::F32, DType::F32, DType::F64, DType::I64];
 
 fn sorts(subjects: &[Subject]) {
-    check(subjects, 30, |net| {
+    check(subjects, 60, |net| {
         let len = net.pick(&[1, 2, 33, 1000, 5000]);
         let x = net.fed(net.uniform(net.pick(&WIDE), &[len, net.between(1, 3)], -20.0, 20.0));
         let x = if net.pick(&[true, false]) { x.ceil()?.replace_where(&x.greater(19)?, f64::NAN)? } else { x };
-        Ok(vec![x.argsort(0, net.pick(&[true, false]), net.pick(&[1, len.div_ceil(3), len]))?])
+        Ok(vec![x.argsort(0, net.pick(&[true, false]), net.pick(&[1, len.div_ceil(20), len.div_ceil(3), len]))?])
     });
 }
 
@@ -30,7 +30,7 @@ fn scatters(subjects: &[Subject]) {
 
 fn running_sums(subjects: &[Subject]) {
     check(subjects, 12, |net| {
-        let x = net.fed(net.uniform(net.pick(&WIDE), &[3, net.pick(&[1, 50, 700]), 5], -2.0, 3.0));
+        let x = net.fed(net.uniform(net.pick(&WIDE), &[3, net.pick(&[1, 50, 700]), net.pick(&[1, 5])], -2.0, 3.0));
         Ok(vec![x.cumulative_sum(net.between(0, 2))?])
     });
 }
@@ -48,10 +48,32 @@ fn suppression(subjects: &[Subject]) {
     });
 }
 
+fn box_selection(subjects: &[Subject]) {
+    check(subjects, 30, |net| {
+        let batch = net.between(1, 2);
+        let len = net.pick(&[0, 1, 33, 400, 2500]);
+        let whole = |shape: &[usize], low, high| net.fed(net.uniform(DType::F32, shape, low, high)).floor();
+        let corner = whole(&[batch, len, 2], 0.0, net.pick(&[4.0, 40.0]))?;
+        let boxes = Value::concat(&[corner.clone(), corner.add(whole(&[batch, len, 2], -1.0, 16.0)?)?], 2)?;
+        let boxes = boxes.replace_where(&boxes.equal(13)?, net.pick(&[13.0, f64::NAN, f64::INFINITY]))?;
+        // Whole scores have many ties.
+        let scores = whole(&[batch, net.pick(&[1, 3]), len], -50.0, 50.0)?;
+        let scores = scores.replace_where(&scores.equal(7)?, f64::NAN)?;
+        let least = net.builder.full(DType::F32, &[1], net.pick(&[-45.0, 20.0, 48.0, 60.0]))?;
+        let rule = Nms { threshold: net.pick(&[0.0, 0.25, 0.5]), inclusive: false };
+        Ok(vec![boxes.select_boxes(
+            &scores,
+            net.pick(&[None, Some(&least), Some(&least)]),
+            rule,
+            net.pick(&[0, 3, 40, len]),
+        )?])
+    });
+}
+
 fn regions(subjects: &[Subject]) {
     use RegionMode::*;
-    check(subjects, 12, |net| {
-        let images = net.input(&[2, net.pick(&[1, 16, 37]), 9, 11]);
+    check(subjects, 24, |net| {
+        let images = net.input(&[2, net.pick(&[1, 16, 37, 64, 150]), 9, 11]);
         // Quarters are exact in every order of summation.
         let field = |low, high| net.fed(net.uniform(DType::F32, &[30], low * 4.0, high * 4.0)).floor()?.div(4.0);
         let image = field(-0.5, 2.5)?;

@@ -1,11 +1,11 @@
 //! Convolution, pooling, products and normalisation, through every lowering that reaches their primitives.
 
 use mxpred::Result;
-use mxpred::graph::{Activation, BinaryOp, Cell, PoolKind, Recurrent, Value, Window};
+use mxpred::graph::{Activation, BinaryOp, PoolKind, Value, Window};
 
 use crate::harness::{Net, Subject, check};
 
-on_every_backend!(convolutions, transposed_convolutions, pools, products, row_normalizations, branches, recurrences);
+on_every_backend!(convolutions, transposed_convolutions, pools, products, row_normalizations, branches);
 
 const CHANNELS: [usize; 9] = [1, 3, 4, 8, 15, 16, 17, 33, 64];
 
@@ -118,33 +118,5 @@ fn branches(subjects: &[Subject]) {
         let inner = Value::concat(&[conv(&stem, 3)?, conv(&stem, 1)?], 1)?;
         let joined = Value::concat(&[inner, stem.pool(PoolKind::Max, &same(3), &[9, 7])?, conv(&x, 5)?, stem], 1)?;
         Ok(vec![conv(&joined, 1)?.mean(&[2, 3], false)?, joined])
-    });
-}
-
-fn recurrences(subjects: &[Subject]) {
-    check(subjects, 6, |net| {
-        let batch = net.between(1, 3);
-        let hidden = net.pick(&[3, 16, 21]);
-        let sigmoid = &Value::sigmoid;
-        let tanh = &Value::tanh;
-        let gates = [0, 1, 2, 3];
-        let activations = [sigmoid as _, tanh as _, tanh as _];
-        let (cell, blocks, states) = net.pick(&[
-            (Cell::Lstm { gates, activations, peepholes: None, coupled: false, clip: None, projection: None }, 4, 2),
-            (Cell::Gru { gates: [0, 1, 2], activations: [sigmoid, tanh], reset_after: true }, 3, 1),
-        ]);
-        let bias = net.weights(&[blocks * hidden]);
-        let lengths = net.input(&[batch]).abs()?.mul(6.0)?;
-        let layer = Recurrent {
-            cell,
-            input_weights: &net.weights(&[blocks * hidden, 7]),
-            state_weights: &net.weights(&[blocks * hidden, hidden]),
-            biases: Some([&bias, &bias]),
-            lengths: net.pick(&[None, Some(&lengths)]),
-            reverse: net.pick(&[true, false]),
-        };
-        let (outputs, mut last) = layer.run(&net.input(&[5, batch, 7]), &vec![net.input(&[batch, hidden]); states])?;
-        last.push(outputs);
-        Ok(last)
     });
 }

@@ -13,3 +13,4 @@ mod layers;
 mod lowering;
 mod maps;
 mod recognition;
+mod recurrent;

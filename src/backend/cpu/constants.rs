@@ -36,6 +36,7 @@ pub fn evaluate_constant(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
             flushes_denormals,
             target,
             team: &team,
+            observer: None,
         };
         // SAFETY: the buffers are the node's, and the one thread has the scratch space that the kernel asked for.
         unsafe { kernel.run(&context) };

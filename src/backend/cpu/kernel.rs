@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::simd::Simd;
 use super::threads::Team;
+use crate::backend::Observer;
 use crate::backend::float_mode::FloatMode;
 
 /// Work, in cycles, below which handing a task to another thread costs more than it saves.
@@ -72,9 +73,10 @@ pub struct Context<'a> {
     pub(super) flushes_denormals: bool,
     pub(super) target: Target,
     pub(super) team: &'a Team,
+    pub(super) observer: Option<&'a dyn Observer>,
 }
 
-// SAFETY: it only hands out raw pointers, and each thread's own scratch space.
+// SAFETY: it only hands out raw pointers, and each thread's own scratch space. Tasks do not ask the observer.
 unsafe impl Sync for Context<'_> {}
 
 impl Context<'_> {
@@ -91,6 +93,11 @@ impl Context<'_> {
     /// Working memory for all threads together. It starts on a cache line, with arbitrary content.
     pub fn shared<T>(&self) -> *mut T {
         self.shared.cast()
+    }
+
+    /// Whether a long kernel may return at once, with its output unfinished. Not to be called from a task.
+    pub fn is_cancelled(&self) -> bool {
+        self.observer.is_some_and(Observer::is_cancelled)
     }
 
     /// Calls `task` for each of `0..count`, on any of the threads. Calls must not nest.

@@ -10,6 +10,7 @@ mod kernel;
 mod map;
 mod matmul;
 mod plan;
+mod recurrent;
 mod rows;
 mod simd;
 mod steps;

@@ -194,8 +194,8 @@ impl Executor for CpuExecutor {
             Place::Arena { offset } => arena.wrapping_add(offset),
         };
         let now_us = || start.elapsed().as_secs_f64() * 1e6;
+        run.observer.ensure_wanted()?;
         for (index, instruction) in plan.instructions.iter().enumerate() {
-            run.observer.ensure_wanted()?;
             let start_us = if run.spans.is_some() { now_us() } else { 0.0 };
             self.operands.clear();
             self.operands.extend(instruction.inputs.iter().map(|place| address(place).cast_const()));
@@ -208,10 +208,13 @@ impl Executor for CpuExecutor {
                 flushes_denormals: instruction.kernel.flushes_denormals(),
                 target: plan.target,
                 team: &team,
+                observer: Some(run.observer),
             };
             // SAFETY: the places and the scratch space were made for this kernel, the buffers have their planned sizes,
             // and the runtime leaves a result alone until it is ready.
             unsafe { instruction.kernel.run(&context) };
+            // A kernel that was cancelled has left its output unfinished.
+            run.observer.ensure_wanted()?;
             if let Some(spans) = &mut run.spans {
                 spans.push(Span { activity: Activity::Step(index), start_us, duration_us: now_us() - start_us });
             }

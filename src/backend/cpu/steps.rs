@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::image::conv::{Compiler, CostModel, Problem};
 use super::image::{Chain, Geometry, Layer, Link, Pooling};
 use super::kernel::{Kernel, Target};
-use super::{attention, concat, irregular, map, matmul, rows};
+use super::{attention, concat, irregular, map, matmul, recurrent, rows};
 use crate::Result;
 use crate::backend::RowFunction;
 use crate::backend::memory_plan::{ConcatSlot, assign_concat_slots};
@@ -123,6 +123,9 @@ impl StepList<'_> {
             Op::Softmax { log } => Some(rows::prepare(node, RowFunction::Softmax { log }, target)),
             Op::Normalize { epsilon, center } => {
                 Some(rows::prepare(node, RowFunction::Normalize { epsilon, center }, target))
+            }
+            Op::Recurrence(ref layer) => {
+                Some(recurrent::prepare(graph, node, layer, target, &self.compiler.packed.recurrent)?)
             }
             Op::Map(_) => Some(map::prepare(graph, node, target)?),
             _ => Some(irregular::prepare(graph, node, target)?),

@@ -22,6 +22,23 @@ impl Value {
         )
     }
 
+    /// Non-maximum suppression of these boxes, `[batch, n, 4]`, for each class of `scores`, `[batch, classes, n]`. Gives
+    /// int64 `[batch * classes * most, 3]`: `image, class, box` of each selected box, then -1. See [`Op::SelectBoxes`].
+    pub fn select_boxes(&self, scores: &Value, least_score: Option<&Value>, nms: Nms, most: usize) -> Result<Value> {
+        let [batch, classes, count] = scores.dims()?;
+        ensure!(self.shape() == [batch, count, 4], InvalidModel, "boxes {self:?} do not fit scores {scores:?}");
+        ensure!(u32::try_from(count).is_ok(), LimitExceeded, "{count} boxes are too many to select from");
+        let shape = [batch, classes, most, 3];
+        if count == 0 {
+            return self.builder.full(DType::I64, &shape, -1)?.merge_axes(0..3);
+        }
+        let least_score = least_score.map(|least| least.reshape(&[])).transpose()?;
+        let inputs = [self, scores].into_iter().chain(&least_score).map(|input| input.convert(DType::F32)?.dense());
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let inputs: Vec<&Value> = inputs.iter().collect();
+        self.builder.compute(Op::SelectBoxes(nms), &inputs, DType::I64, &shape)?.merge_axes(0..3)
+    }
+
     /// Pools these images, `[batch, channels, height, width]`, over grids of points. The fields of the grids are those
     /// of [`Op::RegionPool`], and broadcast to one shape; the result has that shape and then the channels.
     pub fn pool_regions(&self, mode: RegionMode, fields: [&Value; 9]) -> Result<Value> {

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 pub use indexing::PadMode;
 pub use layers::Deformation;
-pub use recurrent::{Cell, Recurrent, Transform};
+pub use recurrent::Recurrent;
 pub use sampling::Taps;
 pub use value::{Operand, Value};
 pub use views::broadcast_shapes;

@@ -1,130 +1,103 @@
-//! Recurrent layers, unrolled over time. The inputs of all steps are projected in one product.
+//! Recurrent layers: one product over the inputs of all steps, and then the time loop.
 
 use super::Value;
 use crate::Result;
+use crate::graph::{Cell, DType, Op, Recurrence, RecurrenceInputs, RecurrenceSizes, element_count};
 
-/// An element-wise function that a cell applies.
-pub type Transform<'a> = &'a dyn Fn(&Value) -> Result<Value>;
-
-/// A kind of cell. `gates` gives each gate's position among the blocks of rows of the weights.
-#[derive(Clone, Copy)]
-pub enum Cell<'a> {
-    Simple {
-        activation: Transform<'a>,
-    },
-    Lstm {
-        /// Input, forget, candidate, output.
-        gates: [usize; 4],
-        /// For the gates, the candidate and the output: usually sigmoid, tanh and tanh.
-        activations: [Transform<'a>; 3],
-        /// `[hidden]` each, from the cell state to the input, forget and output gates.
-        peepholes: Option<[&'a Value; 3]>,
-        /// Whether the forget gate is one minus the input gate.
-        coupled: bool,
-        /// Applied to each new cell state.
-        clip: Option<Transform<'a>>,
-        /// `[output, hidden]`.
-        projection: Option<&'a Value>,
-    },
-    Gru {
-        /// Reset, update, candidate.
-        gates: [usize; 3],
-        /// For the gates and the candidate: usually sigmoid and tanh.
-        activations: [Transform<'a>; 2],
-        /// Whether the reset gate scales the state after its product with the weights, as cuDNN does, or before.
-        reset_after: bool,
-    },
-}
-
-/// One direction of one layer.
+/// One direction of one layer. The state's `width` is `hidden` unless it is projected.
 pub struct Recurrent<'a> {
-    pub cell: Cell<'a>,
+    pub cell: Cell,
     /// `[gates * hidden, features]`.
     pub input_weights: &'a Value,
-    /// `[gates * hidden, output]`.
+    /// `[gates * hidden, width]`.
     pub state_weights: &'a Value,
     /// `[gates * hidden]` each, for the input and the state.
     pub biases: Option<[&'a Value; 2]>,
+    /// `[hidden]` each, from an LSTM's memory to its input, forget and output gates.
+    pub peepholes: Option<[Value; 3]>,
+    /// `[width, hidden]`, from an LSTM's output to its state.
+    pub projection: Option<&'a Value>,
     /// `[batch]`. Past its length a sequence keeps its state, and outputs zeros.
     pub lengths: Option<&'a Value>,
     pub reverse: bool,
 }
 
 impl Recurrent<'_> {
-    /// Runs over `[time, batch, features]` from the states `[batch, output]` and, for an LSTM, `[batch, hidden]`.
-    /// Gives `[time, batch, output]` and the last states.
+    /// Runs over `[time, batch, features]` from the states `[batch, width]` and, for an LSTM, `[batch, hidden]`.
+    /// Gives `[time, batch, width]` and the last states.
     pub fn run(&self, sequence: &Value, initial: &[Value]) -> Result<(Value, Vec<Value>)> {
         let [steps, batch, _] = sequence.dims()?;
-        let expected = if matches!(self.cell, Cell::Lstm { .. }) { 2 } else { 1 };
-        let fits =
-            initial.len() == expected && initial.iter().all(|state| state.rank() == 2 && state.shape()[0] == batch);
-        ensure!(fits, InvalidModel, "initial states {initial:?} do not fit the sequence {sequence:?}");
-        let mut projected = sequence.dense()?.matmul(&self.input_weights.transposed()?)?;
-        if let Some([input_bias, state_bias]) = self.biases {
-            let stays_with_state = matches!(self.cell, Cell::Gru { reset_after: true, .. });
-            projected =
-                projected.add(if stays_with_state { input_bias.clone() } else { input_bias.add(state_bias)? })?;
+        let dtype = sequence.dtype();
+        ensure!(dtype.is_float(), InvalidModel, "a recurrent layer needs floats, not {dtype}");
+        let has_memory = self.cell.has_memory();
+        let states = 1 + usize::from(has_memory);
+        ensure!(initial.len() == states, InvalidModel, "it needs {states} initial states, and has {initial:?}");
+        let is_plain = self.peepholes.is_none() && self.projection.is_none();
+        ensure!(has_memory || is_plain, InvalidModel, "only an LSTM has peepholes or a projection");
+
+        let hidden = self.state_weights.size(0)? / self.cell.gates().len();
+        let width = self.projection.map_or(Ok(hidden), |projection| projection.size(0))?;
+        ensure!((width == 0) == (hidden == 0), InvalidModel, "cannot project {hidden} units to {width}");
+        let sizes = RecurrenceSizes { steps, batch, hidden, width };
+        let inputs = self.inputs(sequence, initial, sizes)?;
+        let outputs_shape = [steps, batch, width];
+        if element_count(&outputs_shape)? == 0 {
+            return Ok((sequence.builder.full(dtype, &outputs_shape, 0)?, initial.to_vec()));
         }
-        let weights = self.state_weights.widened()?;
-        let mut states = initial.to_vec();
-        let mut outputs = Vec::new();
-        for step in 0..steps {
-            let time = if self.reverse { steps - 1 - step } else { step };
-            let mut next = self.step(&projected.at(0, time)?, &weights, &states)?;
-            let mut output = next[0].clone();
-            if let Some(lengths) = self.lengths {
-                let running = lengths.to_wide()?.greater(time as i64)?.along(0, 2)?;
-                output = output.keep_where(&running, 0)?;
-                next =
-                    next.iter().zip(&states).map(|(new, old)| new.keep_where(&running, old)).collect::<Result<_>>()?;
-            }
-            outputs.push(output);
-            states = next;
-        }
-        if self.reverse {
-            outputs.reverse();
-        }
-        Ok((Value::stack(&outputs, 0)?, states))
+
+        let recurrence = Recurrence {
+            cell: self.cell,
+            reverse: self.reverse,
+            has_peepholes: self.peepholes.is_some(),
+            has_projection: self.projection.is_some(),
+            has_lengths: self.lengths.is_some(),
+        };
+        let inputs = inputs.into_vec();
+        let len = sizes.memory_offset() + initial.get(1).map_or(0, Value::len);
+        let op = Op::Recurrence(Box::new(recurrence));
+        let result = sequence.builder.compute(op, &inputs.iter().collect::<Vec<_>>(), dtype, &[len])?;
+        let part = |start: usize, shape: &[usize]| result.slice_by(0, start, shape.iter().product(), 1)?.reshape(shape);
+        let starts = [sizes.state_offset(), sizes.memory_offset()];
+        let last = initial.iter().zip(starts).map(|(state, start)| part(start, state.shape()));
+        Ok((part(0, &outputs_shape)?, last.collect::<Result<_>>()?))
     }
 
-    fn step(&self, input: &Value, weights: &Value, states: &[Value]) -> Result<Vec<Value>> {
-        let state = &states[0];
-        let recur = |state: &Value, weights: &Value| state.matmul(&weights.transposed()?);
-        match self.cell {
-            Cell::Simple { activation } => Ok(vec![activation(&recur(state, weights)?.add(input)?)?]),
-            Cell::Lstm { gates, activations: [gate, candidate, output], peepholes, coupled, clip, projection } => {
-                let sums = recur(state, weights)?.add(input)?;
-                let open = |position: usize, peephole: usize, memory: &Value| {
-                    let sum = block(&sums, 1, position, 4)?;
-                    gate(&peepholes.map_or(Ok(sum.clone()), |weights| sum.add(memory.mul(weights[peephole])?))?)
-                };
-                let admit = open(gates[0], 0, &states[1])?;
-                let retain = if coupled { admit.subtracted_from(1.0)? } else { open(gates[1], 1, &states[1])? };
-                let memory = retain.mul(&states[1])?.add(admit.mul(candidate(&block(&sums, 1, gates[2], 4)?)?)?)?;
-                let memory = clip.map_or(Ok(memory.clone()), |clip| clip(&memory))?;
-                let hidden = open(gates[3], 2, &memory)?.mul(output(&memory)?)?;
-                Ok(vec![projection.map_or(Ok(hidden.clone()), |weights| recur(&hidden, weights))?, memory])
-            }
-            Cell::Gru { gates: [reset, update, new], activations: [gate, candidate], reset_after } => {
-                let mut recurred = recur(state, weights)?;
-                if let (true, Some([_, bias])) = (reset_after, self.biases) {
-                    recurred = recurred.add(bias)?;
-                }
-                let open = |position| gate(&block(input, 1, position, 3)?.add(block(&recurred, 1, position, 3)?)?);
-                let remembered = if reset_after {
-                    open(reset)?.mul(block(&recurred, 1, new, 3)?)?
-                } else {
-                    recur(&open(reset)?.mul(state)?, &block(weights, 0, new, 3)?)?
-                };
-                let proposed = candidate(&remembered.add(block(input, 1, new, 3)?)?)?;
-                Ok(vec![proposed.add(open(update)?.mul(state.sub(&proposed)?)?)?])
-            }
-        }
-    }
-}
+    fn inputs(&self, sequence: &Value, initial: &[Value], sizes: RecurrenceSizes) -> Result<RecurrenceInputs<Value>> {
+        let RecurrenceSizes { steps, batch, hidden, width } = sizes;
+        let rows = self.cell.gates().len() * hidden;
+        let checked = |value: &Value, role: &str, shape: &[usize]| {
+            sequence.expect_dtype_of(value)?;
+            ensure!(value.shape() == shape, InvalidModel, "expected {role} of shape {shape:?}, found {value:?}");
+            value.dense()
+        };
 
-/// One of `count` equal blocks along an axis.
-fn block(value: &Value, axis: usize, position: usize, count: usize) -> Result<Value> {
-    let size = value.size(axis)? / count;
-    value.reshape_axes(axis..axis + 1, &[count, size])?.at(axis, position)
+        let mut gate_inputs = sequence.dense()?.matmul(&self.input_weights.transposed()?)?;
+        let has_state_bias = self.cell.has_state_bias();
+        let state_bias = match self.biases {
+            Some([input_bias, state_bias]) => {
+                let bias = if has_state_bias { input_bias.clone() } else { input_bias.add(state_bias)? };
+                gate_inputs = gate_inputs.add(bias)?;
+                state_bias.clone()
+            }
+            None => sequence.builder.full(sequence.dtype(), &[rows], 0)?,
+        };
+        let peepholes = self.peepholes.as_ref().map(|parts| Value::stack(parts, 0)).transpose()?;
+        let whole_lengths = |lengths: &Value| {
+            let whole = if lengths.dtype().is_float() { lengths.ceil()? } else { lengths.clone() };
+            whole.convert(DType::I64)?.broadcast_to(&[batch])?.dense()
+        };
+        Ok(RecurrenceInputs {
+            gate_inputs: checked(&gate_inputs, "gate inputs", &[steps, batch, rows])?,
+            weights: checked(self.state_weights, "state weights", &[rows, width])?,
+            state: checked(&initial[0], "an initial state", &[batch, width])?,
+            memory: initial.get(1).map(|memory| checked(memory, "an initial memory", &[batch, hidden])).transpose()?,
+            state_bias: has_state_bias.then(|| checked(&state_bias, "a bias", &[rows])).transpose()?,
+            peepholes: peepholes.map(|weights| checked(&weights, "peepholes", &[3, hidden])).transpose()?,
+            projection: self
+                .projection
+                .map(|weights| checked(weights, "a projection", &[width, hidden]))
+                .transpose()?,
+            lengths: self.lengths.map(whole_lengths).transpose()?,
+        })
+    }
 }

@@ -2,6 +2,7 @@
 
 mod map;
 pub mod ordering;
+pub mod recurrence;
 pub mod region;
 pub mod scalar;
 mod sums;
@@ -32,6 +33,8 @@ pub fn evaluate(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
         Op::Scatter(op) => ordering::scatter(*op, &inputs),
         Op::CumulativeSum => ordering::cumulative_sum(&inputs[0]),
         Op::Nms(nms) => ordering::nms(*nms, &inputs, shape),
+        Op::SelectBoxes(nms) => ordering::select_boxes(*nms, &inputs, shape),
+        Op::Recurrence(layer) => recurrence::evaluate(layer, node, &inputs),
         Op::RegionPool(mode) => region::pool(*mode, &inputs, shape),
     }
 }

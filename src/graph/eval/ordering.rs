@@ -102,3 +102,29 @@ pub(super) fn nms(nms: Nms, inputs: &[Tensor], shape: &[usize]) -> Result<Tensor
         kept
     })
 }
+
+pub(super) fn select_boxes(nms: Nms, inputs: &[Tensor], shape: &[usize]) -> Result<Tensor> {
+    let classes = shape[1];
+    let most = shape[2];
+    let len = inputs[0].shape()[1];
+    let least_score = inputs.get(2).map(|least| least.elements::<f32>()[0]);
+    Tensor::build(DType::I64, shape, |bytes| {
+        let rows = bytes.elements_mut::<[i64; 3]>();
+        rows.fill([-1; 3]);
+        let mut selected = 0;
+        for (list, scores) in inputs[1].elements::<f32>().chunks(len).enumerate() {
+            let boxes = &inputs[0].elements::<f32>().as_chunks::<4>().0[list / classes * len..];
+            let score = |position: usize| Scalar::Float(scores[position].into());
+            let ranking = sorting::positions(len, &|a, b| compare(score(b), score(a)));
+            let mut kept: Vec<usize> = Vec::new();
+            for next in ranking.into_iter().filter(|&next| least_score.is_none_or(|least| scores[next] > least)) {
+                if kept.len() < most && !kept.iter().any(|&best| overlaps(nms, boxes[best], boxes[next])) {
+                    kept.push(next);
+                    rows[selected] = [list / classes, list % classes, next].map(|index| index as i64);
+                    selected += 1;
+                }
+            }
+        }
+        Ok(())
+    })
+}

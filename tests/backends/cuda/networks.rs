@@ -160,5 +160,7 @@ pub fn detection(net: &Net) -> Result<Vec<Value>> {
     let field = net.input(&[5]).abs()?;
     let two = net.builder.full(DType::F32, &[5], 2.0)?;
     let fields = [&field, &field, &field, &field, &field, &field, &field, &two, &two];
-    Ok(vec![kept, net.input(&[1, 3, 6, 6]).pool_regions(RegionMode::BilinearMean, fields)?])
+    let nms = Nms { threshold: 0.3, inclusive: false };
+    let selected = boxes.select_boxes(&net.input(&[2, 3, 2500]), Some(&net.input(&[1])), nms, 50)?;
+    Ok(vec![kept, selected, net.input(&[1, 3, 6, 6]).pool_regions(RegionMode::BilinearMean, fields)?])
 }

@@ -9,6 +9,7 @@ use mxpred::graph::{BinaryOp, DType, PoolKind, UnaryOp, Value, Window};
 
 use super::networks::{self, Build, conv, pointwise, same};
 use crate::harness::{Net, optimized};
+use crate::recurrent::{self, Layer};
 
 fn sketch(
     generation: u32,
@@ -42,6 +43,15 @@ fn every_type(net: &Net) -> Result<Vec<Value>> {
     Ok(outputs)
 }
 
+fn recurrences(net: &Net) -> Result<Vec<Value>> {
+    let mut outputs = Vec::new();
+    for kind in 0..recurrent::KINDS {
+        let dtype = if kind == 2 { DType::F64 } else { DType::F32 };
+        outputs.extend(Layer { dtype, is_unusual: true, ..Layer::plain(kind, 3, 2, 20) }.build(net)?);
+    }
+    Ok(outputs)
+}
+
 fn separable(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![pointwise(net, &conv(net, &net.input(&[1, 32, 9, 9]), 32, [same(3); 2], 32)?.relu()?, 16)?])
 }
@@ -66,7 +76,7 @@ fn compile(generation: u32, precision: Precision, variants: usize, builds: &[Bui
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kernel() {
     use networks::*;
-    let irregular: [Build; 3] = [long_axes, detection, every_type];
+    let irregular: [Build; 4] = [long_axes, detection, every_type, recurrences];
     let mut names = compile(
         90,
         Precision::F16,
@@ -149,4 +159,15 @@ fn kernels_do_not_depend_on_the_size_of_the_image() {
         launches.iter().map(Sketch::source).collect()
     };
     assert_eq!(sources(48, 64), sources(301, 187));
+}
+
+#[test]
+fn a_recurrent_layer_is_one_launch_of_one_kernel_at_any_length() {
+    let source = |steps: usize, batch: usize| {
+        let mut launches = sketch(90, Precision::Tf32, 1, |net| Layer::plain(1, steps, batch, 64).build(net));
+        launches.retain(|launch| launch.label == "recurrence");
+        assert_eq!(launches.len(), 1);
+        launches[0].source()
+    };
+    assert_eq!(source(1, 1), source(500, 40));
 }

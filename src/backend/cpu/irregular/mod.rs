@@ -1,6 +1,8 @@
 //! The primitives whose memory accesses depend on the data.
 
 mod nms;
+mod overlaps;
+mod ranks;
 mod region;
 mod sequential;
 mod sort;
@@ -10,18 +12,28 @@ use crate::Result;
 use crate::graph::{Graph, Node, Op};
 
 pub fn prepare(graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Kernel>> {
-    let mut inputs = node.inputs.iter().enumerate().map(|(index, view)| Dense {
-        index,
-        offset: view.layout.offset as usize,
-        shape: view.shape().to_vec(),
-    });
+    let mut inputs = (0..node.inputs.len()).map(|index| Dense::of(node, index));
     let mut next = || inputs.next().ok_or_else(|| error!(Internal, "{} lacks an input", node.op.name()));
     Ok(match node.op {
         Op::Sort { descending } => {
             let dtype = graph[node.inputs[0].node].dtype;
             Box::new(sort::Sort { descending, dtype, input: next()?, count: node.shape[1] })
         }
-        Op::Nms(rule) => Box::new(nms::Suppression { rule, boxes: next()?, classes: next()?, count: node.shape[1] }),
+        Op::Nms(rule) => Box::new(nms::Suppression {
+            rule,
+            simd: target.simd,
+            boxes: next()?,
+            classes: next()?,
+            count: node.shape[1],
+        }),
+        Op::SelectBoxes(rule) => Box::new(nms::Selection {
+            rule,
+            simd: target.simd,
+            boxes: next()?,
+            scores: next()?,
+            least_score: (node.inputs.len() > 2).then(next).transpose()?,
+            most: node.shape[2],
+        }),
         Op::RegionPool(mode) => {
             Box::new(region::RegionPool { mode, simd: target.simd, images: next()?, regions: next()? })
         }
@@ -34,20 +46,29 @@ pub fn prepare(graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Ker
 }
 
 /// A dense input.
-struct Dense {
-    index: usize,
-    offset: usize,
-    shape: Vec<usize>,
+pub struct Dense {
+    pub index: usize,
+    pub offset: usize,
+    pub shape: Vec<usize>,
 }
 
 impl Dense {
+    pub fn of(node: &Node, index: usize) -> Self {
+        let layout = &node.inputs[index].layout;
+        Self { index, offset: layout.offset as usize, shape: layout.shape.clone() }
+    }
+
+    /// The first element, if the context is that of the input's node and `T` is its type.
+    #[inline(always)]
+    pub fn start<T>(&self, context: &Context<'_>) -> *const T {
+        context.input::<T>(self.index).wrapping_add(self.offset)
+    }
+
     /// # Safety
     /// The context is that of the input's node, and `T` is its type.
-    unsafe fn elements<'a, T>(&self, context: &Context<'a>) -> &'a [T] {
+    pub unsafe fn elements<'a, T>(&self, context: &Context<'a>) -> &'a [T] {
         // SAFETY: a view lies within its node's buffer, which nothing writes during the step.
-        unsafe {
-            std::slice::from_raw_parts(context.input::<T>(self.index).add(self.offset), self.shape.iter().product())
-        }
+        unsafe { std::slice::from_raw_parts(self.start(context), self.shape.iter().product()) }
     }
 }
 

@@ -1,10 +1,62 @@
-//! Pools regions, all channels of a pixel at a time.
+//! Pools regions. The pixels that a region draws on are listed first, and their channels then summed in registers.
 
 use super::{Dense, output_row};
 use crate::backend::cpu::kernel::{Context, Kernel};
 use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::RegionMode;
 use crate::graph::eval::region::Region;
+
+/// The pixels that are listed at a time: the corners of four bilinear samples.
+const TAPS: usize = 16;
+/// The vectors of channels that are pooled together.
+const VECTORS: usize = 8;
+/// From so many channels on, reading a pixel again costs more than finding it in the list.
+const CHANNELS_WORTH_MERGING: usize = 64;
+
+/// Pixels, by where their channels start, and their weights.
+#[derive(Default)]
+struct Taps {
+    starts: [usize; TAPS],
+    weights: [f32; TAPS],
+    len: usize,
+}
+
+impl Taps {
+    /// Adds the weighted pixels to `pooled`, or raises it to them.
+    #[inline(always)]
+    fn apply<I: Isa, const IS_MAX: bool>(&self, isa: I, images: &[f32], pooled: &mut [f32]) {
+        let taps = self.starts[..self.len].iter().zip(&self.weights);
+        let whole = pooled.len() - pooled.len() % (VECTORS * I::LANES);
+        for first in (0..whole).step_by(VECTORS * I::LANES) {
+            let pooled = &mut pooled[first..][..VECTORS * I::LANES];
+            let mut totals = [isa.zero(); VECTORS];
+            for (vector, total) in totals.iter_mut().enumerate() {
+                *total = isa.read(&pooled[vector * I::LANES..]);
+            }
+            for (&start, &weight) in taps.clone() {
+                let channels = &images[start + first..][..VECTORS * I::LANES];
+                for (vector, total) in totals.iter_mut().enumerate() {
+                    *total = combine::<_, IS_MAX>(*total, isa.read(&channels[vector * I::LANES..]), weight);
+                }
+            }
+            for (vector, total) in totals.into_iter().enumerate() {
+                total.write(&mut pooled[vector * I::LANES..]);
+            }
+        }
+        for first in (whole..pooled.len()).step_by(I::LANES) {
+            let mut total = isa.read(&pooled[first..]);
+            for (&start, &weight) in taps.clone() {
+                total = combine::<_, IS_MAX>(total, isa.read(&images[start + first..]), weight);
+            }
+            total.write(&mut pooled[first..]);
+        }
+    }
+}
+
+#[inline(always)]
+fn combine<V: Vector, const IS_MAX: bool>(total: V, x: V, weight: f32) -> V {
+    if IS_MAX { total.at_least(x * x.constant(weight)) } else { x.mul_add(x.constant(weight), total) }
+}
 
 pub struct RegionPool {
     pub mode: RegionMode,
@@ -14,29 +66,38 @@ pub struct RegionPool {
 }
 
 impl RegionPool {
-    #[inline(always)]
-    fn pool<I: Isa>(&self, isa: I, images: &[f32], fields: &[f32; 9], pooled: &mut [f32]) {
+    fn pool(&self, images: &[f32], fields: &[f32; 9], pooled: &mut [f32]) {
         let height = self.images.shape[1];
         let width = self.images.shape[2];
         let Some(region) = Region::new(fields, self.images.shape[0]) else { return pooled.fill(0.0) };
         let is_max = matches!(self.mode, RegionMode::Max | RegionMode::BilinearMax);
         let share = if is_max { 1.0 } else { 1.0 / region.point_count() as f32 };
         pooled.fill(if is_max { f32::NEG_INFINITY } else { 0.0 });
-        region.visit(
-            self.mode,
-            height,
-            width,
-            #[inline(always)]
-            |y, x, weight| {
-                let pixel = &images[((region.image * height + y) * width + x) * pooled.len()..];
-                let weight = isa.splat(weight * share);
-                for (total, channels) in pooled.chunks_mut(I::LANES).zip(pixel.chunks(I::LANES)) {
-                    let old = isa.read(total);
-                    let x = isa.read(channels);
-                    if is_max { old.at_least(x * weight) } else { x.mul_add(weight, old) }.write(total);
-                }
-            },
-        );
+        let channels = pooled.len();
+        let merges = !is_max && channels >= CHANNELS_WORTH_MERGING;
+        let mut apply = |taps: &Taps| {
+            with_isa!(self.simd, |isa| if is_max {
+                taps.apply::<_, true>(isa, images, pooled);
+            } else {
+                taps.apply::<_, false>(isa, images, pooled);
+            });
+        };
+        let mut taps = Taps::default();
+        region.visit(self.mode, height, width, |y, x, weight| {
+            let start = ((region.image * height + y) * width + x) * channels;
+            if merges && let Some(tap) = taps.starts[..taps.len].iter().position(|&listed| listed == start) {
+                taps.weights[tap] += weight * share;
+                return;
+            }
+            if taps.len == TAPS {
+                apply(&taps);
+                taps.len = 0;
+            }
+            taps.starts[taps.len] = start;
+            taps.weights[taps.len] = weight * share;
+            taps.len += 1;
+        });
+        apply(&taps);
     }
 }
 
@@ -54,7 +115,7 @@ impl Kernel for RegionPool {
             for row in rows {
                 // SAFETY: each row belongs to one task.
                 let pooled = unsafe { output_row(context, row, channels) };
-                with_isa!(self.simd, |isa| self.pool(isa, images, &regions[row], pooled));
+                self.pool(images, &regions[row], pooled);
             }
         });
     }

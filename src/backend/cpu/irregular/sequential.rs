@@ -21,7 +21,10 @@ impl Scatter {
         result.copy_from_slice(base);
         for (&position, update) in positions.iter().zip(updates) {
             if let Some(element) = usize::try_from(position).ok().and_then(|position| result.get_mut(position)) {
-                *element = T::of(scattered(self.op, element.scalar(), update.scalar()));
+                *element = match self.op {
+                    ScatterOp::Replace => *update,
+                    op => T::of(scattered(op, element.scalar(), update.scalar())),
+                };
             }
         }
     }
@@ -49,6 +52,25 @@ pub struct CumulativeSum {
     pub input: Dense,
 }
 
+/// Running sums over rows of `inner` values.
+fn accumulate<T: Copy + Add<Output = T>>(values: &[T], inner: usize, sums: &mut [T]) {
+    let (mut previous, rest) = sums.split_at_mut(inner);
+    previous.copy_from_slice(&values[..inner]);
+    if let [mut total] = *previous {
+        for (sum, &value) in rest.iter_mut().zip(&values[1..]) {
+            total = total + value;
+            *sum = total;
+        }
+        return;
+    }
+    for (row, values) in rest.chunks_exact_mut(inner).zip(values[inner..].chunks_exact(inner)) {
+        for ((sum, &before), &value) in row.iter_mut().zip(&*previous).zip(values) {
+            *sum = before + value;
+        }
+        previous = row;
+    }
+}
+
 impl CumulativeSum {
     /// # Safety
     /// As [`Kernel::run`], with `T` laid out as the node's type.
@@ -61,10 +83,7 @@ impl CumulativeSum {
             for number in blocks {
                 // SAFETY: each block belongs to one task.
                 let sums = unsafe { output_row::<T>(context, number, block) };
-                sums.copy_from_slice(&values[number * block..][..block]);
-                for at in inner..block {
-                    sums[at] = sums[at - inner] + sums[at];
-                }
+                accumulate(&values[number * block..][..block], inner, sums);
             }
         });
     }

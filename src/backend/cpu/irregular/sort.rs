@@ -1,8 +1,15 @@
-//! Sorts integers that hold an element's rank above its position: all are distinct, so any sort of them is stable.
+//! Stable sorts of rows, and the selection of their first few elements.
 
-use super::{Dense, output_row};
+use std::slice;
+
+use super::{Dense, output_row, ranks};
 use crate::backend::cpu::kernel::{Context, Kernel};
 use crate::graph::DType;
+
+/// Selecting is quicker than sorting all while less than one element in so many is wanted.
+const SELECTED_SHARE: usize = 6;
+/// The fewest further keys that are collected before the worst are dropped again.
+const LEAST_SLACK: usize = 64;
 
 pub struct Sort {
     pub descending: bool,
@@ -11,41 +18,75 @@ pub struct Sort {
     pub count: usize,
 }
 
-/// An integer that orders as the float does, with both zeros equal and NaN the greatest.
-fn rank(x: f64) -> u64 {
-    let bits = if x == 0.0 { 0 } else { x.to_bits() };
-    if x.is_nan() { u64::MAX } else { bits ^ ((bits as i64 >> 63) as u64 | 1 << 63) }
+/// Writes the first positions in the order of ranks of 32 bits. `keys` has room for two for each element.
+#[inline(always)]
+fn order_narrow(ranks: impl ExactSizeIterator<Item = u32>, keys: &mut [u64], positions: &mut [i64]) {
+    let len = ranks.len();
+    let count = positions.len();
+    if count >= len / SELECTED_SHARE {
+        let (keys, spare) = keys.split_at_mut(len);
+        for (position, (key, rank)) in keys.iter_mut().zip(ranks).enumerate() {
+            *key = ranks::key(rank, position);
+        }
+        ranks::sort_in_position_order(keys, spare);
+    } else {
+        // Whenever the room is full the best stay, and the next best bounds all later candidates.
+        let room = count + count.max(LEAST_SLACK);
+        let mut bound = u64::MAX;
+        let mut held = 0;
+        for (position, rank) in ranks.enumerate() {
+            let key = ranks::key(rank, position);
+            keys[held] = key;
+            held += usize::from(key < bound);
+            if held == room {
+                bound = *keys[..room].select_nth_unstable(count).1;
+                held = count;
+            }
+        }
+        ranks::sort_least(&mut keys[..held], count);
+    }
+    for (position, &key) in positions.iter_mut().zip(&*keys) {
+        *position = ranks::position(key) as i64;
+    }
 }
 
 impl Sort {
+    /// Writes the first positions of one row.
+    ///
     /// # Safety
-    /// As [`Kernel::run`], with `T` the input's type and `K` no larger than the scratch space allows.
-    unsafe fn run_with<T: Copy + Sync, K: Ord + Copy + Into<u128>>(
-        &self,
-        context: &Context<'_>,
-        key: impl Fn(T, usize) -> K + Sync,
-        position_mask: u128,
-    ) {
-        // SAFETY: passed on to the caller.
-        let (len, values) = (self.input.shape[1], unsafe { self.input.elements::<T>(context) });
-        context.parallel_ranges(self.input.shape[0], 30 * len, |rows, scratch| {
-            // SAFETY: the scratch space holds a key for each element of a row.
-            let keys = unsafe { std::slice::from_raw_parts_mut(scratch.start::<K>(), len) };
-            for row in rows {
-                for ((slot, &x), at) in keys.iter_mut().zip(&values[row * len..]).zip(0..) {
-                    *slot = key(x, at);
-                }
-                if self.count < len {
-                    keys.select_nth_unstable(self.count);
-                }
-                keys[..self.count].sort_unstable();
-                // SAFETY: each row belongs to one task.
-                let positions = unsafe { output_row::<i64>(context, row, self.count) };
-                for (at, &key) in positions.iter_mut().zip(&*keys) {
-                    *at = (key.into() & position_mask) as i64;
-                }
+    /// As [`Kernel::run`], and `scratch` is this thread's.
+    unsafe fn order(&self, context: &Context<'_>, row: usize, scratch: *mut u64, positions: &mut [i64]) {
+        let len = self.input.shape[1];
+        let has_narrow_positions = u32::try_from(len).is_ok();
+        let flip = if self.descending { u64::MAX } else { 0 };
+        // SAFETY: each arm names the input's type, or one of its size. The scratch space has 16 bytes for each element.
+        unsafe {
+            let floats = || &self.input.elements::<f32>(context)[row * len..][..len];
+            if self.dtype == DType::F32 && has_narrow_positions {
+                let ranks = floats().iter().map(|&x| ranks::of_float(x) ^ flip as u32);
+                return order_narrow(ranks, slice::from_raw_parts_mut(scratch, 2 * len), positions);
             }
-        });
+            let words = self.input.start::<u64>(context).wrapping_add(row * len);
+            let rank = |position: usize| match self.dtype {
+                DType::F32 => u64::from(ranks::of_float(floats()[position])) ^ flip,
+                DType::F64 => ranks::of_double(f64::from_bits(*words.add(position))) ^ flip,
+                _ => *words.add(position) ^ 1 << 63 ^ flip,
+            };
+            // Masks and indices span little of their type.
+            let least = (0..len).map(rank).min().unwrap_or(0);
+            if has_narrow_positions && (0..len).all(|position| u32::try_from(rank(position) - least).is_ok()) {
+                let ranks = (0..len).map(|position| (rank(position) - least) as u32);
+                return order_narrow(ranks, slice::from_raw_parts_mut(scratch, 2 * len), positions);
+            }
+            let keys = slice::from_raw_parts_mut(scratch.cast::<u128>(), len);
+            for (position, key) in keys.iter_mut().enumerate() {
+                *key = u128::from(rank(position)) << 64 | position as u128;
+            }
+            ranks::sort_least(keys, self.count);
+            for (position, &key) in positions.iter_mut().zip(&*keys) {
+                *position = key as i64;
+            }
+        }
     }
 }
 
@@ -59,20 +100,12 @@ impl Kernel for Sort {
     }
 
     unsafe fn run(&self, context: &Context<'_>) {
-        // A float32 leaves the low 29 bits of its rank alike, which is room for the position.
-        const SHORT: u64 = (1 << 29) - 1;
-        let flip = if self.descending { u64::MAX } else { 0 };
-        let long = |rank: u64, at: usize| u128::from(rank ^ flip) << 64 | at as u128;
-        // SAFETY: passed on to the caller; each arm names the input's type.
-        unsafe {
-            match self.dtype {
-                DType::F32 if self.input.shape[1] as u64 <= SHORT => {
-                    self.run_with(context, |x: f32, at| (rank(x.into()) ^ flip) & !SHORT | at as u64, SHORT.into());
-                }
-                DType::F32 => self.run_with(context, |x: f32, at| long(rank(x.into()), at), u64::MAX.into()),
-                DType::F64 => self.run_with(context, |x, at| long(rank(x), at), u64::MAX.into()),
-                _ => self.run_with(context, |x: i64, at| long(x as u64 ^ 1 << 63, at), u64::MAX.into()),
+        let cycles = 4 * self.input.shape[1] + 30 * self.count;
+        context.parallel_ranges(self.input.shape[0], cycles, |rows, scratch| {
+            for row in rows {
+                // SAFETY: passed on to the caller; each row belongs to one task.
+                unsafe { self.order(context, row, scratch.start(), output_row(context, row, self.count)) };
             }
-        }
+        });
     }
 }

@@ -47,8 +47,8 @@ fn ranks_products(graph: &Graph) -> bool {
     let mut follows_product = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let follows = node.inputs.iter().any(|input| follows_product[input.node]);
-        let ranks =
-            matches!(node.op, Op::Nms(_)) || matches!(node.op, Op::Sort { .. }) && node.shape[1] > SHORT_RANKING;
+        let ranks = matches!(node.op, Op::Nms(_) | Op::SelectBoxes(_))
+            || matches!(node.op, Op::Sort { .. }) && node.shape[1] > SHORT_RANKING;
         if follows && ranks {
             return true;
         }

@@ -8,6 +8,7 @@ mod matrices;
 mod ordering;
 mod placement;
 mod pooling;
+mod recurrence;
 mod schedule;
 mod slices;
 mod storage;
@@ -66,6 +67,8 @@ struct Lowering<'a> {
     /// The depthwise layers that were fused, by the nodes that compute them.
     fused: HashMap<NodeId, Layer>,
     constants: Constants,
+    /// The step of the latest recurrence, if it has no partner yet.
+    lone_recurrence: Option<usize>,
 }
 
 impl Lowering<'_> {
@@ -91,6 +94,15 @@ impl Lowering<'_> {
             None => map::map(expr, &sources, node.dtype, out),
             Some(reduction) => map::reduce(&self.target.card, expr, reduction, &sources, node.dtype, out),
         }
+    }
+
+    fn partner_for(&mut self, recurrence: NodeId) -> recurrence::Partner {
+        let step = self.placement.schedule.steps[recurrence];
+        if self.lone_recurrence.take() == Some(step) {
+            return recurrence::Partner::Second;
+        }
+        self.lone_recurrence = Some(step);
+        recurrence::Partner::First
     }
 
     /// What computes a node. Its launches run in turn, except those of a concatenation.
@@ -137,6 +149,10 @@ impl Lowering<'_> {
                     Op::Scatter(op) => ordering::scatter(op, node.dtype, inputs, out)?,
                     Op::CumulativeSum => vec![ordering::cumulative_sum(&inputs[0], out)?],
                     Op::Nms(nms) => vec![ordering::nms(nms, inputs, out)?],
+                    Op::SelectBoxes(nms) => ordering::select_boxes(nms, inputs, out)?,
+                    Op::Recurrence(ref layer) => {
+                        vec![recurrence::launch(&target.card, layer, node, inputs, out, self.partner_for(id))?]
+                    }
                     Op::Input | Op::Constant(_) | Op::Conv(_) | Op::Map(_) | Op::Concat { .. } => Vec::new(),
                 }
             }
@@ -159,7 +175,15 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         segments[segment_of(id)].results.push(index);
     }
 
-    let mut lowering = Lowering { graph: &graph, target, accuracy, placement, fused, constants: Constants::default() };
+    let mut lowering = Lowering {
+        graph: &graph,
+        target,
+        accuracy,
+        placement,
+        fused,
+        constants: Constants::default(),
+        lone_recurrence: None,
+    };
     let mut sequence: Vec<NodeId> = (0..graph.nodes.len()).collect();
     sequence.sort_by_key(|&id| steps[id]);
     // Unrolled networks launch the same few kernels thousands of times.

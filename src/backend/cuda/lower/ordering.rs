@@ -5,8 +5,8 @@ use super::map;
 use crate::Result;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Address, Launch, Params, Space};
-use crate::backend::cuda::operand::Operand;
-use crate::graph::{BinaryOp, DType, Nms, ScatterOp};
+use crate::backend::cuda::operand::{Operand, four};
+use crate::graph::{BinaryOp, DType, Layout, Nms, ScatterOp};
 
 /// The stretch that a sort's first pass leaves sorted.
 const SORT_CHUNK: usize = 256;
@@ -78,4 +78,28 @@ pub fn nms(nms: Nms, inputs: &[Operand], out: &Operand) -> Result<Launch> {
     params.pointer(out.address()).pointer(inputs[0].address()).pointer(inputs[1].address());
     params.longs([inputs[1].layout.shape[1], out.layout.shape[1]]).value(nms.threshold).value(u32::from(nms.inclusive));
     Launch::new(Kernel::new("nms"), params, [out.layout.shape[0], 1, 1], [1024, 1])
+}
+
+/// Selects the boxes of each class, sums up how many those are, and joins the lists.
+pub fn select_boxes(nms: Nms, inputs: &[Operand], out: &Operand) -> Result<Vec<Launch>> {
+    let [batch, classes, wanted, _] = four(&out.layout.shape);
+    let lists = batch * classes;
+    let count = inputs[0].layout.shape[1];
+    // The scratch space holds words of 64 bits.
+    let words = |before: usize| Address::from(Space::Scratch).plus(8 * before as isize);
+    let totals = Operand { base: words(0), element: out.element, layout: Layout::dense(&[1, lists, 1]) };
+    let selected = words(lists);
+    let keys = words(lists * (1 + wanted));
+    let scratch_bytes = 8 * lists * (1 + wanted + count);
+
+    let mut params = Params::default();
+    params.pointer(selected).pointer(totals.address()).pointer(keys);
+    params.pointer(inputs[0].address()).pointer(inputs[1].address()).pointer(inputs.get(2).map(Operand::address));
+    params.longs([classes, count, wanted]).value(nms.threshold).value(u32::from(nms.inclusive));
+    let select = Launch::new(Kernel::new("select_boxes"), params, [lists, 1, 1], [1024, 1])?;
+
+    let mut params = Params::default();
+    params.pointer(out.address()).pointer(selected).pointer(totals.address()).longs([lists, classes, wanted]);
+    let join = Launch::flat(Kernel::new("selected_rows"), params, lists * wanted)?;
+    Ok([select, cumulative_sum(&totals, &totals)?, join].map(|launch| launch.with_scratch(scratch_bytes)).into())
 }

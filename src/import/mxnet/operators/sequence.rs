@@ -2,7 +2,7 @@
 
 use super::{Attributes, Layer, Operator, multi, op};
 use crate::Result;
-use crate::graph::{Cell, DType, Recurrent, Transform, Value, element_count};
+use crate::graph::{Cell, DType, GateActivation, GateFunction, MemoryClip, Recurrent, Value, element_count};
 use crate::import::mxnet::inference::Shapes;
 
 pub const OPERATORS: &[Operator] = &[
@@ -89,18 +89,24 @@ impl Stack {
         Ok(parameters)
     }
 
-    fn cell<'a>(&self, projection: Option<&'a Value>, clip: Option<Transform<'a>>) -> Cell<'a> {
-        let (sigmoid, tanh): (Transform, Transform) = (&Value::sigmoid, &Value::tanh);
+    fn cell(&self, clip: Option<MemoryClip>) -> Cell {
+        let sigmoid = GateActivation::from(GateFunction::Sigmoid);
+        let tanh = GateActivation::from(GateFunction::Tanh);
         match self.mode {
-            "lstm" => {
-                let activations = [sigmoid, tanh, tanh];
-                Cell::Lstm { gates: [0, 1, 2, 3], activations, peepholes: None, coupled: false, clip, projection }
-            }
+            "lstm" => Cell::Lstm { gates: [0, 1, 3, 2], activations: [sigmoid, tanh, tanh], coupled: false, clip },
             "gru" => Cell::Gru { gates: [0, 1, 2], activations: [sigmoid, tanh], reset_after: true },
             "rnn_tanh" => Cell::Simple { activation: tanh },
-            _ => Cell::Simple { activation: &Value::relu },
+            _ => Cell::Simple { activation: GateFunction::Relu.into() },
         }
     }
+}
+
+fn memory_clip(attributes: &Attributes) -> Result<Option<MemoryClip>> {
+    let low: Option<f64> = attributes.optional("lstm_state_clip_min")?;
+    let high: Option<f64> = attributes.optional("lstm_state_clip_max")?;
+    let replaces_nan = attributes.flag("lstm_state_clip_nan")?;
+    let clip = MemoryClip { low: low.unwrap_or(f64::NEG_INFINITY), high: high.unwrap_or(f64::INFINITY), replaces_nan };
+    Ok(low.or(high).map(|_| clip))
 }
 
 fn infer_states(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
@@ -121,23 +127,22 @@ fn rnn(n: &Layer) -> Result<Vec<Value>> {
     let initial = (2..).zip(stack.state_shapes(batch)).map(|(position, shape)| n.shaped(position, "a state", &shape));
     let initial = initial.collect::<Result<Vec<_>>>()?;
     let lengths = n.flag("use_sequence_length")?.then(|| n.input(2 + initial.len())).transpose()?;
-    let (low, high): (Option<f64>, Option<f64>) =
-        (n.optional("lstm_state_clip_min")?, n.optional("lstm_state_clip_max")?);
-    let bounds = [low.unwrap_or(f64::NEG_INFINITY), high.unwrap_or(f64::INFINITY)];
-    let clip_nan = n.flag("lstm_state_clip_nan")?;
-    let clip = |memory: &Value| {
-        let clipped = memory.clamp(bounds[0], bounds[1])?;
-        if clip_nan { clipped.replace_where(&memory.is_nan()?, bounds[0]) } else { Ok(clipped) }
-    };
-    let clip = low.or(high).map(|_| &clip as Transform);
+    let cell = stack.cell(memory_clip(n)?);
 
     let mut sequence = n.data()?.clone();
     let mut outputs = Vec::new();
     let mut finals = vec![Vec::new(); initial.len()];
     for (index, Parameters { input_weights, state_weights, projection, biases }) in parameters.iter().enumerate() {
-        let cell = stack.cell(projection.as_ref(), clip);
-        let reverse = index % stack.directions == 1;
-        let layer = Recurrent { cell, input_weights, state_weights, biases: Some(biases.each_ref()), lengths, reverse };
+        let layer = Recurrent {
+            cell,
+            input_weights,
+            state_weights,
+            biases: Some(biases.each_ref()),
+            peepholes: None,
+            projection: projection.as_ref(),
+            lengths,
+            reverse: index % stack.directions == 1,
+        };
         let states = initial.iter().map(|state| state.at(0, index)).collect::<Result<Vec<_>>>()?;
         let (output, states) = layer.run(&sequence, &states)?;
         for (all, state) in finals.iter_mut().zip(states) {

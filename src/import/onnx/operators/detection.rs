@@ -50,26 +50,12 @@ fn ordered_corners(call: &Call) -> Result<Value> {
 pub(super) fn padded_selection(call: &Call) -> Result<Value> {
     let boxes = call.input(0)?;
     let scores = call.input(1)?;
-    let [batch, classes, count] = scores.dims()?;
+    let [batch, _, count] = scores.dims()?;
     ensure!(boxes.shape() == [batch, count, 4], InvalidModel, "boxes {boxes:?} do not fit scores {scores:?}");
     let most =
         call.known_scalar(2, "max_output_boxes_per_class")?.map_or(0, Scalar::as_i64).clamp(0, count as i64) as usize;
     let threshold = call.known_scalar(3, "iou_threshold")?.map_or(0.0, Scalar::as_f64) as f32;
 
-    let order = scores.argsort(2, true, count)?;
-    let sorted = ordered_corners(call)?.unsqueeze(1)?.gather(&[(2, &order.unsqueeze(3)?)])?;
-    let mut candidates = call.builder.full(DType::F32, order.shape(), 0)?;
-    if let Some(least) = call.optional_input(4)? {
-        candidates = candidates.keep_where(&scores.gather(&[(2, &order)])?.greater(least.reshape(&[])?)?, -1)?;
-    }
     let nms = Nms { threshold, inclusive: false };
-    let kept = sorted.merge_axes(0..2)?.suppress_overlaps(&candidates.merge_axes(0..2)?, nms, most)?;
-    let kept = kept.reshape(&[batch, classes, most])?;
-
-    let is_unused = kept.less(0)?;
-    let iota = |len, axis| call.builder.iota(DType::I64, len, axis, 3);
-    let columns = [iota(batch, 0)?, iota(classes, 1)?, order.gather(&[(2, &kept)])?];
-    let columns = columns.iter().map(|column| column.replace_where(&is_unused, -1)?.flatten());
-    Value::stack(&columns.collect::<Result<Vec<_>>>()?, 1)?
-        .take(0, &is_unused.flatten()?.argsort(0, false, kept.len())?)
+    ordered_corners(call)?.select_boxes(scores, call.optional_input(4)?, nms, most)
 }

@@ -1,9 +1,9 @@
 //! RNN, GRU and LSTM.
 
 use super::Lowering::Many;
-use super::{Table, elementwise};
+use super::Table;
 use crate::Result;
-use crate::graph::{Cell, Recurrent, Transform, Value};
+use crate::graph::{Cell, GateActivation, GateFunction, Recurrent, Value};
 use crate::import::onnx::call::{Call, present};
 
 pub const OPERATORS: Table = &[
@@ -19,10 +19,8 @@ enum Kind {
     Lstm,
 }
 
-type Function = Box<dyn Fn(&Value) -> Result<Value>>;
-
 /// The activations of every direction in turn. Each takes from the lists the parameters that it needs.
-fn activations(call: &Call, defaults: &[&str], directions: usize) -> Result<Vec<Function>> {
+fn activations(call: &Call, defaults: &[&str], directions: usize) -> Result<Vec<GateActivation>> {
     let list = |name| call.attribute_or::<&[f32]>(name, &[]).map(|list| list.iter().map(|&number| f64::from(number)));
     let mut alphas = list("activation_alpha")?;
     let mut betas = list("activation_beta")?;
@@ -33,36 +31,34 @@ fn activations(call: &Call, defaults: &[&str], directions: usize) -> Result<Vec<
     };
     let expected = defaults.len() * directions;
     ensure!(names.len() >= expected, InvalidModel, "it needs {expected} activations, and has {names:?}");
-    let function = |(index, name): (usize, &&str)| {
-        let name = name.to_ascii_lowercase();
-        let takes_both = matches!(name.as_str(), "affine" | "scaledtanh" | "hardsigmoid");
-        let takes_alpha = takes_both || matches!(name.as_str(), "leakyrelu" | "thresholdedrelu" | "elu");
-        let alpha = takes_alpha.then(|| alphas.next()).flatten();
-        let beta = takes_both.then(|| betas.next()).flatten();
-        // An LSTM's third activation reads the cell state, which is not clipped.
-        let clip = clip.filter(|_| index % defaults.len() < 2);
-        Box::new(move |x: &Value| {
-            activate(&clip.map_or(Ok(x.clone()), |clip| x.clamp(-clip, clip))?, &name, alpha, beta)
-        }) as Function
-    };
-    Ok(names[..expected].iter().enumerate().map(function).collect())
-}
-
-fn activate(x: &Value, name: &str, alpha: Option<f64>, beta: Option<f64>) -> Result<Value> {
-    match name {
-        "relu" => x.relu(),
-        "tanh" => x.tanh(),
-        "sigmoid" => x.sigmoid(),
-        "affine" => x.mul(alpha.unwrap_or(1.0))?.add(beta.unwrap_or(0.0)),
-        "leakyrelu" => elementwise::leaky_relu(x, alpha),
-        "thresholdedrelu" => elementwise::thresholded_relu(x, alpha),
-        "scaledtanh" => x.mul(present(beta, "activation_beta")?)?.tanh()?.mul(present(alpha, "activation_alpha")?),
-        "hardsigmoid" => elementwise::hard_sigmoid(x, alpha, beta),
-        "elu" => x.elu(alpha.unwrap_or(1.0)),
-        "softsign" => x.softsign(),
-        "softplus" => x.softplus(),
-        _ => bail!(Unsupported, "attribute 'activations' holds '{name}'"),
+    let mut activations = Vec::new();
+    for (index, name) in names[..expected].iter().enumerate() {
+        let mut alpha = |default| alphas.next().or(default);
+        let mut beta = |default| betas.next().or(default);
+        let unused = Some(0.0);
+        let (function, alpha, beta) = match name.to_ascii_lowercase().as_str() {
+            "relu" => (GateFunction::Relu, unused, unused),
+            "tanh" => (GateFunction::Tanh, unused, unused),
+            "sigmoid" => (GateFunction::Sigmoid, unused, unused),
+            "affine" => (GateFunction::Affine, alpha(Some(1.0)), beta(Some(0.0))),
+            "leakyrelu" => (GateFunction::LeakyRelu, alpha(Some(0.01)), unused),
+            "thresholdedrelu" => (GateFunction::ThresholdedRelu, alpha(Some(1.0)), unused),
+            "scaledtanh" => (GateFunction::ScaledTanh, alpha(None), beta(None)),
+            "hardsigmoid" => (GateFunction::HardSigmoid, alpha(Some(0.2)), beta(Some(0.5))),
+            "elu" => (GateFunction::Elu, alpha(Some(1.0)), unused),
+            "softsign" => (GateFunction::Softsign, unused, unused),
+            "softplus" => (GateFunction::Softplus, unused, unused),
+            other => bail!(Unsupported, "attribute 'activations' holds '{other}'"),
+        };
+        activations.push(GateActivation {
+            function,
+            beta: present(beta, "activation_beta")?,
+            alpha: present(alpha, "activation_alpha")?,
+            // An LSTM's third activation reads the cell state, which is not clipped.
+            clip: clip.filter(|_| index % defaults.len() < 2).unwrap_or(f64::INFINITY),
+        });
     }
+    Ok(activations)
 }
 
 /// An optional input, which must have this shape.
@@ -107,7 +103,7 @@ fn recurrent(call: &Call, kind: Kind) -> Result<Vec<Value>> {
     // The sequence of outputs and then each last state, by direction.
     let mut results = vec![Vec::new(); 1 + initial.len()];
     for (direction, &reverse) in reversals.iter().enumerate() {
-        let activation = |index: usize| -> Transform<'_> { &functions[direction * defaults.len() + index] };
+        let activation = |index: usize| functions[direction * defaults.len() + index];
         let parts = |value: &Option<Value>, count: usize| {
             let split = |value: &Value| {
                 super::shapes::split_into(&value.at(0, direction)?, 0, &vec![value.size(1)? / count; count])
@@ -125,12 +121,10 @@ fn recurrent(call: &Call, kind: Kind) -> Result<Vec<Value>> {
                 reset_after: call.attribute_or("linear_before_reset", 0_i64)? != 0,
             },
             Kind::Lstm => Cell::Lstm {
-                gates: [0, 2, 3, 1],
+                gates: [0, 2, 1, 3],
                 activations: [0, 1, 2].map(activation),
-                peepholes: peepholes.as_ref().map(|parts| [&parts[0], &parts[2], &parts[1]]),
                 coupled: call.flag("input_forget")?,
                 clip: None,
-                projection: None,
             },
         };
         let layer = Recurrent {
@@ -138,6 +132,8 @@ fn recurrent(call: &Call, kind: Kind) -> Result<Vec<Value>> {
             input_weights: &input_weights.at(0, direction)?,
             state_weights: &state_weights.at(0, direction)?,
             biases: biases.as_ref().map(|parts| [&parts[0], &parts[1]]),
+            peepholes: peepholes.map(|parts| [0, 2, 1].map(|index| parts[index].clone())),
+            projection: None,
             lengths: lengths.as_ref(),
             reverse,
         };

@@ -6,6 +6,7 @@ use super::{Algorithm, Compiler, ConvDims, Problem};
 use crate::Result;
 use crate::backend::WeightCache;
 use crate::backend::cpu::gemm::{PANEL, PackedMatrices, PackedShape, Packer};
+use crate::backend::cpu::recurrent;
 use crate::graph::{Bytes, Layout, Tensor};
 use crate::lock::lock;
 
@@ -23,7 +24,10 @@ struct Key {
 
 /// The packed weights of all plans of one back end.
 #[derive(Default)]
-pub struct PackedWeights(WeightCache<Key, PackedMatrices>);
+pub struct PackedWeights {
+    filters: WeightCache<Key, PackedMatrices>,
+    pub recurrent: recurrent::Cache,
+}
 
 pub struct Filters<'a> {
     pub dims: ConvDims,
@@ -74,7 +78,7 @@ impl<'a> Filters<'a> {
             algorithm: self.algorithm,
             shape,
         };
-        packed.0.get_or_pack(key, || {
+        packed.filters.get_or_pack(key, || {
             let taps = problem.geometry.taps();
             let channels = if self.algorithm == Algorithm::Depthwise { 1 } else { self.dims.channels() };
             let together = (STAGED_ROWS / taps).clamp(1, channels);

@@ -111,6 +111,7 @@ fn check(cases: &[Case], layers: Vec<Box<dyn Layer>>, input: &Tensor, expected: 
         flushes_denormals: true,
         target,
         team: &Team::new(target.threads).unwrap(),
+        observer: None,
     };
     // SAFETY: all buffers have the sizes that the geometries give.
     unsafe { chain.run(&context) };
