@@ -23,6 +23,7 @@ pub mod runtime;
 
 mod capi;
 mod lock;
+mod machine;
 mod mapped_file;
 mod sorting;
 

@@ -6,7 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::graph::{Memory, Storage, limits};
+use crate::graph::{Memory, Storage};
+
+/// Bytes of one model or weights file.
+pub const MAX_FILE_BYTES: u64 = 1 << 36;
 
 struct MappedFile(memmap2::Mmap);
 
@@ -31,7 +34,7 @@ impl Memory for MappedFile {
 pub fn open(path: &Path) -> Result<Storage> {
     let failure = |cause: io::Error| error!(Io, "cannot read {}: {cause}", path.display());
     let check_len = |len: u64| {
-        let most = limits::FILE_BYTES;
+        let most = MAX_FILE_BYTES;
         ensure!(len <= most, LimitExceeded, "{} is larger than the limit of {most} bytes", path.display());
         Ok(())
     };
@@ -44,7 +47,7 @@ pub fn open(path: &Path) -> Result<Storage> {
         return Ok(Arc::new(MappedFile(unsafe { memmap2::Mmap::map(&file) }.map_err(failure)?)));
     }
     let mut bytes = Vec::new();
-    file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes).map_err(failure)?;
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(failure)?;
     check_len(bytes.len() as u64)?;
     Ok(Arc::new(bytes))
 }

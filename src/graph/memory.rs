@@ -4,11 +4,24 @@ use std::ops::{Deref, DerefMut};
 
 use memmap2::MmapMut;
 
-use super::ensure_fits;
-use crate::Result;
+use super::limits;
+use crate::{Result, machine};
 
 const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
+
+/// Needs up to this are never refused, which spares small models the look at the machine.
+const ALWAYS_FITS: usize = 64 << 20;
+
+/// Refuses what could not fit even if nothing else used the machine. A system that overcommits would grant it, and
+/// kill the process later.
+pub fn ensure_fits(bytes: usize) -> Result<()> {
+    if bytes > ALWAYS_FITS {
+        let most = machine::memory_bytes().min(limits::ALLOCATION_BYTES);
+        ensure!(bytes as u64 <= most, OutOfMemory, "out of memory: {bytes} bytes are needed, and the limit is {most}");
+    }
+    Ok(())
+}
 
 /// Zeroed bytes that start on a cache line.
 pub struct Bytes {

@@ -6,7 +6,6 @@
 #![forbid(unsafe_code)]
 
 mod builder;
-mod capacity;
 mod dtype;
 pub mod eval;
 mod expr;
@@ -20,11 +19,10 @@ mod tensor;
 pub mod walk;
 
 pub use builder::{Builder, Deformation, Operand, PadMode, Recurrent, Taps, Value, broadcast_shapes};
-pub use capacity::ensure_fits;
 pub use dtype::{DType, Element, Scalar};
 pub use expr::{Activation, BinaryOp, Expr, Instr, Reg, UnaryOp};
 pub use layout::{Layout, coalesce, element_count};
-pub use memory::Bytes;
+pub use memory::{Bytes, ensure_fits};
 pub use network::{Check, Graph, Input, Node, NodeId, Output, Port, View};
 pub use op::{Conv, Epilogue, Map, Nms, Op, Pool, PoolKind, ReduceOp, Reduction, RegionMode, ScatterOp, Window};
 pub use recurrence::{Cell, GateActivation, GateFunction, MemoryClip, Recurrence, RecurrenceInputs, RecurrenceSizes};

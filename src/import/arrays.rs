@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::mxnet::params;
 use super::{mixups, safetensors};
 use crate::Result;
-use crate::graph::{Bytes, DType, Scalar, Storage, Tensor, limits};
+use crate::graph::{Bytes, DType, Scalar, Storage, Tensor};
+use crate::mapped_file::MAX_FILE_BYTES;
 
 /// An array that has been located in a file, and not yet read.
 pub struct Array {
@@ -96,7 +97,7 @@ impl<'a> Source<'a> {
 
 /// The arrays of a file, in its order.
 pub fn locate(file: &[u8]) -> Result<Vec<Array>> {
-    let most = limits::FILE_BYTES;
+    let most = MAX_FILE_BYTES;
     ensure!(file.len() as u64 <= most, LimitExceeded, "the weights are larger than the limit of {most} bytes");
     if safetensors::is_safetensors(file) {
         return safetensors::locate(file);

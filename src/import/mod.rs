@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod arrays;
+pub mod limits;
 mod mixups;
 pub mod mxnet;
 #[cfg(feature = "onnx")]

@@ -5,10 +5,11 @@ use std::fmt;
 use std::path::PathBuf;
 
 use crate::Result;
+use crate::backend::cpu::MAX_THREADS;
 use crate::backend::{self, Algorithms, CpuInt8, CpuIsa, Precision, Quantize};
-use crate::graph::limits;
 
 const DEFAULT_QUEUE_DEPTH: usize = 4;
+const MAX_QUEUE_DEPTH: usize = 65_536;
 
 const PRECISIONS: [(&str, Precision); 4] =
     [("f32", Precision::F32), ("tf32", Precision::Tf32), ("f16", Precision::F16), ("bf16", Precision::Bf16)];
@@ -72,7 +73,7 @@ pub(super) struct Settings {
 
 impl Settings {
     pub fn queue_depth(&self) -> Result<usize> {
-        within("the queue depth", self.queue_depth.unwrap_or(DEFAULT_QUEUE_DEPTH), limits::QUEUE_DEPTH)
+        within("the queue depth", self.queue_depth.unwrap_or(DEFAULT_QUEUE_DEPTH), MAX_QUEUE_DEPTH)
     }
 
     /// Fills the gaps from `environment`, where an empty variable counts as unset.
@@ -101,15 +102,15 @@ fn within(what: &str, count: usize, most: usize) -> Result<usize> {
 
 fn threads(option: Option<usize>, text: impl Fn(&str) -> Option<String>) -> Result<usize> {
     if let Some(count) = option {
-        return within("the number of threads", count, limits::THREADS);
+        return within("the number of threads", count, MAX_THREADS);
     }
     if let Some(value) = text("MXPRED_NUM_THREADS") {
         let count = value.parse().map_err(|_| error!(InvalidArgument, "MXPRED_NUM_THREADS is {value:?}, not a number"));
-        return within("MXPRED_NUM_THREADS", count?, limits::THREADS);
+        return within("MXPRED_NUM_THREADS", count?, MAX_THREADS);
     }
     // This one is set for other libraries too, so a value that makes no sense to us is not ours to refuse.
     let open_mp = text("OMP_NUM_THREADS").and_then(|list| list.split(',').next()?.trim().parse().ok());
-    Ok(open_mp.filter(|&count| count > 0).unwrap_or_else(backend::cpu::available_threads).min(limits::THREADS))
+    Ok(open_mp.filter(|&count| count > 0).unwrap_or_else(backend::cpu::available_threads).min(MAX_THREADS))
 }
 
 fn choose<T: Copy>(

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <mxnet/c_api.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <sys/wait.h>
 
@@ -70,6 +71,49 @@ static void a_small_stack_can_wait(void) {
   REQUIRE(pthread_join(thread, NULL) == 0);
 }
 
+static void *run_pinned(void *unused) {
+  cpu_set_t one;
+  CPU_ZERO(&one);
+  CPU_SET(sched_getcpu(), &one);
+  REQUIRE(sched_setaffinity(0, sizeof one, &one) == 0);
+  MXPredOptions options = defaults;
+  options.num_threads = 2;
+  run_and_free(tower_create(WIDE, &options));
+  return unused;
+}
+
+/* Whether there are helper threads, and each may use exactly these cores. */
+static int helpers_have(const cpu_set_t *expected) {
+  int helpers = 0, matches = 0;
+  DIR *threads = opendir("/proc/self/task");
+  REQUIRE(threads);
+  for (struct dirent *entry; (entry = readdir(threads));) {
+    char path[300], name[16] = "";
+    cpu_set_t cores;
+    snprintf(path, sizeof path, "/proc/self/task/%s/comm", entry->d_name);
+    FILE *file = fopen(path, "r");
+    if (file && fgets(name, sizeof name, file) && strstr(name, "mxpred-cpu")) {
+      helpers++;
+      matches += sched_getaffinity(atoi(entry->d_name), sizeof cores, &cores) == 0 && CPU_EQUAL(&cores, expected);
+    }
+    if (file) fclose(file);
+  }
+  closedir(threads);
+  return helpers > 0 && matches == helpers;
+}
+
+/* This must be the process's first use of the helpers. */
+static void a_pinned_thread_does_not_pin_the_helpers(void) {
+  cpu_set_t all;
+  pthread_t thread;
+  REQUIRE(sched_getaffinity(0, sizeof all, &all) == 0);
+  REQUIRE(pthread_create(&thread, NULL, run_pinned, NULL) == 0 && pthread_join(thread, NULL) == 0);
+  for (int tries = 0; !helpers_have(&all); tries++) {
+    REQUIRE(tries < 1000);
+    usleep(10000);
+  }
+}
+
 static atomic_int stop;
 
 static void take_brief_locks(PredictorHandle predictor) {
@@ -118,6 +162,7 @@ static void use_at_exit(void) {
 
 int main(int argc, char **argv) {
   defaults = options_from(argc, argv);
+  if (defaults.dev_type != MXPRED_DEVICE_CUDA) a_pinned_thread_does_not_pin_the_helpers();
   float_traps_and_rounding();
   cancellation_waits_for_the_hosts_own_code();
   if (defaults.dev_type != MXPRED_DEVICE_CUDA) {

@@ -1,7 +1,8 @@
 //! What is refused, and that each message names the cause.
 
 use mxpred::ErrorCode::{InvalidArgument, InvalidModel, LimitExceeded, RunFailed, Unsupported};
-use mxpred::graph::{DType, Tensor, limits};
+use mxpred::graph::{DType, Tensor};
+use mxpred::import::limits;
 use mxpred::import::{self, Request, read_arrays};
 use serde_json::json;
 

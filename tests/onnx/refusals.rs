@@ -2,7 +2,7 @@
 
 use mxpred::DType::F32;
 use mxpred::ErrorCode::{LimitExceeded, Unsupported};
-use mxpred::graph::limits;
+use mxpred::import::limits;
 use mxpred::runtime::Model;
 
 use crate::writer::{Onnx, message, tensor_header};

@@ -19,7 +19,7 @@ pub(super) mod threads;
 use std::sync::Arc;
 
 pub use constants::evaluate_constant;
-pub use threads::available_threads;
+pub use threads::{MAX_THREADS, available_threads};
 
 use self::image::conv::{Compiler, CostModel, PackedWeights};
 use self::kernel::Target;
@@ -28,7 +28,7 @@ use self::simd::Simd;
 use self::threads::Team;
 use super::{Backend, Buffer, CpuIsa, HostBuffer, Options, Plan, Precision};
 use crate::Result;
-use crate::graph::{Graph, Node, limits};
+use crate::graph::{Graph, Node};
 
 struct Cpu {
     target: Target,
@@ -42,7 +42,7 @@ pub fn available_isas() -> Vec<CpuIsa> {
 }
 
 pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
-    let target = Target { simd: Simd::best(options.cpu_isa), threads: options.threads.clamp(1, limits::THREADS) };
+    let target = Target { simd: Simd::best(options.cpu_isa), threads: options.threads.clamp(1, MAX_THREADS) };
     // Now, since a compilation holds up forks, and registering the pool's fork handler can wait for one.
     Team::new(target.threads)?;
     Ok(Arc::new(Cpu { target, precision: options.precision, packed: PackedWeights::default() }))

@@ -5,7 +5,8 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::Value as Json;
 
-use crate::graph::{DType, limits};
+use crate::graph::DType;
+use crate::import::limits;
 use crate::{Error, Result};
 
 /// MXNet holds sizes in 32 bits. Keeping to that lets lowerings multiply two of them without overflow.

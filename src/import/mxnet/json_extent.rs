@@ -1,6 +1,6 @@
 //! Finds where a symbol's JSON ends, for callers that give neither a length nor a NUL.
 
-use crate::graph::limits;
+use crate::import::limits;
 
 /// How much to read of text that is not a JSON object: enough to say what it is.
 const FOREIGN_BYTES: usize = 256;

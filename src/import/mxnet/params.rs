@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::graph::{DType, Tensor, element_count, limits};
+use crate::graph::limits::RANK;
+use crate::graph::{DType, Tensor, element_count};
 use crate::import::arrays::{Array, Element};
+use crate::import::limits;
 
 const LIST_MAGIC: u64 = 0x112;
 /// Sizes are 64 bits wide. Before this layout an array began with its rank, and sizes had 32 bits.
@@ -149,7 +151,7 @@ impl Reader<'_> {
     }
 
     fn sizes(&mut self, rank: u32, size: fn(&mut Self) -> Result<i64>) -> Result<Vec<usize>> {
-        ensure!(rank as usize <= limits::RANK, InvalidModel, "it has {rank} axes, over the limit of {}", limits::RANK);
+        ensure!(rank as usize <= RANK, InvalidModel, "it has {rank} axes, over the limit of {}", RANK);
         let valid = |size: i64| usize::try_from(size).map_err(|_| error!(InvalidModel, "an axis has size {size}"));
         (0..rank).map(|_| valid(size(self)?)).collect()
     }

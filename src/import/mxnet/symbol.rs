@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 use super::attributes::Attributes;
 use super::json_extent;
 use crate::Result;
-use crate::graph::limits;
+use crate::import::limits;
 use crate::import::mixups;
 
 /// The version that files without one are taken to have.

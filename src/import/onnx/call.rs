@@ -6,7 +6,9 @@ use std::rc::Rc;
 use super::source::{Attribute, Body, Node};
 use super::tensors::{element_type, sizes};
 use crate::Result;
-use crate::graph::{Builder, DType, Scalar, Tensor, Value, limits};
+use crate::graph::limits::RANK;
+use crate::graph::{Builder, DType, Scalar, Tensor, Value};
+use crate::import::limits;
 
 /// What a name in a graph stands for.
 #[derive(Clone)]
@@ -214,7 +216,7 @@ pub fn present<T>(value: Option<T>, name: &str) -> Result<T> {
 
 /// Distinct axes among `rank`, which count from the end if they are negative.
 pub fn distinct_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
-    ensure!(rank <= limits::RANK, LimitExceeded, "a tensor has {rank} axes, over the limit of {}", limits::RANK);
+    ensure!(rank <= RANK, LimitExceeded, "a tensor has {rank} axes, over the limit of {}", RANK);
     let mut resolved = Vec::new();
     let rank = rank as i64;
     for &axis in axes {

@@ -5,7 +5,8 @@ use prost::bytes::{Buf, Bytes as Shared};
 use prost::encoding::decode_varint;
 
 use super::proto;
-use crate::graph::{Bytes, Storage, limits};
+use crate::graph::{Bytes, Storage};
+use crate::import::limits;
 use crate::{Error, Result};
 
 /// Decodes a model in the caller's memory. Each tensor is copied into aligned memory of its own.

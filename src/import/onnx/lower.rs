@@ -7,8 +7,9 @@ use super::inputs;
 use super::operators::{self, Lowering};
 use super::refusals::{Refusals, has_data_dependent_shape};
 use super::source::{Attribute, Body, Function, Node, Source};
-use crate::graph::{Builder, Graph, limits};
+use crate::graph::{Builder, Graph};
 use crate::import::Request;
+use crate::import::limits;
 use crate::{ErrorCode, Result};
 
 const PADDING_REFUSAL: &str =

@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 
 use super::proto;
 use super::tensors::{TensorReader, element_type};
-use crate::graph::{DType, Tensor, limits};
+use crate::graph::{DType, Tensor};
+use crate::import::limits;
 use crate::{ErrorCode, Result};
 
 /// The versions of the standard operator set that we know. A later one may change what an operator means.

@@ -15,20 +15,22 @@ use std::time::{Duration, Instant};
 
 use board::Board;
 pub use board::Tasks;
-use placement::Crowding;
+use placement::{Affinity, Crowding};
 
 use crate::Result;
 use crate::backend::thread::spawn;
-use crate::graph::limits;
+use crate::machine;
 
+/// Threads that compute one run.
+pub const MAX_THREADS: usize = 512;
 /// Sections that can be shared at one time; any more run on their own threads alone.
 const BOARDS: usize = 16;
 /// How long an idle helper stays awake: longer than the gap between two steps, or two runs of a tight loop.
 const PATIENCE: Duration = Duration::from_micros(200);
 
-/// The cores that the process may use. On Linux the standard library heeds both affinity and the cgroup's quota.
+/// A thread for each core that the process may use.
 pub fn available_threads() -> usize {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(limits::THREADS))
+    machine::core_count().min(MAX_THREADS)
 }
 
 /// The pool of this process. It is never freed; a forked child forgets its parent's and makes its own.
@@ -69,7 +71,7 @@ impl Pool {
                 teams: AtomicUsize::new(0),
                 host_core: AtomicUsize::new(usize::MAX),
                 crowding: Crowding::new(),
-                helpers: (1..limits::THREADS).map(|_| Helper::default()).collect(),
+                helpers: (1..MAX_THREADS).map(|_| Helper::default()).collect(),
                 retired: AtomicBool::new(false),
             }));
             if POOL.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
@@ -104,11 +106,13 @@ impl Pool {
     fn serve(&self, index: usize) {
         let helper = &self.helpers[index];
         helper.thread.get_or_init(thread::current);
+        let mut affinity = Affinity::widen_to_process();
         while !self.retired.load(Relaxed) {
             let mut backoff = Backoff::default();
             while !self.help(index) {
                 // Losing the core here, between tasks, holds up no run.
                 if !backoff.pause(|| self.crowding.yield_core(|| self.is_on_host_core())) {
+                    affinity.follow_process();
                     helper.asleep.store(true, SeqCst);
                     // A section that was posted before the flag was up has woken nobody.
                     if !self.help(index) {
@@ -214,7 +218,7 @@ impl Team {
     /// Starts the helpers that are missing for `threads` threads in all.
     pub fn new(threads: usize) -> Result<Self> {
         let pool = Pool::get();
-        let threads = threads.clamp(1, limits::THREADS);
+        let threads = threads.clamp(1, MAX_THREADS);
         pool.start_helpers(threads - 1)?;
         pool.teams.fetch_add(1, Relaxed);
         Ok(Self { pool, threads })

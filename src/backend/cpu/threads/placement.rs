@@ -1,4 +1,4 @@
-//! Keeps a helper off the core of the thread that it helps.
+//! Keeps a helper on the process's cores, and off the core of the thread that it helps.
 //!
 //! Linux often queues a woken thread behind its waker while another core is idle, above all in a virtual machine, and
 //! takes milliseconds to part the two: longer than many runs. Where other work has the other cores, though, sharing
@@ -7,6 +7,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
+
+use crate::machine::CoreSet;
 
 /// A thread that is kept off its core for longer has met other work there.
 const LOST_CORE_US: u64 = 700;
@@ -52,28 +54,35 @@ pub fn current_core() -> Option<usize> {
     usize::try_from(unsafe { libc::sched_getcpu() }).ok()
 }
 
-/// Moves this thread to any other core that it may use, and leaves its affinity as it was. False if there is none.
-#[cfg(any(target_os = "linux", target_os = "android"))]
-pub fn leave_core(core: usize) -> bool {
-    let size = size_of::<libc::cpu_set_t>();
-    // SAFETY: a set of zeros is valid, the calls get its true size, and `core` is checked to lie within it.
-    unsafe {
-        let mut allowed: libc::cpu_set_t = std::mem::zeroed();
-        if core >= 8 * size || libc::sched_getaffinity(0, size, &mut allowed) != 0 {
-            return false;
-        }
-        let mut others = allowed;
-        libc::CPU_CLR(core, &mut others);
-        libc::sched_setaffinity(0, size, &others) == 0 && libc::sched_setaffinity(0, size, &allowed) == 0
-    }
-}
-
 #[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub fn current_core() -> Option<usize> {
     None
 }
 
-#[cfg(not(any(target_os = "linux", target_os = "android")))]
-pub fn leave_core(_: usize) -> bool {
-    false
+/// Moves this thread to any other core that it may use, and leaves its affinity as it was. False if there is none.
+pub fn leave_core(core: usize) -> bool {
+    CoreSet::of_this_thread()
+        .is_some_and(|allowed| allowed.without(core).apply_to_this_thread() && allowed.apply_to_this_thread())
+}
+
+/// A helper serves every thread of the process, but inherits the affinity of the one that happened to start it.
+pub struct Affinity {
+    main_thread: Option<CoreSet>,
+}
+
+impl Affinity {
+    pub fn widen_to_process() -> Self {
+        let main_thread = CoreSet::of_main_thread();
+        if let Some(cores) = CoreSet::of_process() {
+            cores.apply_to_this_thread();
+        }
+        Self { main_thread }
+    }
+
+    /// Takes in the cores that the main thread has gained since, as it does when it was pinned only for a while.
+    pub fn follow_process(&mut self) {
+        if CoreSet::of_main_thread() != self.main_thread {
+            *self = Self::widen_to_process();
+        }
+    }
 }

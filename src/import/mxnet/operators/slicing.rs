@@ -3,7 +3,8 @@
 use super::shape::new_axis;
 use super::{Layer, Lowering, Operator, multi, op, row};
 use crate::Result;
-use crate::graph::{DType, PadMode, Value, limits};
+use crate::graph::{DType, PadMode, Value};
+use crate::import::limits;
 use crate::import::mxnet::inference;
 
 pub const OPERATORS: &[Operator] = &[

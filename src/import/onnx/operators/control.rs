@@ -3,7 +3,8 @@
 use super::Lowering::{self, Branch, Many, One};
 use super::Table;
 use crate::Result;
-use crate::graph::{DType, Scalar, Value, limits};
+use crate::graph::{DType, Scalar, Value};
+use crate::import::limits;
 use crate::import::onnx::call::{Call, Item};
 use crate::import::onnx::source::Body;
 use crate::import::onnx::tensors::sizes;
