@@ -22,6 +22,7 @@ from onnx.reference import ReferenceEvaluator
 
 TYPES = {"f32": "float32", "f64": "float64", "f16": "float16", "u8": "uint8"}
 TYPES |= {"i8": "int8", "i32": "int32", "i64": "int64", "bool": "bool"}
+LAST_ML_OPSET = 5
 TENSOR = re.compile(r"!?(\w+)\(([\d,]*)\)(?:\[(.*)\])?")
 
 
@@ -55,12 +56,19 @@ def model_of(opset: int, text: str) -> tuple[onnx.ModelProto, dict[str, np.ndarr
                 else:
                     nodes.append(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(literal)))
                 inputs.append(name)
-        nodes.append(helper.make_node(operator, inputs, outputs.split(","), **attributes))
+        domain, _, operator = operator.rpartition(".")
+        results = [name.strip("_") for name in outputs.split(",")]
+        nodes.append(helper.make_node(operator, inputs, results, domain=domain, **attributes))
     ports = [
         helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for k, x in fed.items()
     ]
-    graph = helper.make_graph(nodes, "case", ports, [onnx.ValueInfoProto(name=name) for name in nodes[-1].output])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), fed
+    wanted = [onnx.ValueInfoProto(name=name) for name in nodes[-1].output if name]
+    graph = helper.make_graph(nodes, "case", ports, wanted)
+    # A line's opset is that of ai.onnx.ml if it is one of that domain's few, and else the standard's.
+    is_ml_opset = opset <= LAST_ML_OPSET and "ai.onnx.ml" in text
+    versions = {"": 18 if is_ml_opset else opset, "ai.onnx.ml": opset if is_ml_opset else 3, "com.microsoft": 1}
+    opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), fed
 
 
 def answer(opset: int, text: str) -> str:

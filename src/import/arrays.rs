@@ -95,12 +95,12 @@ impl<'a> Source<'a> {
     }
 }
 
-/// The arrays of a file, in its order.
-pub fn locate(file: &[u8]) -> Result<Vec<Array>> {
+/// The arrays of a file, in its order. Only those whose key `is_needed` must be of a type that we can hold.
+pub fn locate(file: &[u8], is_needed: &dyn Fn(&str) -> bool) -> Result<Vec<Array>> {
     let most = MAX_FILE_BYTES;
     ensure!(file.len() as u64 <= most, LimitExceeded, "the weights are larger than the limit of {most} bytes");
     if safetensors::is_safetensors(file) {
-        return safetensors::locate(file);
+        return safetensors::locate(file, is_needed);
     }
     if params::is_params(file) {
         return params::locate(file);

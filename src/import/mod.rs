@@ -93,7 +93,7 @@ pub fn load_files(symbol: Option<&Path>, weights: &Path) -> Result<Arc<dyn Model
 
 /// Every array of a `.params` or safetensors file, in its order. Keys are as stored, and empty if there are none.
 pub fn read_arrays(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
-    arrays::read(Source::Borrowed(bytes), arrays::locate(bytes)?)
+    arrays::read(Source::Borrowed(bytes), arrays::locate(bytes, &|_| true)?)
 }
 
 /// The length of symbol text that may lack a NUL. No byte is pulled after the closing brace or a NUL.

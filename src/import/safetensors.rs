@@ -13,7 +13,8 @@ pub fn is_safetensors(file: &[u8]) -> bool {
     file.get(4..=LENGTH_BYTES) == Some(b"\0\0\0\0{")
 }
 
-pub fn locate(file: &[u8]) -> Result<Vec<Array>> {
+/// An array of a type that we cannot hold is left out, unless `is_needed` says otherwise of its key.
+pub fn locate(file: &[u8], is_needed: &dyn Fn(&str) -> bool) -> Result<Vec<Array>> {
     let (header_len, header) = SafeTensors::read_metadata(file)
         .map_err(|cause| error!(InvalidModel, "the safetensors file is cut short or damaged: {cause}"))?;
     let start = LENGTH_BYTES + header_len;
@@ -33,6 +34,7 @@ pub fn locate(file: &[u8]) -> Result<Vec<Array>> {
             Dtype::U16 => Element::U16,
             Dtype::U32 => Element::U32,
             Dtype::U64 => Element::U64,
+            _ if !is_needed(&key) => continue,
             other => bail!(Unsupported, "array {key:?} has the unsupported type {other:?}"),
         };
         let (first, end) = info.data_offsets;

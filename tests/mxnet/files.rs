@@ -78,6 +78,21 @@ fn weights_load_with_any_prefix_and_from_safetensors() {
 }
 
 #[test]
+fn an_array_of_an_unknown_type_matters_only_if_the_symbol_names_it() {
+    let file = |key: &str, other: &str| {
+        let header = json!({
+            key: {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]},
+            other: {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [8, 10]},
+        });
+        let header = header.to_string();
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), floats(&[2], &[2.0, 3.0]).bytes(), &[0, 0]].concat()
+    };
+    assert_eq!(predict(&symbol(SCALED, &[]), &file("w", "unused"), &data()).unwrap(), [2.0, 30.0]);
+    let refusal = predict(&symbol(SCALED, &[]), &file("unused", "arg:w"), &data()).unwrap_err();
+    assert!(refusal.message().contains("F8_E4M3"), "{refusal}");
+}
+
+#[test]
 fn files_load_by_path() {
     let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
     let symbol_path = folder.join("scaled-symbol.json");

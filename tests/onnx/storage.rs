@@ -33,6 +33,42 @@ fn typed_lists_are_read() {
 }
 
 #[test]
+fn a_list_may_be_unpacked_or_in_several_runs() {
+    let header = |type_number| tensor_header("w", type_number, &[3]);
+    let float = |x: f32| x.to_le_bytes();
+    let double = |weight: Message, x: f64| weight.varint(10 << 3 | 1).then(x.to_le_bytes());
+    for (weight, expected) in [
+        (header(1).float(4, 1.5).float(4, -2.0).float(4, 3.0), "[1.5,-2.0,3.0]"),
+        (header(1).bytes(4, float(1.5)).bytes(4, [float(-2.0), float(3.0)].concat()), "[1.5,-2.0,3.0]"),
+        (header(1).float(4, 1.5).bytes(4, float(-2.0)).bytes(4, []).float(4, 3.0), "[1.5,-2.0,3.0]"),
+        (double(double(header(11).bytes(10, 1.5_f64.to_le_bytes()), -2.0), 3.0), "f64(3)[1.5,-2,3]"),
+        (header(7).int(7, -1).bytes(7, [5]).int(7, 1 << 40), "[-1,5,1099511627776]"),
+        (header(6).bytes(5, [5]).bytes(5, [6]).int(5, -300), "i32(3)[5,6,-300]"),
+    ] {
+        assert_outputs(outputs(&showing(5, weight)), expected);
+    }
+    assert_fails(outputs(&showing(5, header(1).int(4, 1))), InvalidModel, &["wire type"]);
+}
+
+#[test]
+fn names_that_are_not_utf8_stay_apart() {
+    let weight = |name: &[u8], x: f32| message().int(2, 1).bytes(8, name).float(4, x);
+    let node = message().each(1, [b"\xb5", b"\xb6"]).bytes(2, "d").bytes(3, b"\xff").bytes(4, "Sub");
+    let model = Onnx::new(13).field(5, weight(b"\xb5", 5.0)).field(5, weight(b"\xb6", 2.0)).field(1, node);
+    assert_outputs(outputs(&model.graph("y=Identity d")), "3.0");
+}
+
+#[test]
+fn the_highest_of_two_default_opsets_binds() {
+    for (first, second) in [(11, 13), (13, 11)] {
+        let file = Onnx::new(first).graph("y=Softmax !f32(1,2,1)[0,0] axis=0").bytes();
+        let file = Message(file).bytes(8, message().bytes(1, "ai.onnx").int(2, second));
+        let predictor = Model::from_bytes(None, &file.0).unwrap().predictor().build().unwrap();
+        assert_outputs(run(&predictor, &[]), "f32(1,2,1)[1,1]");
+    }
+}
+
+#[test]
 fn sparse_weights_are_made_dense() {
     let sparse = |indices| {
         let values = message().bytes(1, tensor_message("w", &tensor("[5.0,7.0]", 0)));
@@ -80,6 +116,7 @@ fn a_model_is_read_from_its_path_with_its_external_data() {
     let folders = Folders::new("read");
     assert_outputs(folders.outputs(&Onnx::new(13).weight("w", "[2.0,3.0]").graph("y=Mul w f32(1)[2]")), "[4.0,6.0]");
     assert_outputs(folders.outputs(&external("weights/all.bin", &[])), "[1.0,2.0]");
+    assert_outputs(folders.outputs(&external("weights/all.bin", &[("length", "0")])), "[1.0,2.0]");
     assert_outputs(folders.outputs(&external("./weights/all.bin", &[("offset", "17"), ("length", "8")])), "[2.0,3.0]");
 }
 

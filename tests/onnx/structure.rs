@@ -46,6 +46,17 @@ fn inputs_that_do_not_fit_the_file_are_explained() {
 }
 
 #[test]
+fn converters_have_several_ways_to_leave_a_size_open() {
+    for sizes in ["", "-1,-1", "0,0", "?,?", "None,None"] {
+        let model = Onnx::new(13).input("x", F32, sizes).graph("y=Neg x");
+        let built = predictor(&model).unwrap().input("x", &[1, 2]).build().unwrap();
+        assert_outputs(run_on(&built, "x", "f32(1,2)[1,2]"), "f32(1,2)[-1,-2]");
+        let declared = &Model::from_bytes(None, &model.bytes()).unwrap().summary().inputs[0];
+        assert!(declared.shape.iter().flatten().all(Option::is_none), "{sizes}");
+    }
+}
+
+#[test]
 fn shape_arithmetic_leaves_no_step() {
     let model = Onnx::new(13).input("x", F32, "batch,length,4").graph(
         "shape=Shape x; batch=Gather shape 0; length=Gather shape 1; rows=Mul batch length; lead=Unsqueeze rows [0];

@@ -178,7 +178,9 @@ impl Onnx {
 
     fn graph_of(&mut self, text: &str) -> Message {
         let (nodes, outputs) = self.nodes(text);
-        message().each(1, nodes).each(12, list(&outputs).map(|name| message().bytes(1, name)))
+        message()
+            .each(1, nodes)
+            .each(12, list(&outputs).filter(|&name| name != "_").map(|name| message().bytes(1, name)))
     }
 
     fn nodes(&mut self, text: &str) -> (Vec<Message>, String) {

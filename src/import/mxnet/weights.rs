@@ -17,11 +17,11 @@ impl Weights {
     /// Arrays that the symbol does not name are left in the file. No bytes at all mean no weights.
     pub fn read(source: Source, symbol: &Symbol) -> Result<Self> {
         let is_named = |array: &Array| symbol.variables.contains_key(&*array.key);
-        let mut stored = if source.bytes().is_empty() { Vec::new() } else { arrays::locate(source.bytes())? };
+        let is_needed = |key: &str| symbol.variables.contains_key(key) || symbol.variables.contains_key(bare(key));
+        let file = source.bytes();
+        let mut stored = if file.is_empty() { Vec::new() } else { arrays::locate(file, &is_needed)? };
         for array in stored.iter_mut().filter(|array| !is_named(array)) {
-            if let Some(name) = array.key.strip_prefix("arg:").or(array.key.strip_prefix("aux:")) {
-                array.key = name.into();
-            }
+            array.key = bare(&array.key).into();
         }
         let (used, unused): (Vec<Array>, Vec<Array>) = stored.into_iter().partition(is_named);
         let tensors = arrays::read(source, used)?.into_iter().collect();
@@ -51,4 +51,9 @@ impl Weights {
             _ => String::new(),
         }
     }
+}
+
+/// A key without the prefix that checkpoints give it.
+fn bare(key: &str) -> &str {
+    key.strip_prefix("arg:").or(key.strip_prefix("aux:")).unwrap_or(key)
 }

@@ -1,7 +1,9 @@
 //! One node as an operator's lowering sees it: its inputs as values, and typed access to its attributes.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::source::{Attribute, Body, Node};
 use super::tensors::{element_type, sizes};
@@ -51,6 +53,7 @@ attribute_kinds! {
     &'a str, "a string", Text(value) => Some(value);
     Vec<i64>, "a list of integers", Ints(values) => Some(values.clone());
     Vec<usize>, "a list of integers that are not negative", Ints(values) => sizes(values).ok();
+    &'a [i64], "a list of integers", Ints(values) => Some(values);
     &'a [f32], "a list of floats", Floats(values) => Some(values);
     &'a [String], "a list of strings", Texts(values) => Some(values);
     Result<Tensor>, "a tensor", Tensor(value) => Some((**value).clone());
@@ -187,6 +190,21 @@ impl<'a> Call<'a> {
         let given = self.attribute_or(name, "")?;
         let option = options.iter().find(|(text, _)| given.is_empty() || text.eq_ignore_ascii_case(given));
         option.map(|&(_, value)| value).ok_or_else(|| error!(Unsupported, "attribute '{name}' is '{given}'"))
+    }
+
+    /// What `build` makes of the attributes alone, built once for all shapes. `build` must ask for every attribute.
+    pub fn tables<T: Any + Send + Sync>(&self, build: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        if let Some(tables) = self.node.tables.get().and_then(|tables| tables.clone().downcast().ok()) {
+            self.unread.borrow_mut().clear();
+            return Ok(tables);
+        }
+        let tables = Arc::new(build()?);
+        self.expect_all_read()?;
+        // Within a function, each call may bring other attributes.
+        if !self.node.attributes.iter().any(|(_, value)| matches!(value, Attribute::Reference(_))) {
+            self.node.tables.get_or_init(|| tables.clone());
+        }
+        Ok(tables)
     }
 
     /// Accepts attributes that make no difference here.

@@ -129,7 +129,8 @@ impl Census<'_> {
         while !message.is_empty() {
             let start = message.as_ptr().addr() - self.file.as_ptr().addr();
             let (tag, body) = next_field(&mut message).map_err(|cause| damaged(format!("{cause} at byte {start}")))?;
-            self.fields += 1;
+            let is_element = kind == Kind::Tensor && u32::try_from(tag).ok().and_then(proto::List::with_tag).is_some();
+            self.fields += usize::from(!is_element);
             match body.map(|body| (kind.of_field(tag), body)) {
                 None | Some((Kind::Opaque, _)) => {}
                 Some((Kind::PackedNumbers, body)) => self.fields += body.len(),

@@ -20,22 +20,27 @@ impl<'a> ExternalData<'a> {
 
     /// The mapped file, the offset and, if stated, the length of a tensor's external data.
     pub fn locate(&mut self, entries: &[proto::Entry]) -> Result<(Storage, usize, Option<usize>)> {
-        let entry = |key: &str| entries.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
+        let entry = |key: &str| {
+            let entry = entries.iter().find(|entry| entry.key == key.as_bytes());
+            entry.map(|entry| proto::text(entry.value.clone()))
+        };
         let number = |key: &str| {
-            let parse = |text: &str| text.parse().map_err(|_| error!(InvalidModel, "external {key} is '{text}'"));
+            let parse = |text: String| text.parse().map_err(|_| error!(InvalidModel, "external {key} is '{text}'"));
             entry(key).map(parse).transpose()
         };
         let location = entry("location").ok_or_else(|| error!(InvalidModel, "its external data has no location"))?;
         let Some(model) = self.model else {
             bail!(InvalidArgument, "its data is in the file '{location}', so the model must be created from its path");
         };
-        let path = confined(model, location)?;
+        let path = confined(model, &location)?;
         let storage = match self.mapped.get(&path) {
             Some(storage) => storage.clone(),
             None => mapped_file::open(&path)?,
         };
         self.mapped.insert(path, storage.clone());
-        Ok((storage, number("offset")?.unwrap_or(0), number("length")?))
+        // Some writers state a length of 0 for one that they do not know.
+        let length = number("length")?.filter(|&length| length != 0);
+        Ok((storage, number("offset")?.unwrap_or(0), length))
     }
 }
 

@@ -32,6 +32,7 @@ pub fn settle(
     for input in source.needed_inputs().filter(|input| seen.insert(&input.name)) {
         let size = |dim: &Dim| match dim {
             Dim::Fixed(size) => Some(*size),
+            Dim::Zero => Some(0),
             Dim::Free(symbol) => symbols.get(symbol.as_str()).copied(),
         };
         match input.shape.as_ref().and_then(|dims| dims.iter().map(size).collect()) {
@@ -60,13 +61,10 @@ fn port(request: &Request, name: &str, declared: &Result<DType>, shape: Vec<usiz
     Ok(Port { name: name.to_owned(), dtype, shape })
 }
 
-/// A size that the file fixes must be kept: exporters bake it into constants, where another would go unnoticed.
 fn bind_symbols<'a>(input: &'a Input, shape: &[usize], symbols: &mut HashMap<&'a str, usize>) -> Result<()> {
     let Some(dims) = &input.shape else { return Ok(()) };
-    // Some converters write a free size as 0.
-    let fits = |(dim, size): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed @ 1..) if fixed != size);
     ensure!(
-        dims.len() == shape.len() && dims.iter().zip(shape).all(fits),
+        input.accepts(shape),
         InvalidArgument,
         "input '{}' has shape {} in the file, which {shape:?} does not fit",
         input.name,
@@ -74,7 +72,7 @@ fn bind_symbols<'a>(input: &'a Input, shape: &[usize], symbols: &mut HashMap<&'a
     );
     for (dim, &size) in dims.iter().zip(shape) {
         if let Dim::Free(symbol) = dim
-            && !matches!(symbol.as_str(), "" | "?")
+            && !symbol.is_empty()
         {
             symbols.entry(symbol).or_insert(size);
         }
@@ -86,6 +84,7 @@ fn describe(input: &Input) -> String {
     let Some(dims) = &input.shape else { return "none".to_owned() };
     let text = |dim: &Dim| match dim {
         Dim::Fixed(size) => size.to_string(),
+        Dim::Zero => "?".to_owned(),
         Dim::Free(symbol) if symbol.is_empty() => "?".to_owned(),
         Dim::Free(symbol) => symbol.clone(),
     };

@@ -10,6 +10,7 @@ mod operators;
 mod proto;
 mod refusals;
 mod source;
+mod tensor_message;
 mod tensors;
 
 use std::path::Path;

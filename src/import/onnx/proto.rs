@@ -3,6 +3,20 @@
 use prost::Message;
 use prost::bytes::Bytes;
 
+pub use super::tensor_message::{List, Tensor};
+
+/// A string field. Converters write names in whatever encoding their system has, so it may not be UTF-8.
+pub type Text = Vec<u8>;
+
+/// Text that is not UTF-8 has its bytes escaped as `\xNN`, which keeps different names apart.
+pub fn text(bytes: Text) -> String {
+    String::from_utf8(bytes).unwrap_or_else(|error| error.as_bytes().escape_ascii().to_string())
+}
+
+pub fn texts(list: Vec<Text>) -> Vec<String> {
+    list.into_iter().map(text).collect()
+}
+
 #[derive(Message)]
 pub struct Model {
     #[prost(message, optional, tag = 7)]
@@ -15,8 +29,8 @@ pub struct Model {
 
 #[derive(Message)]
 pub struct Opset {
-    #[prost(string, tag = 1)]
-    pub domain: String,
+    #[prost(bytes = "vec", tag = 1)]
+    pub domain: Text,
     #[prost(int64, tag = 2)]
     pub version: i64,
 }
@@ -37,52 +51,52 @@ pub struct Graph {
 
 #[derive(Message)]
 pub struct Function {
-    #[prost(string, tag = 1)]
-    pub name: String,
-    #[prost(string, repeated, tag = 4)]
-    pub inputs: Vec<String>,
-    #[prost(string, repeated, tag = 5)]
-    pub outputs: Vec<String>,
+    #[prost(bytes = "vec", tag = 1)]
+    pub name: Text,
+    #[prost(bytes = "vec", repeated, tag = 4)]
+    pub inputs: Vec<Text>,
+    #[prost(bytes = "vec", repeated, tag = 5)]
+    pub outputs: Vec<Text>,
     #[prost(message, repeated, tag = 7)]
     pub nodes: Vec<Node>,
     #[prost(message, repeated, tag = 9)]
     pub opsets: Vec<Opset>,
-    #[prost(string, tag = 10)]
-    pub domain: String,
+    #[prost(bytes = "vec", tag = 10)]
+    pub domain: Text,
     #[prost(message, repeated, tag = 11)]
     pub defaults: Vec<Attribute>,
-    #[prost(string, tag = 13)]
-    pub overload: String,
+    #[prost(bytes = "vec", tag = 13)]
+    pub overload: Text,
 }
 
 #[derive(Message)]
 pub struct Node {
-    #[prost(string, repeated, tag = 1)]
-    pub inputs: Vec<String>,
-    #[prost(string, repeated, tag = 2)]
-    pub outputs: Vec<String>,
-    #[prost(string, tag = 3)]
-    pub name: String,
-    #[prost(string, tag = 4)]
-    pub op_type: String,
+    #[prost(bytes = "vec", repeated, tag = 1)]
+    pub inputs: Vec<Text>,
+    #[prost(bytes = "vec", repeated, tag = 2)]
+    pub outputs: Vec<Text>,
+    #[prost(bytes = "vec", tag = 3)]
+    pub name: Text,
+    #[prost(bytes = "vec", tag = 4)]
+    pub op_type: Text,
     #[prost(message, repeated, tag = 5)]
     pub attributes: Vec<Attribute>,
-    #[prost(string, tag = 7)]
-    pub domain: String,
-    #[prost(string, tag = 8)]
-    pub overload: String,
+    #[prost(bytes = "vec", tag = 7)]
+    pub domain: Text,
+    #[prost(bytes = "vec", tag = 8)]
+    pub overload: Text,
 }
 
 #[derive(Message)]
 pub struct Attribute {
-    #[prost(string, tag = 1)]
-    pub name: String,
+    #[prost(bytes = "vec", tag = 1)]
+    pub name: Text,
     #[prost(float, tag = 2)]
     pub float: f32,
     #[prost(int64, tag = 3)]
     pub int: i64,
     #[prost(bytes = "vec", tag = 4)]
-    pub text: Vec<u8>,
+    pub text: Text,
     #[prost(message, optional, boxed, tag = 5)]
     pub tensor: Option<Box<Tensor>>,
     #[prost(message, optional, boxed, tag = 6)]
@@ -92,35 +106,27 @@ pub struct Attribute {
     #[prost(int64, repeated, tag = 8)]
     pub ints: Vec<i64>,
     #[prost(bytes = "vec", repeated, tag = 9)]
-    pub texts: Vec<Vec<u8>>,
+    pub texts: Vec<Text>,
     #[prost(int32, tag = 20)]
     pub kind: i32,
     /// Inside a function: the caller's attribute that this one stands for.
-    #[prost(string, tag = 21)]
-    pub reference: String,
+    #[prost(bytes = "vec", tag = 21)]
+    pub reference: Text,
     #[prost(message, optional, boxed, tag = 22)]
     pub sparse_tensor: Option<Box<SparseTensor>>,
 }
 
-/// The typed lists are packed by definition, so they are taken as bytes and go straight into fallible memory.
+/// A [`Tensor`] without its lists of numbers.
 #[derive(Message)]
-pub struct Tensor {
+pub struct TensorFields {
     #[prost(int64, repeated, tag = 1)]
     pub dims: Vec<i64>,
     #[prost(int32, tag = 2)]
     pub data_type: i32,
-    #[prost(bytes = "bytes", tag = 4)]
-    pub float_data: Bytes,
-    #[prost(bytes = "bytes", tag = 5)]
-    pub int32_data: Bytes,
-    #[prost(bytes = "bytes", tag = 7)]
-    pub int64_data: Bytes,
-    #[prost(string, tag = 8)]
-    pub name: String,
+    #[prost(bytes = "vec", tag = 8)]
+    pub name: Text,
     #[prost(bytes = "bytes", tag = 9)]
     pub raw_data: Bytes,
-    #[prost(bytes = "bytes", tag = 10)]
-    pub double_data: Bytes,
     #[prost(message, repeated, tag = 13)]
     pub external_data: Vec<Entry>,
     #[prost(bool, tag = 14)]
@@ -139,16 +145,16 @@ pub struct SparseTensor {
 
 #[derive(Message)]
 pub struct Entry {
-    #[prost(string, tag = 1)]
-    pub key: String,
-    #[prost(string, tag = 2)]
-    pub value: String,
+    #[prost(bytes = "vec", tag = 1)]
+    pub key: Text,
+    #[prost(bytes = "vec", tag = 2)]
+    pub value: Text,
 }
 
 #[derive(Message)]
 pub struct ValueInfo {
-    #[prost(string, tag = 1)]
-    pub name: String,
+    #[prost(bytes = "vec", tag = 1)]
+    pub name: Text,
     #[prost(message, optional, tag = 2)]
     pub kind: Option<Type>,
 }
@@ -178,6 +184,6 @@ pub struct Shape {
 pub struct Dim {
     #[prost(int64, optional, tag = 1)]
     pub size: Option<i64>,
-    #[prost(string, tag = 2)]
-    pub symbol: String,
+    #[prost(bytes = "vec", tag = 2)]
+    pub symbol: Text,
 }

@@ -1,9 +1,11 @@
 //! A model as the file states it, before any shape is known.
 
+use std::any::Any;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
+use std::sync::{Arc, OnceLock};
 
-use super::proto;
+use super::proto::{self, text, texts};
 use super::tensors::{TensorReader, element_type};
 use crate::graph::{DType, Tensor};
 use crate::import::limits;
@@ -48,6 +50,8 @@ pub enum Dim {
     Fixed(usize),
     /// Axes with the same name, if it is not empty, have the same size.
     Free(String),
+    /// Declared as 0, which some converters write for a free size. It takes any size, and is 0 until it gets one.
+    Zero,
 }
 
 pub struct Node {
@@ -60,6 +64,8 @@ pub struct Node {
     pub inputs: Vec<String>,
     pub outputs: Vec<String>,
     pub attributes: Vec<(String, Attribute)>,
+    /// What its lowering has built from the attributes, for all shapes to share.
+    pub tables: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
 pub enum Attribute {
@@ -106,7 +112,7 @@ impl Source {
         ensure!(!main.outputs.is_empty(), InvalidModel, "the ONNX graph has no outputs");
         let mut functions = HashMap::new();
         for function in model.functions {
-            let name = operator_name(&function.domain, &function.name, &function.overload);
+            let name = operator_name(function.domain.clone(), function.name.clone(), function.overload.clone());
             converter.opset = standard_opset(&function.opsets)?.unwrap_or(opset);
             let function = converter.function(function).map_err(|error| error.context(format!("function '{name}'")))?;
             functions.insert(name, function);
@@ -122,37 +128,56 @@ impl Source {
 
 impl Input {
     fn new(declared: proto::ValueInfo) -> Self {
+        let name = text(declared.name);
         let Some(tensor) = declared.kind.and_then(|kind| kind.tensor) else {
-            return Self { name: declared.name, dtype: Err(error!(Unsupported, "it is not a tensor")), shape: None };
+            return Self { name, dtype: Err(error!(Unsupported, "it is not a tensor")), shape: None };
         };
-        // Some converters write a free size as -1.
-        let dim = |dim: proto::Dim| match dim.size.map(usize::try_from) {
-            Some(Ok(size)) => Dim::Fixed(size),
-            _ => Dim::Free(dim.symbol),
-        };
-        let shape = tensor.shape.map(|shape| shape.dims.into_iter().map(dim).collect());
-        Self { name: declared.name, dtype: element_type(tensor.data_type.into()), shape }
+        let shape = tensor.shape.map(|shape| shape.dims.into_iter().map(Dim::new).collect());
+        Self { name, dtype: element_type(tensor.data_type.into()), shape }
+    }
+
+    /// A size that the file fixes must be kept: exporters bake it into constants, where another would go unnoticed.
+    pub fn accepts(&self, shape: &[usize]) -> bool {
+        let fits = |(dim, size): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
+        match self.shape.as_deref() {
+            // No axes mean a scalar, but some converters write that for a shape that they do not know.
+            None | Some([]) => true,
+            Some(dims) => dims.len() == shape.len() && dims.iter().zip(shape).all(fits),
+        }
     }
 }
 
-fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
+impl Dim {
+    fn new(declared: proto::Dim) -> Self {
+        let symbol = text(declared.symbol);
+        match declared.size.map(usize::try_from) {
+            Some(Ok(0)) => Self::Zero,
+            Some(Ok(size)) => Self::Fixed(size),
+            // Converters write these for every free axis, so they tie no sizes together.
+            _ if matches!(symbol.as_str(), "?" | "*" | "-1" | "0" | "None") => Self::Free(String::new()),
+            _ => Self::Free(symbol),
+        }
+    }
 }
 
+fn is_standard(domain: &[u8]) -> bool {
+    matches!(domain, b"" | b"ai.onnx")
+}
+
+/// Merging models leaves several entries for one domain, of which the highest binds.
 fn standard_opset(opsets: &[proto::Opset]) -> Result<Option<i64>> {
-    let Some(&proto::Opset { version, .. }) = opsets.iter().find(|opset| is_standard(&opset.domain)) else {
-        return Ok(None);
-    };
+    let versions = opsets.iter().filter(|opset| is_standard(&opset.domain)).map(|opset| opset.version);
+    let Some(version) = versions.max() else { return Ok(None) };
     let (first, last) = OPSETS.into_inner();
     ensure!(OPSETS.contains(&version), Unsupported, "ONNX opset {version} is not supported, only {first} to {last}");
     Ok(Some(version))
 }
 
-fn operator_name(domain: &str, name: &str, overload: &str) -> String {
-    match (is_standard(domain), overload) {
-        (true, "") => name.to_owned(),
-        (false, "") => format!("{domain}.{name}"),
-        _ => format!("{domain}.{name}:{overload}"),
+fn operator_name(domain: proto::Text, name: proto::Text, overload: proto::Text) -> String {
+    match (is_standard(&domain), overload.is_empty()) {
+        (true, true) => text(name),
+        (false, true) => format!("{}.{}", text(domain), text(name)),
+        _ => format!("{}.{}:{}", text(domain), text(name), text(overload)),
     }
 }
 
@@ -174,27 +199,27 @@ impl Converter<'_> {
     fn graph(&mut self, graph: proto::Graph) -> Result<Body> {
         let mut weights = HashMap::new();
         for tensor in graph.initializers {
-            let name = tensor.name.clone();
+            let name = text(tensor.fields.name.clone());
             let tensor = stored(&name, self.tensors.dense(tensor))?;
             weights.insert(name, tensor);
         }
         for tensor in graph.sparse_initializers {
-            let name = tensor.values.name.clone();
+            let name = text(tensor.values.fields.name.clone());
             let tensor = stored(&name, self.tensors.sparse(tensor))?;
             weights.insert(name, tensor);
         }
-        let outputs = graph.outputs.into_iter().map(|output| output.name).collect();
+        let outputs = graph.outputs.into_iter().map(|output| text(output.name)).collect();
         let mut body = self.body(graph.nodes, weights, outputs)?;
-        for input in &graph.inputs {
-            body.captures.remove(&input.name);
+        for input in graph.inputs {
+            body.captures.remove(&text(input.name));
         }
         Ok(body)
     }
 
     fn function(&mut self, function: proto::Function) -> Result<Function> {
         let defaults = self.attributes(function.defaults)?;
-        let body = self.body(function.nodes, HashMap::new(), function.outputs)?;
-        Ok(Function { inputs: function.inputs, defaults, body })
+        let body = self.body(function.nodes, HashMap::new(), texts(function.outputs))?;
+        Ok(Function { inputs: texts(function.inputs), defaults, body })
     }
 
     fn body(
@@ -214,22 +239,28 @@ impl Converter<'_> {
 
     fn node(&mut self, node: proto::Node) -> Result<Node> {
         let mut names = std::iter::once(&node.name).chain(&node.outputs);
-        let name = names.find(|name| !name.is_empty()).cloned().unwrap_or_default();
+        let name = text(names.find(|name| !name.is_empty()).cloned().unwrap_or_default());
         let attributes = self.attributes(node.attributes).map_err(|error| error.context(format!("node '{name}'")))?;
-        let operator = operator_name(&node.domain, &node.op_type, &node.overload);
-        Ok(Node { name, operator, opset: self.opset, inputs: node.inputs, outputs: node.outputs, attributes })
+        Ok(Node {
+            name,
+            operator: operator_name(node.domain, node.op_type, node.overload),
+            opset: self.opset,
+            inputs: texts(node.inputs),
+            outputs: texts(node.outputs),
+            attributes,
+            tables: OnceLock::new(),
+        })
     }
 
     fn attributes(&mut self, attributes: Vec<proto::Attribute>) -> Result<Vec<(String, Attribute)>> {
         let count = attributes.len();
         let most = limits::ONNX_ATTRIBUTES;
         ensure!(count <= most, LimitExceeded, "it has {count} attributes, over the limit of {most}");
-        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
         let mut converted = Vec::with_capacity(attributes.len());
         for attribute in attributes {
-            let name = attribute.name;
+            let name = text(attribute.name);
             let value = match (attribute.kind, attribute.tensor, attribute.graph, attribute.sparse_tensor) {
-                _ if !attribute.reference.is_empty() => Attribute::Reference(attribute.reference),
+                _ if !attribute.reference.is_empty() => Attribute::Reference(text(attribute.reference)),
                 (1, ..) => Attribute::Float(attribute.float),
                 (2, ..) => Attribute::Int(attribute.int),
                 (3, ..) => Attribute::Text(text(attribute.text)),
@@ -237,7 +268,7 @@ impl Converter<'_> {
                 (5, _, Some(graph), _) => Attribute::Graph(Box::new(self.graph(*graph)?)),
                 (6, ..) => Attribute::Floats(attribute.floats),
                 (7, ..) => Attribute::Ints(attribute.ints),
-                (8, ..) => Attribute::Texts(attribute.texts.into_iter().map(text).collect()),
+                (8, ..) => Attribute::Texts(texts(attribute.texts)),
                 (11, .., Some(tensor)) => Attribute::Tensor(Box::new(stored(&name, self.tensors.sparse(*tensor))?)),
                 _ => Attribute::Other,
             };

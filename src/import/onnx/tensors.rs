@@ -6,7 +6,7 @@ use std::sync::Arc;
 use prost::encoding::decode_varint;
 
 use super::external::ExternalData;
-use super::proto;
+use super::proto::{self, List};
 use crate::Result;
 use crate::graph::{DType, Memory, Scalar, Storage, Tensor, element_count};
 
@@ -74,18 +74,18 @@ impl<'a> TensorReader<'a> {
         Self { file: model.map(|(file, _)| file), external: ExternalData::beside(model.map(|(_, path)| path)) }
     }
 
-    pub fn dense(&mut self, stored: proto::Tensor) -> Result<Tensor> {
-        let dtype = element_type(stored.data_type.into())?;
-        let shape = sizes(&stored.dims)?;
-        let (storage, start, len) = if stored.is_external {
-            self.external.locate(&stored.external_data)?
+    pub fn dense(&mut self, mut stored: proto::Tensor) -> Result<Tensor> {
+        let dtype = element_type(stored.fields.data_type.into())?;
+        let shape = sizes(&stored.fields.dims)?;
+        let (storage, start, len) = if stored.fields.is_external {
+            self.external.locate(&stored.fields.external_data)?
         } else {
             let bytes = match dtype {
-                _ if !stored.raw_data.is_empty() => stored.raw_data,
-                DType::F32 => stored.float_data,
-                DType::F64 => stored.double_data,
-                DType::I64 => return from_varints(dtype, &shape, &stored.int64_data),
-                _ => return from_varints(dtype, &shape, &stored.int32_data),
+                _ if !stored.fields.raw_data.is_empty() => stored.fields.raw_data,
+                DType::F32 => stored.take_list(List::Float)?,
+                DType::F64 => stored.take_list(List::Double)?,
+                DType::I64 => return from_varints(dtype, &shape, &stored.take_list(List::Int64)?),
+                _ => return from_varints(dtype, &shape, &stored.take_list(List::Int32)?),
             };
             let len = bytes.len();
             (Arc::new(Field { bytes, file: self.file.cloned() }) as Storage, 0, Some(len))
