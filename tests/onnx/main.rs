@@ -7,6 +7,7 @@ mod operators;
 mod refusals;
 mod storage;
 mod structure;
+mod widening;
 mod writer;
 
 use mxpred::runtime::{Builder, Model, Predictor, Tensor};

@@ -13,7 +13,7 @@ fn one_message_lists_everything_that_is_refused() {
     let model = Onnx::new(18)
         .subgraph("branch", "z=Det found")
         .function("Noise", "x", "", "y=RandomNormalLike x")
-        .field(5, tensor_header("half", 16, &[1]).bytes(9, [0, 0]))
+        .field(5, tensor_header("half", 14, &[1]).bytes(9, [0; 8]))
         .graph(
             "found=NonZero f32(3); a=QuantizeLinear found 1.0; b=QuantizeLinear a 1.0; n=NonZero b; c=Loop n; d=Reshape f32(4) i64(2);
              e=If bool()[1] then_branch=$branch else_branch=$branch; f=If bool()[1] then_branch=$branch else_branch=$branch;
@@ -32,7 +32,7 @@ fn one_message_lists_everything_that_is_refused() {
         "attribute 'future' is not known",
         "attribute 'mode' is 'mirror'",
         "(string)",
-        "'half' (element type 16 (bfloat16))",
+        "'half' (element type 14 (complex))",
     ];
     assert!(!assert_fails(outputs(&model), Unsupported, &phrases).message().contains("Sum"));
 }

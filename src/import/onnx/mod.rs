@@ -12,6 +12,7 @@ mod refusals;
 mod source;
 mod tensor_message;
 mod tensors;
+mod widening;
 
 use std::path::Path;
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::proto::{self, text, texts};
 use super::tensors::{TensorReader, element_type};
+use super::widening::{self, Widened};
 use crate::graph::{DType, Tensor};
 use crate::import::limits;
 use crate::{ErrorCode, Result};
@@ -29,6 +30,8 @@ pub struct Body {
     /// Each after those that it reads.
     pub nodes: Vec<Node>,
     pub weights: HashMap<String, Stored>,
+    /// The weights that the file has in a narrower type.
+    pub widened_weights: Vec<(String, Widened)>,
     pub outputs: Vec<String>,
     /// The names that it reads from the graphs around it.
     captures: BTreeSet<String>,
@@ -108,7 +111,7 @@ impl Source {
         let opset = standard_opset(&model.opsets)?.unwrap_or(*OPSETS.end());
         let mut converter = Converter { tensors, opset };
         let declared = std::mem::take(&mut graph.inputs);
-        let main = converter.graph(graph)?;
+        let mut main = converter.graph(graph)?;
         ensure!(!main.outputs.is_empty(), InvalidModel, "the ONNX graph has no outputs");
         let mut functions = HashMap::new();
         for function in model.functions {
@@ -117,6 +120,7 @@ impl Source {
             let function = converter.function(function).map_err(|error| error.context(format!("function '{name}'")))?;
             functions.insert(name, function);
         }
+        widening::rewrite(&mut main, functions.values_mut());
         Ok(Self { main, inputs: declared.into_iter().map(Input::new).collect(), functions })
     }
 
@@ -197,6 +201,9 @@ struct Converter<'a> {
 
 impl Converter<'_> {
     fn graph(&mut self, graph: proto::Graph) -> Result<Body> {
+        let sparse_values = graph.sparse_initializers.iter().map(|tensor| &tensor.values);
+        let widened = |tensor: &proto::Tensor| Some((text(tensor.fields.name.clone()), tensor.widened()?));
+        let widened_weights = graph.initializers.iter().chain(sparse_values).filter_map(widened).collect();
         let mut weights = HashMap::new();
         for tensor in graph.initializers {
             let name = text(tensor.fields.name.clone());
@@ -210,6 +217,7 @@ impl Converter<'_> {
         }
         let outputs = graph.outputs.into_iter().map(|output| text(output.name)).collect();
         let mut body = self.body(graph.nodes, weights, outputs)?;
+        body.widened_weights = widened_weights;
         for input in graph.inputs {
             body.captures.remove(&text(input.name));
         }
@@ -234,7 +242,7 @@ impl Converter<'_> {
         let read = nodes.iter().flat_map(Node::reads).chain(outputs.iter().map(String::as_str));
         let captures = read.filter(|&name| !written.contains(name) && !weights.contains_key(name));
         let captures = captures.map(str::to_owned).collect();
-        Ok(Body { nodes, weights, outputs, captures })
+        Ok(Body { nodes, weights, widened_weights: Vec::new(), outputs, captures })
     }
 
     fn node(&mut self, node: proto::Node) -> Result<Node> {
@@ -259,6 +267,10 @@ impl Converter<'_> {
         let mut converted = Vec::with_capacity(attributes.len());
         for attribute in attributes {
             let name = text(attribute.name);
+            let held = attribute.tensor.as_deref().or(attribute.sparse_tensor.as_ref().map(|sparse| &sparse.values));
+            if let Some(widened) = held.and_then(proto::Tensor::widened) {
+                converted.push((widening::MARK.to_owned(), Attribute::Int(widened.number)));
+            }
             let value = match (attribute.kind, attribute.tensor, attribute.graph, attribute.sparse_tensor) {
                 _ if !attribute.reference.is_empty() => Attribute::Reference(text(attribute.reference)),
                 (1, ..) => Attribute::Float(attribute.float),

@@ -5,6 +5,7 @@ use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
 use super::proto::TensorFields;
+use super::widening::Widened;
 use crate::Result;
 
 /// The lists in which a tensor can hold its numbers, by their tags.
@@ -20,6 +21,17 @@ pub enum List {
 impl List {
     pub fn with_tag(tag: u32) -> Option<Self> {
         [Self::Float, Self::Int32, Self::Int64, Self::Double, Self::Uint64].into_iter().find(|&list| list as u32 == tag)
+    }
+
+    /// The one that holds the elements of this `TensorProto.DataType`.
+    pub fn for_type(number: i32) -> Self {
+        match number {
+            1 => Self::Float,
+            7 => Self::Int64,
+            11 => Self::Double,
+            12 | 13 => Self::Uint64,
+            _ => Self::Int32,
+        }
     }
 
     /// The wire type of a number that has a field to itself.
@@ -64,6 +76,11 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// Its type, if tensors lack it and hold it in a wider one.
+    pub fn widened(&self) -> Option<Widened> {
+        Widened::with_number(self.fields.data_type.into())
+    }
+
     /// Takes out a list, packed.
     pub fn take_list(&mut self, wanted: List) -> Result<Bytes> {
         match self.lists.drain(..).find(|(list, _)| *list == wanted) {

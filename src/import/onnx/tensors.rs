@@ -7,8 +7,10 @@ use prost::encoding::decode_varint;
 
 use super::external::ExternalData;
 use super::proto::{self, List};
+use super::widening::Widened;
 use crate::Result;
 use crate::graph::{DType, Memory, Scalar, Storage, Tensor, element_count};
+use crate::import::arrays::Element;
 
 /// The element type with this `TensorProto.DataType` number.
 pub fn element_type(number: i64) -> Result<DType> {
@@ -74,26 +76,46 @@ impl<'a> TensorReader<'a> {
         Self { file: model.map(|(file, _)| file), external: ExternalData::beside(model.map(|(_, path)| path)) }
     }
 
-    pub fn dense(&mut self, mut stored: proto::Tensor) -> Result<Tensor> {
-        let dtype = element_type(stored.fields.data_type.into())?;
+    pub fn dense(&mut self, stored: proto::Tensor) -> Result<Tensor> {
         let shape = sizes(&stored.fields.dims)?;
+        let Some(Widened { element, .. }) = stored.widened() else {
+            let dtype = element_type(stored.fields.data_type.into())?;
+            return self.read(stored, dtype, &shape);
+        };
+        let same_size = match element {
+            Element::U64 => DType::I64,
+            Element::U32 => DType::I32,
+            _ => DType::F16,
+        };
+        let bits = self.read(stored, same_size, &shape)?;
+        if element == Element::U64 {
+            let fits = bits.elements::<i64>().iter().all(|&number| number >= 0);
+            ensure!(fits, Unsupported, "a uint64 of 2^63 or more");
+            return Ok(bits);
+        }
+        let bytes = bits.bytes();
+        let wide = Tensor::from_fn(element.dtype(), &shape, |index| element.read(bytes, index));
+        bits.set_aside();
+        wide
+    }
+
+    /// The elements' bytes as they are stored; `dtype` need only have the size of the file's type.
+    fn read(&mut self, mut stored: proto::Tensor, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let (storage, start, len) = if stored.fields.is_external {
             self.external.locate(&stored.fields.external_data)?
         } else {
-            let bytes = match dtype {
+            let bytes = match List::for_type(stored.fields.data_type) {
                 _ if !stored.fields.raw_data.is_empty() => stored.fields.raw_data,
-                DType::F32 => stored.take_list(List::Float)?,
-                DType::F64 => stored.take_list(List::Double)?,
-                DType::I64 => return from_varints(dtype, &shape, &stored.take_list(List::Int64)?),
-                _ => return from_varints(dtype, &shape, &stored.take_list(List::Int32)?),
+                list @ (List::Float | List::Double) => stored.take_list(list)?,
+                list => return from_varints(dtype, shape, &stored.take_list(list)?),
             };
             let len = bytes.len();
             (Arc::new(Field { bytes, file: self.file.cloned() }) as Storage, 0, Some(len))
         };
-        let expected = Tensor::byte_count(dtype, &shape)?;
+        let expected = Tensor::byte_count(dtype, shape)?;
         let actual = len.unwrap_or(expected);
-        ensure!(actual == expected, InvalidModel, "{dtype} of shape {shape:?} needs {expected} bytes, not {actual}");
-        Tensor::within(storage, start, dtype, &shape)
+        ensure!(actual == expected, InvalidModel, "its shape {shape:?} needs {expected} bytes, not {actual}");
+        Tensor::within(storage, start, dtype, shape)
     }
 
     pub fn sparse(&mut self, stored: proto::SparseTensor) -> Result<Tensor> {
@@ -125,7 +147,7 @@ impl<'a> TensorReader<'a> {
     }
 }
 
-/// Integers, or the bits of float16 values, as packed varints.
+/// Integers, or the bits of 16-bit floats, as packed varints.
 fn from_varints(dtype: DType, shape: &[usize], mut packed: &[u8]) -> Result<Tensor> {
     let expected = element_count(shape)?;
     let actual = packed.iter().filter(|&&byte| byte < 0x80).count();

@@ -1,10 +1,10 @@
-//! Arithmetic, logic, conversions and activations.
+//! Arithmetic, logic and activations.
 
 use super::Lowering::One;
 use super::Table;
 use crate::Result;
-use crate::graph::{Activation, BinaryOp, DType, UnaryOp, Value};
-use crate::import::onnx::call::{Call, present};
+use crate::graph::{Activation, BinaryOp, UnaryOp, Value};
+use crate::import::onnx::call::Call;
 
 pub const OPERATORS: Table = &[
     ("Abs", One(|call| call.input(0)?.abs())),
@@ -16,12 +16,6 @@ pub const OPERATORS: Table = &[
     ("Asinh", One(|call| call.input(0)?.unary(UnaryOp::Asinh))),
     ("Atan", One(|call| call.input(0)?.unary(UnaryOp::Atan))),
     ("Atanh", One(|call| call.input(0)?.unary(UnaryOp::Atanh))),
-    ("BitwiseAnd", One(|call| call.input(0)?.bitwise(call.input(1)?, Value::and))),
-    ("BitwiseNot", One(|call| call.input(0)?.bitwise_not())),
-    ("BitwiseOr", One(|call| call.input(0)?.bitwise(call.input(1)?, Value::or))),
-    ("BitwiseXor", One(|call| call.input(0)?.bitwise(call.input(1)?, |a, b| a.not_equal(b)))),
-    ("Cast", One(|call| cast(call, present(call.dtype("to")?, "to")?))),
-    ("CastLike", One(|call| cast(call, call.input(1)?.dtype()))),
     ("Ceil", One(|call| call.input(0)?.ceil())),
     ("Celu", One(celu)),
     ("Clip", One(clip)),
@@ -84,13 +78,6 @@ pub const OPERATORS: Table = &[
 fn fold(call: &Call, op: BinaryOp) -> Result<Value> {
     let inputs = call.inputs()?;
     inputs[1..].iter().try_fold(inputs[0].clone(), |result, next| result.binary(op, next))
-}
-
-fn cast(call: &Call, dtype: DType) -> Result<Value> {
-    // Both concern only the floats of 8 bits or fewer.
-    call.ignore(&["saturate", "round_mode"]);
-    let x = call.input(0)?;
-    if x.dtype() == dtype { Ok(x.clone()) } else { x.cast(dtype) }
 }
 
 /// The exponent may be of another type than the base.

@@ -1,6 +1,7 @@
 //! The standard operators, a file a family. Each is a row in its family's table, and reads all of its attributes.
 
 mod attention;
+mod bits;
 mod constants;
 mod control;
 mod detection;
@@ -37,8 +38,9 @@ pub enum Lowering {
 
 type Table = &'static [(&'static str, Lowering)];
 
-const FAMILIES: [Table; 15] = [
+const FAMILIES: &[Table] = &[
     attention::OPERATORS,
+    bits::OPERATORS,
     constants::OPERATORS,
     control::OPERATORS,
     detection::OPERATORS,
@@ -69,11 +71,11 @@ pub fn is_superseded(name: &str, opset: i64) -> bool {
 }
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    FAMILIES.into_iter().flatten().map(|&(name, _)| name)
+    FAMILIES.iter().copied().flatten().map(|&(name, _)| name)
 }
 
 pub fn find(name: &str) -> Option<Lowering> {
     static BY_NAME: LazyLock<BTreeMap<&str, Lowering>> =
-        LazyLock::new(|| FAMILIES.into_iter().flatten().copied().collect());
+        LazyLock::new(|| FAMILIES.iter().copied().flatten().copied().collect());
     BY_NAME.get(name).copied()
 }
