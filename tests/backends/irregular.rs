@@ -80,8 +80,9 @@ fn regions(subjects: &[Subject]) {
         let start = field(-2.0, 10.0)?;
         let step = field(-1.0, 2.0)?;
         let count = field(0.0, 5.0)?;
+        let shear = step.mul(net.pick(&[0.0, 1.0]))?;
         let fields =
-            [&image, &start, &start.flip(0)?, &step, &step.flip(0)?, &step.neg()?, &step, &count, &count.flip(0)?];
-        Ok(vec![images.pool_regions(net.pick(&[Max, Mean, BilinearMean, BilinearMax]), fields)?])
+            [&image, &start, &start.flip(0)?, &step, &shear.flip(0)?, &shear.neg()?, &step, &count, &count.flip(0)?];
+        Ok(vec![images.pool_regions(net.pick(&[Max, Mean, BilinearMean, BilinearMean, BilinearMax]), fields)?])
     });
 }

@@ -8,7 +8,7 @@ use crate::graph::{DType, RegionMode, Tensor, limits};
 pub struct Region<'a> {
     fields: &'a [f32; 9],
     pub image: usize,
-    counts: [usize; 2],
+    pub counts: [usize; 2],
 }
 
 impl<'a> Region<'a> {
@@ -46,7 +46,9 @@ impl<'a> Region<'a> {
     }
 }
 
-fn neighbours(coordinate: f32, len: usize) -> Option<[(usize, f32); 2]> {
+/// The two pixels around a coordinate with their shares, or `None` if it lies more than one pixel outside.
+#[inline]
+pub fn neighbours(coordinate: f32, len: usize) -> Option<[(usize, f32); 2]> {
     (-1.0..=len as f32).contains(&coordinate).then(|| {
         let clamped = coordinate.clamp(0.0, (len - 1) as f32);
         let low = (clamped as usize).min(len - 1);

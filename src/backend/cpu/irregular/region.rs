@@ -4,14 +4,12 @@ use super::{Dense, output_row};
 use crate::backend::cpu::kernel::{Context, Kernel};
 use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::RegionMode;
-use crate::graph::eval::region::Region;
+use crate::graph::eval::region::{Region, neighbours};
 
 /// The pixels that are listed at a time: the corners of four bilinear samples.
 const TAPS: usize = 16;
 /// The vectors of channels that are pooled together.
 const VECTORS: usize = 8;
-/// From so many channels on, reading a pixel again costs more than finding it in the list.
-const CHANNELS_WORTH_MERGING: usize = 64;
 
 /// Pixels, by where their channels start, and their weights.
 #[derive(Default)]
@@ -22,10 +20,39 @@ struct Taps {
 }
 
 impl Taps {
+    /// The rows or columns that `count` evenly spaced bilinear samples draw on, each once, with their total weights.
+    /// `None` if they are too many, or some sample lies outside the axis.
+    fn along(start: f32, step: f32, count: usize, len: usize) -> Option<Self> {
+        let mut taps = Self::default();
+        for sample in 0..count {
+            for (pixel, share) in neighbours(start + sample as f32 * step, len)? {
+                let recent = taps.len.saturating_sub(2)..taps.len;
+                match recent.into_iter().find(|&tap| taps.starts[tap] == pixel) {
+                    Some(tap) => taps.weights[tap] += share,
+                    None if taps.len == TAPS => return None,
+                    None => taps.push(pixel, share),
+                }
+            }
+        }
+        Some(taps)
+    }
+
+    #[inline(always)]
+    fn push(&mut self, start: usize, weight: f32) {
+        self.starts[self.len] = start;
+        self.weights[self.len] = weight;
+        self.len += 1;
+    }
+
+    #[inline(always)]
+    fn iter(&self) -> impl Iterator<Item = (&usize, &f32)> + Clone {
+        self.starts[..self.len].iter().zip(&self.weights)
+    }
+
     /// Adds the weighted pixels to `pooled`, or raises it to them.
     #[inline(always)]
     fn apply<I: Isa, const IS_MAX: bool>(&self, isa: I, images: &[f32], pooled: &mut [f32]) {
-        let taps = self.starts[..self.len].iter().zip(&self.weights);
+        let taps = self.iter();
         let whole = pooled.len() - pooled.len() % (VECTORS * I::LANES);
         for first in (0..whole).step_by(VECTORS * I::LANES) {
             let pooled = &mut pooled[first..][..VECTORS * I::LANES];
@@ -74,7 +101,6 @@ impl RegionPool {
         let share = if is_max { 1.0 } else { 1.0 / region.point_count() as f32 };
         pooled.fill(if is_max { f32::NEG_INFINITY } else { 0.0 });
         let channels = pooled.len();
-        let merges = !is_max && channels >= CHANNELS_WORTH_MERGING;
         let mut apply = |taps: &Taps| {
             with_isa!(self.simd, |isa| if is_max {
                 taps.apply::<_, true>(isa, images, pooled);
@@ -83,20 +109,27 @@ impl RegionPool {
             });
         };
         let mut taps = Taps::default();
-        region.visit(self.mode, height, width, |y, x, weight| {
-            let start = ((region.image * height + y) * width + x) * channels;
-            if merges && let Some(tap) = taps.starts[..taps.len].iter().position(|&listed| listed == start) {
-                taps.weights[tap] += weight * share;
-                return;
-            }
+        let mut list = |y: usize, x: usize, weight: f32| {
             if taps.len == TAPS {
                 apply(&taps);
                 taps.len = 0;
             }
-            taps.starts[taps.len] = start;
-            taps.weights[taps.len] = weight * share;
-            taps.len += 1;
-        });
+            taps.push(((region.image * height + y) * width + x) * channels, weight * share);
+        };
+        // The mean over an upright grid is separable, which finds the pixels that several samples share.
+        if self.mode == RegionMode::BilinearMean
+            && let [_, top, left, down, 0.0, 0.0, across, _, _] = *fields
+            && let Some(rows) = Taps::along(top, down, region.counts[0], height)
+            && let Some(columns) = Taps::along(left, across, region.counts[1], width)
+        {
+            for (&y, row_share) in rows.iter() {
+                for (&x, column_share) in columns.iter() {
+                    list(y, x, row_share * column_share);
+                }
+            }
+        } else {
+            region.visit(self.mode, height, width, list);
+        }
         apply(&taps);
     }
 }

@@ -11,17 +11,17 @@ mod pass;
 mod single;
 mod weights;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use weights::Cache;
 
-use self::cell::Block;
 use self::lockstep::{Lockstep, Progress};
 use self::pass::Pass;
 use self::weights::Matrix;
 use super::gemm::PANEL;
 use super::irregular::Dense;
-use super::kernel::{Context, Kernel, Target};
+use super::kernel::{Context, Kernel, Target, even_range};
 use super::simd::{Simd, with_isa};
 use crate::Result;
 use crate::graph::{Bytes, Cell, DType, Graph, Node, Recurrence, RecurrenceInputs, RecurrenceSizes};
@@ -37,6 +37,9 @@ const CELL_CYCLES: usize = 400;
 const PART_CYCLES: usize = 2500;
 /// The work between two looks at whether the run is still wanted: about a millisecond.
 const STRETCH_CYCLES: usize = 3_000_000;
+
+/// A number for each unit of a group.
+type Block = [f32; GROUP];
 
 pub fn prepare(
     graph: &Graph,
@@ -70,29 +73,44 @@ pub fn prepare(
     // With few sequences the weights' traffic costs more than the arithmetic.
     let product_cycles: usize = products.iter().map(|product| product.matrix.blocks() * GROUP / PANEL).sum();
     let step_cycles = (batch + 1).saturating_mul(product_cycles + groups * CELL_CYCLES);
-    let parts = (step_cycles / products.len() / PART_CYCLES).clamp(1, target.threads);
-    let unit_parts = parts.min(groups);
-    let row_parts = (parts / unit_parts).min(batch);
+    let parts = divide(&products, batch, (step_cycles / products.len() / PART_CYCLES).clamp(1, target.threads));
     let places = Places {
         states: [reserve(batch * width.div_ceil(GROUP)), reserve(batch * width.div_ceil(GROUP))],
         memory: reserve(batch * groups),
         halfway: reserve(batch * groups),
         sums_ahead: reserve(groups * MOST_GATES),
-        progress: reserve(unit_parts * row_parts * size_of::<Progress>().div_ceil(size_of::<Block>())),
+        progress: reserve(parts.len() * size_of::<Progress>().div_ceil(size_of::<Block>())),
     };
     Ok(Box::new(Float32 {
         simd: target.simd,
         looks_ahead: batch == 1 && sizes.steps > 1 && products.len() == 1,
-        stretch_steps: STRETCH_CYCLES.div_ceil(step_cycles / parts),
+        stretch_steps: STRETCH_CYCLES.div_ceil(step_cycles / parts.len()),
         recurrence,
         sizes,
         inputs,
         products,
-        unit_parts,
-        row_parts,
+        parts,
         places,
         shared_blocks,
     }))
+}
+
+/// What one thread does in each step.
+struct Part {
+    /// For each product.
+    groups: Vec<Range<usize>>,
+    rows: Range<usize>,
+}
+
+/// Divides the groups among the threads, and then the sequences if there are too few groups.
+fn divide(products: &[Product], batch: usize, threads: usize) -> Vec<Part> {
+    let unit_parts = threads.min(products[0].matrix.groups());
+    let row_parts = (threads / unit_parts).min(batch);
+    let part = |index: usize| Part {
+        groups: products.iter().map(|it| even_range(it.matrix.groups(), unit_parts, index % unit_parts)).collect(),
+        rows: even_range(batch, row_parts, index / unit_parts),
+    };
+    (0..unit_parts * row_parts).map(part).collect()
 }
 
 enum Weights {
@@ -112,7 +130,7 @@ struct Product {
 struct Places {
     /// A step reads one and writes the other.
     states: [usize; 2],
-    /// An LSTM's memory, or a GRU's update gate until the second product.
+    /// An LSTM's memory, or a GRU's update gate.
     memory: usize,
     /// What the first product of a step leaves for the second to multiply.
     halfway: usize,
@@ -129,9 +147,7 @@ struct Float32 {
     /// Those of one step, each of which is a round for the threads.
     products: Vec<Product>,
     looks_ahead: bool,
-    /// The threads divide the groups, and then the sequences if there are too few groups.
-    unit_parts: usize,
-    row_parts: usize,
+    parts: Vec<Part>,
     stretch_steps: usize,
     places: Places,
     shared_blocks: usize,
@@ -156,7 +172,7 @@ impl Kernel for Float32 {
 
     unsafe fn run(&self, context: &Context<'_>) {
         let pass = Pass { kernel: self, context };
-        let parts = self.unit_parts * self.row_parts;
+        let parts = self.parts.len();
         let steps = self.sizes.steps;
         let products = self.products.len();
         // SAFETY: passed on to the caller.
@@ -170,10 +186,10 @@ impl Kernel for Float32 {
             let rounds = self.stretch_steps.min(steps - first) * products;
             context.parallel(parts, |home, scratch| {
                 lockstep.take_part(home, rounds, &|round, part| {
-                    let step = first + round / products;
+                    let (step, index) = if products == 1 { (round, 0) } else { (round / 2, round % 2) };
                     // SAFETY: each part of a round goes to one thread, once all earlier rounds are complete.
                     with_isa!(self.simd, |isa| unsafe {
-                        pass.compute(isa, step, round % products, part, scratch.start());
+                        pass.compute(isa, first + step, index, &self.parts[part], scratch.start());
                     });
                 });
             });

@@ -3,14 +3,16 @@
 use std::ops::Range;
 use std::slice;
 
-use super::cell::{self, Block};
+use super::cell::{ByGate, Sums};
 use super::single::{self, Lookahead};
-use super::{BLOCK_ROWS, Float32, GROUP, MOST_GATES, Product, Weights};
-use crate::backend::cpu::gemm::{self, PANEL, Rows, Sink};
-use crate::backend::cpu::irregular::Dense;
-use crate::backend::cpu::kernel::{Context, even_range};
+use super::{BLOCK_ROWS, Block, Float32, GROUP, MOST_GATES, Part, Product, Weights};
+use crate::backend::cpu::gemm::{self, Next, PANEL, Panels, Rows, Sink};
+use crate::backend::cpu::kernel::Context;
 use crate::backend::cpu::simd::{Isa, prefetch};
 use crate::graph::Cell;
+
+/// How many sequences before its own cell a sequence's operands are fetched.
+const ROWS_AHEAD: usize = 2;
 
 /// The kernel with the memory of one run.
 #[derive(Clone, Copy)]
@@ -91,47 +93,51 @@ impl Pass<'_> {
     /// One part of product number `index` of a step, and what the cell does after it.
     ///
     /// # Safety
-    /// As [`Kernel::run`](super::Kernel::run). All earlier products are complete, no other thread has this part, and `sums` is this
-    /// thread's scratch space.
+    /// As [`Kernel::run`](super::Kernel::run). All earlier products are complete, no other thread has this part, and
+    /// `sums` is this thread's scratch space.
     #[inline(always)]
-    pub unsafe fn compute<I: Isa>(&self, isa: I, step: usize, index: usize, part: usize, sums: *mut Block) {
+    pub unsafe fn compute<I: Isa>(&self, isa: I, step: usize, index: usize, part: &Part, sums: *mut f32) {
         let kernel = self.kernel;
         let Product { matrix, weights } = &kernel.products[index];
-        let groups = even_range(matrix.groups(), kernel.unit_parts, part % kernel.unit_parts);
-        let rows = even_range(kernel.sizes.batch, kernel.row_parts, part / kernel.unit_parts);
+        let groups = &part.groups[index];
         let time = kernel.recurrence.time(step, kernel.sizes.steps);
-        let gates = matrix.gates().len();
+        let is_single = kernel.sizes.batch == 1;
         let packed = match weights {
             Weights::Packed(bytes) => bytes.as_ptr().cast::<Block>(),
             Weights::PackedEachRun { place } => self.block(*place),
         };
-        let left = |row| if index == 0 { self.state(step, row) } else { self.units(kernel.places.halfway, row) };
-        for turn in 0..groups.len() {
+        let weights_at = |turn: usize| {
             let group = if step.is_multiple_of(2) { groups.start + turn } else { groups.end - 1 - turn };
-            let weights = packed.wrapping_add(group * matrix.group_blocks()).cast::<f32>();
-            for first in rows.clone().step_by(BLOCK_ROWS) {
-                let block_rows = first..rows.end.min(first + BLOCK_ROWS);
-                for row in block_rows.clone() {
-                    self.fetch_operands(Site { step, time, row, group });
-                }
+            (group, packed.wrapping_add(group * matrix.group_blocks()).cast::<f32>())
+        };
+        for turn in 0..groups.len() {
+            let (group, weights) = weights_at(turn);
+            let units = matrix.units_of(group);
+            let gate_pitch = if is_single { GROUP } else { units.next_multiple_of(PANEL) };
+            let row_pitch = matrix.gates().len() * gate_pitch;
+            for first in part.rows.clone().step_by(BLOCK_ROWS) {
+                let rows = first..part.rows.end.min(first + BLOCK_ROWS);
+                let left = if index == 0 { self.state(step, first) } else { self.units(kernel.places.halfway, first) };
                 // SAFETY: the scratch space holds the gates of a block of rows, and the group is this thread's.
                 unsafe {
-                    if kernel.sizes.batch == 1 {
-                        let ahead = kernel.looks_ahead.then(|| self.lookahead(step, group, &groups));
-                        single::multiply(isa, left(0).cast(), weights, matrix, ahead, sums);
+                    if is_single {
+                        self.fetch_operands(Site { step, time, row: 0, group });
+                        let ahead = if kernel.looks_ahead { Some(self.lookahead(step, group, groups)) } else { None };
+                        single::multiply(isa, left.cast(), weights, matrix, ahead, sums.cast());
                     } else {
-                        let pitch = matrix.depth.next_multiple_of(GROUP);
-                        let left = Rows::new(left(first).cast(), pitch, block_rows.len());
-                        gemm::multiply(
-                            kernel.simd,
-                            left,
-                            matrix.panels(weights),
-                            Sink::new(sums.cast(), gates * GROUP),
-                        );
+                        let next_turn = (turn + usize::from(rows.end == part.rows.end)).min(groups.len() - 1);
+                        let next = Next::Panels(weights_at(next_turn).1);
+                        let left = Rows::new(left.cast(), matrix.depth.next_multiple_of(GROUP), rows.len());
+                        let panels = Panels { next, ..matrix.panels(weights, gate_pitch) };
+                        gemm::multiply(kernel.simd, left, panels, Sink::new(sums, row_pitch));
                     }
-                    for row in block_rows {
-                        let sums = slice::from_raw_parts_mut(sums.add((row - first) * gates), gates);
-                        self.apply_cell(isa, Site { step, time, row, group }, index == 0, sums);
+                    for row in rows.clone() {
+                        if row + ROWS_AHEAD < rows.end {
+                            self.fetch_operands(Site { step, time, row: row + ROWS_AHEAD, group });
+                        }
+                        let floats = slice::from_raw_parts_mut(sums.add((row - first) * row_pitch), row_pitch);
+                        let sums = Sums::new(isa, floats, gate_pitch, units);
+                        self.apply_cell(Site { step, time, row, group }, index == 0, sums);
                     }
                 }
             }
@@ -165,7 +171,7 @@ impl Pass<'_> {
         self.context.output::<f32>().wrapping_add(row + site.group * GROUP)
     }
 
-    /// Has what a cell reads and writes in the long buffers fetched during the product before it.
+    /// Has what a cell reads and writes in the long buffers fetched in advance.
     #[inline(always)]
     fn fetch_operands(&self, site: Site) {
         for line in [0, PANEL] {
@@ -181,63 +187,57 @@ impl Pass<'_> {
     /// # Safety
     /// As [`Pass::compute`], of whose part the site is.
     #[inline(always)]
-    unsafe fn apply_cell<I: Isa>(&self, isa: I, site: Site, is_first: bool, sums: &mut [Block]) {
-        let Float32 { recurrence, sizes, inputs, places, .. } = self.kernel;
+    unsafe fn apply_cell<I: Isa>(&self, site: Site, is_first: bool, mut sums: Sums<'_, I>) {
+        let Float32 { recurrence, sizes, inputs, places, products, .. } = self.kernel;
         let Site { step, time, row, group } = site;
-        let ends_step = !is_first || !recurrence.has_second_product();
-        // SAFETY: the site's blocks are this thread's, and the inputs have a number for each of its hidden units.
+        let ends_step = !is_first || products.len() == 1;
+        let state = self.state(step, row).wrapping_add(group);
+        let next_state = self.state(step + 1, row).wrapping_add(group);
+        let memory = self.units(places.memory, row).wrapping_add(group);
+        let gate_inputs = ByGate { start: self.gate_inputs(site), pitch: sizes.hidden };
+        let of_group = |start: *const f32| ByGate { start: start.wrapping_add(group * GROUP), pitch: sizes.hidden };
+        // SAFETY: the site's blocks are this thread's. A product's groups are those of the buffers that it touches.
         unsafe {
-            let state = self.state(step, row).wrapping_add(group);
-            let next_state = self.state(step + 1, row).wrapping_add(group);
-            let output_len = sizes.width.saturating_sub(group * GROUP).min(GROUP);
-            if inputs.lengths.as_ref().is_some_and(|lengths| time as i64 >= lengths.elements::<i64>(self.context)[row])
+            let output = || slice::from_raw_parts_mut(self.output(site), GROUP.min(sizes.width - group * GROUP));
+            if let Some(lengths) = &inputs.lengths
+                && time as i64 >= *lengths.start::<i64>(self.context).add(row)
             {
                 if ends_step {
                     *next_state = *state;
-                    self.output(site).write_bytes(0, output_len);
+                    output().fill(0.0);
                 }
                 return;
             }
-            let by_gate = |start: *const f32| cell::ByGate {
-                start,
-                pitch: sizes.hidden,
-                len: sizes.hidden.saturating_sub(group * GROUP).min(GROUP),
-            };
-            let parameters = |input: &Dense| by_gate(input.start::<f32>(self.context).wrapping_add(group * GROUP));
-            let gate_inputs = by_gate(self.gate_inputs(site));
-            let memory = self.units(places.memory, row).wrapping_add(group);
-            let fresh = match &recurrence.cell {
-                Cell::Simple { activation } => cell::simple(isa, activation, &gate_inputs, sums),
-                Cell::Lstm { .. } if !is_first => sums[0],
-                cell @ Cell::Lstm { .. } => {
-                    let peepholes = inputs.peepholes.as_ref().map(parameters);
-                    cell::lstm(isa, cell, &gate_inputs, peepholes.as_ref(), sums, &mut *memory)
+            match &recurrence.cell {
+                Cell::Simple { activation } => {
+                    sums.add(gate_inputs, &[0]);
+                    sums.activate(activation, 0..1);
                 }
+                cell @ Cell::Lstm { gates, .. } if is_first => {
+                    sums.add(gate_inputs, gates);
+                    let peepholes = inputs.peepholes.as_ref().map(|weights| of_group(weights.start(self.context)));
+                    sums.lstm(cell, peepholes, &mut *memory);
+                }
+                Cell::Lstm { .. } => {}
                 Cell::Gru { gates, activations: [gate, candidate], reset_after } => {
                     if let Some(bias) = &inputs.state_bias {
-                        cell::add_by_gate(sums, &parameters(bias), gates);
+                        sums.add(of_group(bias.start(self.context)), gates);
                     }
                     if is_first {
-                        cell::add_by_gate(&mut sums[..2], &gate_inputs, gates);
-                        cell::activate(isa, gate, &mut sums[..2]);
+                        sums.add(gate_inputs, &gates[..2]);
+                        sums.activate(gate, 0..2);
+                        sums.gru_reset(if *reset_after { None } else { Some(&*state) }, &mut *memory);
                     }
-                    let candidate_input = gate_inputs.read(gates[2]);
-                    if *reset_after {
-                        let sum = candidate_input + sums[0] * sums[2];
-                        cell::gru_state(isa, candidate, sum, &sums[1], &*state)
-                    } else if is_first {
-                        *memory = sums[1];
-                        sums[0] * *state
-                    } else {
-                        cell::gru_state(isa, candidate, candidate_input + sums[0], &*memory, &*state)
+                    if ends_step {
+                        sums.add(gate_inputs, &gates[2..]);
+                        sums.gru_update(candidate, &*state, &*memory);
                     }
                 }
-            };
+            }
             if ends_step {
-                *next_state = fresh;
-                fresh.write(self.output(site), output_len);
+                sums.deliver(&mut *next_state, Some(output()));
             } else {
-                *self.units(places.halfway, row).add(group) = fresh;
+                sums.deliver(&mut *self.units(places.halfway, row).add(group), None);
             }
         }
     }

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use super::GROUP;
-use super::cell::Block;
 use super::weights::Matrix;
+use super::{Block, GROUP};
 use crate::backend::cpu::gemm::PANEL;
 use crate::backend::cpu::simd::{Isa, Vector, outlined};
 
@@ -47,14 +46,14 @@ pub unsafe fn multiply<I: Isa>(
         for gate in 0..matrix.gates().len() {
             let gate_weights = Panels { start: weights.add(gate * depth * GROUP), pitch: depth * PANEL };
             let sum = sums.add(gate);
-            *sum = Block::ZEROS;
+            *sum = [0.0; GROUP];
             let mut once = [0..depth, 0..0, 0..0];
             if let Some(Lookahead { step, own_units: own, group_units: group, next_state, sums }) = &lookahead {
                 let sum_ahead = sums.add(gate);
                 if *step > 0 {
                     *sum = *sum_ahead;
                 }
-                *sum_ahead = Block::ZEROS;
+                *sum_ahead = [0.0; GROUP];
                 let passed = if step.is_multiple_of(2) { own.start..group.start } else { group.end..own.end };
                 accumulate(isa, gate_weights, passed, [state, *next_state], [sum, sum_ahead]);
                 let rest = if *step == 0 { group.start..own.end } else { group.clone() };

@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::cell::Block;
-use super::{GROUP, MOST_GATES};
+use super::{Block, GROUP, MOST_GATES};
 use crate::Result;
 use crate::backend::WeightCache;
-use crate::backend::cpu::gemm::{Panels, Strided};
+use crate::backend::cpu::gemm::{PANEL, Panels, Strided};
 use crate::backend::cpu::irregular::Dense;
 use crate::backend::cpu::simd::Simd;
 use crate::graph::{Bytes, Cell, Recurrence, RecurrenceInputs, RecurrenceSizes, Tensor, element_count};
@@ -62,9 +61,16 @@ impl Matrix {
         self.groups() * self.group_blocks()
     }
 
-    /// The packed group that starts at `weights`.
-    pub fn panels(&self, weights: *const f32) -> Panels {
-        Strided { start: weights, shape: [self.depth, self.gate_count * GROUP], strides: [0; 2] }.panels(weights)
+    /// The units of a group that exist.
+    #[inline(always)]
+    pub fn units_of(&self, group: usize) -> usize {
+        GROUP.min(self.units - group * GROUP)
+    }
+
+    /// The first `columns` of each gate, which are one panel or both, of the packed group that starts at `weights`.
+    pub fn panels(&self, weights: *const f32, columns: usize) -> Panels {
+        let matrix = Strided { start: weights, shape: [self.depth, self.gate_count * columns], strides: [0; 2] };
+        Panels { pitch: self.depth * PANEL * (GROUP / columns), ..matrix.panels(weights) }
     }
 
     /// Packs some groups into their places. The columns past the last unit are left as they were.
@@ -73,7 +79,7 @@ impl Matrix {
     /// `buffer` is that of the input's node, and `packed` has room for [`Matrix::blocks`].
     pub unsafe fn pack(&self, simd: Simd, buffer: *const f32, groups: Range<usize>, packed: *mut Block) {
         for group in groups {
-            let units = GROUP.min(self.units - group * GROUP);
+            let units = self.units_of(group);
             for (index, gate) in self.gates().iter().enumerate() {
                 let start = buffer.wrapping_add(self.offset + (gate * self.units + group * GROUP) * self.depth);
                 let source = Strided { start, shape: [self.depth, units], strides: [1, self.depth as isize] };
