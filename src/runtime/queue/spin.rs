@@ -1,5 +1,6 @@
 //! Short waits without sleeping, granted only while a core is free for them.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,41 @@ use crate::runtime::Device;
 
 /// Threads of all queues that are computing or spinning.
 static OCCUPIED: AtomicUsize = AtomicUsize::new(0);
+
+/// A yield that takes longer gave the core to other work. Linux's time slices start at 750 microseconds.
+const LOST_CORE: Duration = Duration::from_micros(500);
+/// How long a thread sleeps in place of spinning after it has lost its core: at first, and at most.
+const SHORTEST_BAN: Duration = Duration::from_millis(4);
+const LONGEST_BAN: Duration = Duration::from_secs(1);
+
+/// A time in which a thread does not spin. On a busy core a yield costs another's whole time slice, while a sleeper
+/// that is woken runs at once.
+#[derive(Clone, Copy)]
+struct Ban {
+    until: Instant,
+    length: Duration,
+}
+
+thread_local! {
+    static BAN: Cell<Option<Ban>> = const { Cell::new(None) };
+}
+
+impl Ban {
+    fn is_in_force() -> bool {
+        BAN.get().is_some_and(|ban| Instant::now() < ban.until)
+    }
+
+    /// A stray interruption costs a short ban. A core that is still busy when a ban ends earns a much longer one.
+    fn impose(lost_at: Instant, now: Instant) {
+        let length = match BAN.get() {
+            Some(last) if lost_at < last.until + last.length.max(4 * SHORTEST_BAN) => {
+                (16 * last.length).min(LONGEST_BAN)
+            }
+            _ => SHORTEST_BAN,
+        };
+        BAN.set(Some(Self { until: now + length, length }));
+    }
+}
 
 fn cores() -> usize {
     // Not a lock, which a fork could leave shut.
@@ -49,6 +85,9 @@ pub(super) struct Permit {
 
 impl Permit {
     pub fn request(role: Role, device: Device) -> Option<Self> {
+        if Ban::is_in_force() {
+            return None;
+        }
         // On a CPU, about as long as sleeping and waking would take. A GPU's runs leave the host's cores idle.
         let limit = match (device.is_gpu(), role) {
             (false, _) => Duration::from_micros(60),
@@ -72,11 +111,17 @@ impl Permit {
                 }
                 std::hint::spin_loop();
             }
-            if Instant::now() >= end {
+            let before = Instant::now();
+            if before >= end {
                 return false;
             }
             // The thread that we wait for may have been put on this very core.
             std::thread::yield_now();
+            let after = Instant::now();
+            if after - before > LOST_CORE {
+                Ban::impose(before, after);
+                return done();
+            }
         }
     }
 }
