@@ -21,7 +21,7 @@ HEADERS := $(wildcard include/*.h* include/mxnet/*.h c_examples/*.h tests/c/*.h)
 # Each of these checks its own answers, and takes the device as its first argument.
 EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts fused_chain early_output)
 
-.PHONY: all run resnet embeddings tool library header bench bench-async bench-creation clean
+.PHONY: all run resnet embeddings tool library header bench bench-async bench-creation compare clean
 .DELETE_ON_ERROR:
 
 all: $(EXAMPLES)
@@ -82,6 +82,15 @@ bench-async: $(BUILD)/benches/async
 # MODEL="SYMBOL WEIGHTS INPUT N C H W [RESHAPES]"
 bench-creation: $(BUILD)/benches/creation
 	$< $(DEVICE) $(MODEL)
+
+build/compare-venv/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet numpy onnxruntime openvino
+	@touch $@
+
+# Times the ONNX files in MODEL beside ONNX Runtime and OpenVINO. ARGS=--help lists the options.
+compare: library build/compare-venv/ready
+	@build/compare-venv/bin/python tools/compare.py $(LIB_DIR)/libmxpred.so $(MODEL) $(ARGS)
 
 clean:
 	rm -rf build
