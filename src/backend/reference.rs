@@ -12,6 +12,7 @@ pub struct Reference;
 
 impl Backend for Reference {
     fn compile(&self, graph: &Graph) -> Result<Arc<dyn Plan>> {
+        graph.verify()?;
         let computed = graph.nodes.iter().filter(|node| node.is_computed());
         let steps = computed.map(|node| Step { kernel: node.op.name().into(), layers: node.layers.clone() }).collect();
         Ok(Arc::new(ReferencePlan { graph: graph.clone(), steps }))

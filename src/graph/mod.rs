@@ -16,6 +16,7 @@ mod network;
 mod op;
 mod recurrence;
 mod tensor;
+mod verify;
 pub mod walk;
 
 pub use builder::{Builder, Deformation, Operand, PadMode, Recurrent, Taps, Value, broadcast_shapes};

@@ -20,17 +20,35 @@ use crate::graph::eval::Evaluator;
 /// order allows. `evaluate` computes the constants.
 pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
     schedule::run(&mut graph);
+    debug_verify(&graph, "lowering")?;
     fold::run(&mut graph, evaluate)?;
     schedule::run(&mut graph);
+    debug_verify(&graph, "fold")?;
     // The importers' maps are single operations, which is what the next two passes match on.
     recognize::run(&mut graph, evaluate)?;
     schedule::run(&mut graph);
+    debug_verify(&graph, "recognize")?;
     epilogue::run(&mut graph)?;
     schedule::run(&mut graph);
-    graph.nodes.iter_mut().for_each(powers::expand);
+    debug_verify(&graph, "epilogue")?;
+    for node in &mut graph.nodes {
+        powers::expand(node);
+    }
+    debug_verify(&graph, "powers")?;
     fuse::run(&mut graph);
+    debug_verify(&graph, "fuse")?;
     copies::run(&mut graph);
+    debug_verify(&graph, "copies")?;
     repeats::run(&mut graph);
     schedule::run(&mut graph);
+    debug_verify(&graph, "repeats")?;
     Ok(graph)
+}
+
+/// Names the pass that broke a graph, in builds with debug assertions. Back ends verify the final graph in every build.
+fn debug_verify(graph: &Graph, pass: &str) -> Result<()> {
+    if cfg!(debug_assertions) {
+        graph.verify().map_err(|error| error.context(format_args!("after {pass}")))?;
+    }
+    Ok(())
 }

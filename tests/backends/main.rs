@@ -14,3 +14,4 @@ mod lowering;
 mod maps;
 mod recognition;
 mod recurrent;
+mod verification;

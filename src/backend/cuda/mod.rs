@@ -77,6 +77,7 @@ pub fn gpus() -> Vec<GpuInfo> {
 
 impl Backend for Cuda {
     fn compile(&self, graph: &Graph) -> Result<Arc<dyn Plan>> {
+        graph.verify()?;
         Ok(Arc::new(GpuPlan::new(self, graph)?))
     }
 
