@@ -8,7 +8,12 @@ use mxpred::graph::{DType, UnaryOp, Value};
 use crate::fusion::steps;
 use crate::harness::{Net, Subject, check};
 
-on_every_backend!(activations_keep_their_answers, normalizations_keep_their_answers, attention_keeps_its_answers);
+on_every_backend!(
+    activations_keep_their_answers,
+    normalizations_keep_their_answers,
+    attention_keeps_its_answers,
+    attention_keeps_rows_that_two_masks_hide
+);
 
 type Formula = fn(&Value) -> Result<Value>;
 
@@ -137,7 +142,7 @@ const ATTENTIONS: [(Weights, usize); 10] = [
     (
         |net, q, k, mask| {
             q.matmul(k)
-                .and_then(|s| s.keep_where(&causal(net, &s)?, -1e9)?.add(additive(mask, -1e30)?)?.softmax(3, false))
+                .and_then(|s| s.keep_where(&causal(net, &s)?, -1e18)?.add(additive(mask, -1e30)?)?.softmax(3, false))
         },
         2,
     ),
@@ -217,6 +222,34 @@ fn layers_share_a_mask_that_each_of_them_builds() {
         Ok(vec![(0..3).try_fold(net.input(&[2, 4, 8]), layer)?])
     };
     assert_eq!(steps(layers), ["map", "attention", "attention", "attention"]);
+}
+
+/// Scores of hundreds, which -1e9 does not absorb, under two masks that together hide whole rows.
+fn attention_keeps_rows_that_two_masks_hide(subjects: &[Subject]) {
+    type Hide = fn(&Value, &Value, &Value) -> Result<Value>;
+    let spellings: [(Hide, bool); 7] = [
+        (|s, past, mask| s.keep_where(past, -1e9)?.keep_where(mask, -1e9)?.softmax(3, false), true),
+        (|s, past, mask| s.keep_where(past, -1e10)?.keep_where(mask, -1e9)?.mul(0.5)?.softmax(3, false), true),
+        (|s, past, mask| s.keep_where(mask, -1e9)?.keep_where(past, -1e12)?.softmax(3, false), true),
+        (|s, past, mask| s.keep_where(mask, -1e9)?.keep_where(past, LOWEST)?.softmax(3, false), true),
+        (|s, past, mask| s.keep_where(mask, -1e9)?.add(additive(past, -1e4)?)?.softmax(3, false), false),
+        (|s, past, mask| s.add(additive(past, -1e12)?)?.keep_where(mask, -1e9)?.softmax(3, false), false),
+        (
+            |s, past, mask| s.keep_where(mask, -1e9)?.keep_where(past, -1e9)?.softmax(3, false)?.keep_where(past, 0.0),
+            false,
+        ),
+    ];
+    for (index, (hide, fuses)) in spellings.into_iter().enumerate() {
+        let network = |net: &Net| {
+            // Whole numbers, so that every device forms the same scores.
+            let whole = |shape| net.fed(net.uniform(DType::I32, shape, -12.0, 12.0).cast(DType::F32).unwrap());
+            let scores = whole(&[2, 1, 5, 8]).matmul(&whole(&[2, 1, 8, 5]))?;
+            let allowed = mxpred::graph::Tensor::from_fn(DType::Bool, &[2, 1, 1, 5], |at| i64::from(at >= 7))?;
+            Ok(vec![hide(&scores, &causal(net, &scores)?, &net.fed(allowed))?.matmul(&net.input(&[2, 1, 5, 4]))?])
+        };
+        check(subjects, 2, network);
+        assert_eq!(steps(network).contains(&"attention"), fuses, "spelling {index}");
+    }
 }
 
 fn attention_keeps_its_answers(subjects: &[Subject]) {

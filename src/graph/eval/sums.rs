@@ -120,7 +120,9 @@ pub fn attention(inputs: &[Tensor], scale: f32, shape: &[usize]) -> Result<Tenso
         let score = |source| {
             let product =
                 dot(queries.from(&[batch, head, time, 0]), keys.from(&[batch, head, source, 0]), keys.size(3));
-            product * f64::from(scale) + mask.as_ref().map_or(0.0, |mask| mask.at(&[batch, head, time, source]))
+            let added = mask.as_ref().map_or(0.0, |mask| mask.at(&[batch, head, time, source]));
+            // A score is a float32, so a large mask absorbs the product.
+            f64::from((product * f64::from(scale) + added) as f32)
         };
         let mut shares: Vec<f64> = (0..keys.size(2)).map(score).collect();
         softmax_row(&mut shares, false);

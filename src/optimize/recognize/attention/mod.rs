@@ -9,6 +9,8 @@ use crate::graph::{BinaryOp, DType, Layout, NodeId, Op, View};
 const MOST_STEPS: usize = 8;
 /// A number this low in a score's place gives it no weight, as adding it does.
 const MASKING: f64 = -1e9;
+/// A number this low stays as it is when any likely score is added to it in float32.
+const ABSORBING: f64 = -1e15;
 
 /// One step from the product to the softmax.
 enum Step {
@@ -53,11 +55,15 @@ fn transposed(mut view: View) -> View {
 fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<Found> {
     let (scores, cleared) = softmax_input(patterns, Term::View(weights))?;
     let (product, mut steps) = trace_scores(patterns, &scores, MOST_STEPS)?;
-    let zeroes_empty_rows = match (cleared, steps.last_mut()) {
+    make_fills_absorbing(&mut steps)?;
+    let zeroes_empty_rows = match (cleared, steps.split_last_mut()) {
         (Cleared::Nothing, _) => false,
         (Cleared::NotANumber, _) => true,
-        // Clearing weights that are masked anyway only changes the rows that have no others.
-        (cleared, Some(Step::Mask { condition, keeps, fill })) if cleared.is_by(patterns, condition, *keeps) => {
+        // Clearing weights that are masked anyway only changes the rows that have no others, unless an earlier mask
+        // can hide those others as deeply: the cleared weights then still take their share of the row.
+        (cleared, Some((Step::Mask { condition, keeps, fill }, earlier)))
+            if cleared.is_by(patterns, condition, *keeps) && earlier.iter().all(|step| step.stays_above(*fill)) =>
+        {
             *fill = f64::NEG_INFINITY;
             true
         }
@@ -70,6 +76,31 @@ fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<
     let operands = [queries, keys, if value_scale == 1.0 { earlier_values } else { values }];
     let found = Found { operands, scale: query_scale * key_scale, steps, zeroes_empty_rows, is_transposed: false };
     (found.total_scale().is_normal() && found.total_scale() > 0.0).then_some(found)
+}
+
+/// The primitive adds its mask to a score, where a [`Step::Mask`] replaces the score. In a row that is hidden entirely
+/// the two agree only if the fill absorbs the score. Lowering all fills by one factor achieves that, and keeps their
+/// order. It would not keep their order with what a [`Step::Add`] hides, so then there is no result.
+fn make_fills_absorbing(steps: &mut [Step]) -> Option<()> {
+    const FACTOR: f64 = (1 << 24) as f64;
+    if !steps.iter().any(|step| matches!(step, Step::Mask { fill, .. } if *fill > ABSORBING)) {
+        return Some(());
+    }
+    for step in steps {
+        match step {
+            Step::Add(_) => return None,
+            Step::Mask { fill, .. } if fill.is_finite() => *fill = (*fill * FACTOR).max(f32::MIN.into()),
+            Step::Mask { .. } | Step::Scale(_) => {}
+        }
+    }
+    Some(())
+}
+
+impl Step {
+    /// Whether the fill that it puts in a score's place, if any, outweighs `later_fill` entirely.
+    fn stays_above(&self, later_fill: f64) -> bool {
+        !matches!(self, Self::Mask { fill, .. } if *fill <= later_fill && later_fill.is_finite())
+    }
 }
 
 /// Which weights are set to zero after the softmax.

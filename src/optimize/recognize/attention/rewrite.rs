@@ -62,15 +62,12 @@ impl Found {
             Ok::<_, crate::Error>(expr.push(Instr::Load(inputs.len() - 1), dtype))
         };
         let mut mask = push_term(&mut expr, &Term::Number(0.0), DType::F32)?;
-        let is_only_mask = self.steps.iter().filter(|step| !matches!(step, Step::Scale(_))).count() == 1;
         for step in &self.steps[first..] {
             let mut number = |number: f64| push_term(&mut expr, &Term::Number(number), DType::F32);
             let instr = match *step {
                 Step::Scale(factor) => Instr::Binary(BinaryOp::Mul, mask, number(factor)?),
                 Step::Add(ref term) => Instr::Binary(BinaryOp::Add, mask, push_term(&mut expr, term, DType::F32)?),
                 Step::Mask { ref condition, keeps, fill } => {
-                    // In a row that is all masked, the fill must swallow even large scores.
-                    let fill = if is_only_mask { fill.min(-1e30) } else { fill };
                     let fill = number(fill)?;
                     let condition = push_term(&mut expr, condition, DType::Bool)?;
                     if keeps { Instr::Select(condition, mask, fill) } else { Instr::Select(condition, fill, mask) }
