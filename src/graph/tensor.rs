@@ -31,6 +31,7 @@ struct Data {
     range: Range<usize>,
     fingerprint: OnceLock<u128>,
     is_for_counting: OnceLock<bool>,
+    keeps_small_values: OnceLock<bool>,
 }
 
 impl Tensor {
@@ -50,8 +51,13 @@ impl Tensor {
         if !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
             return Self::from_bytes(dtype, shape, bytes).inspect(|_| storage.set_aside(bytes));
         }
-        let data =
-            Data { storage, range: start..start + len, fingerprint: OnceLock::new(), is_for_counting: OnceLock::new() };
+        let data = Data {
+            storage,
+            range: start..start + len,
+            fingerprint: OnceLock::new(),
+            is_for_counting: OnceLock::new(),
+            keeps_small_values: OnceLock::new(),
+        };
         Ok(Self { dtype, shape: shape.to_vec(), data: Arc::new(data) })
     }
 
@@ -159,6 +165,24 @@ impl Tensor {
         let numbers = || self.scalars().map(Scalar::as_f64);
         let scan = || numbers().all(|x| x.fract() == 0.0) || numbers().zip(numbers().skip(1)).all(|(a, b)| a == b);
         *self.data.is_for_counting.get_or_init(scan)
+    }
+
+    /// Whether float32 weights are all of one sign, or over three quarters zeros, as in filter banks, blurs and
+    /// selections. Their sums can be far smaller than the inputs around them, and still be accurate. Computed once.
+    pub fn keeps_small_values(&self) -> bool {
+        let scan = || {
+            let weights = self.elements::<f32>();
+            let has_both_signs = weights.iter().any(|&x| x > 0.0) && weights.iter().any(|&x| x < 0.0);
+            let mut nonzeros = 0;
+            for chunk in weights.chunks(4096) {
+                nonzeros += chunk.iter().filter(|&&x| x != 0.0).count();
+                if 4 * nonzeros >= weights.len() {
+                    return !has_both_signs;
+                }
+            }
+            true
+        };
+        *self.data.keeps_small_values.get_or_init(scan)
     }
 
     /// Lets a mapped file take back its pages, once the elements have been packed into another form.

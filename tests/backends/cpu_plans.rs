@@ -99,3 +99,35 @@ fn layers_that_count_are_exact() {
     });
     assert!(kernels(&*plan).iter().all(|kernel| !kernel.contains("winograd")), "{:?}", kernels(&*plan));
 }
+
+#[test]
+fn a_window_that_lies_mostly_in_the_padding_skips_it() {
+    let plan = checked_plan(|net| {
+        let window = Window { size: 3, stride: 1, dilation: 12, pad_before: 12, pad_after: 12 };
+        let x = channels_last_input(net, 15, 64)?.conv(&net.weights(&[64, 64, 3, 3]), &[window; 2], 1)?;
+        Ok(vec![x.move_axis(1, 3)?])
+    });
+    assert!(kernels(&*plan)[0].starts_with("conv per-tap"), "{:?}", kernels(&*plan));
+}
+
+#[test]
+fn products_of_wide_types_have_a_kernel_of_their_own() {
+    let sizes = [[1, 9, 40], [40, 9, 1], [7, 257, 9], [97, 3, 12], [5, 4, 263], [2, 2, 2]];
+    for (dtype, [rows, depth, columns]) in
+        [DType::F64, DType::I64].into_iter().flat_map(|it| sizes.map(|size| (it, size)))
+    {
+        let plan = checked_plan(|net| {
+            let input = |shape: &[usize]| net.fed(net.uniform(dtype, shape, -9.0, 9.0));
+            let batched = input(&[2, 1, rows, depth]).matmul(&input(&[3, depth, columns]))?;
+            let transposed =
+                input(&[depth, rows]).transposed()?.matmul(&input(&[columns, depth]).flip(1)?.transposed()?)?;
+            Ok(vec![batched, transposed])
+        });
+        assert_eq!(
+            kernels(&*plan).iter().filter(|&&kernel| kernel == "matmul wide").count(),
+            2,
+            "{:?}",
+            kernels(&*plan)
+        );
+    }
+}

@@ -4,6 +4,7 @@
 #[macro_use]
 mod harness;
 
+mod cpu_accuracy;
 mod cpu_plans;
 #[cfg(feature = "cuda")]
 mod cuda;

@@ -1,8 +1,10 @@
 //! The CPU back end. `docs/cpu.md` explains its kernels.
 
+mod accuracy;
 mod attention;
 mod concat;
 mod constants;
+mod contraction;
 mod gemm;
 mod image;
 mod irregular;
@@ -21,18 +23,19 @@ use std::sync::Arc;
 pub use constants::evaluate_constant;
 pub use threads::{MAX_THREADS, available_threads};
 
-use self::image::conv::{Compiler, CostModel, PackedWeights};
+use self::image::conv::{Arithmetics, Compiler, CostModel, PackedWeights};
 use self::kernel::Target;
 use self::plan::CpuPlan;
 use self::simd::Simd;
 use self::threads::Team;
-use super::{Backend, Buffer, CpuIsa, HostBuffer, Options, Plan, Precision};
+use super::{Algorithms, Backend, Buffer, CpuIsa, HostBuffer, Options, Plan};
 use crate::Result;
 use crate::graph::{Graph, Node};
 
 struct Cpu {
     target: Target,
-    precision: Precision,
+    algorithms: Algorithms,
+    arithmetics: Arithmetics,
     packed: PackedWeights,
 }
 
@@ -45,14 +48,22 @@ pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
     let target = Target { simd: Simd::best(options.cpu_isa), threads: options.threads.clamp(1, MAX_THREADS) };
     // Now, since a compilation holds up forks, and registering the pool's fork handler can wait for one.
     Team::new(target.threads)?;
-    Ok(Arc::new(Cpu { target, precision: options.precision, packed: PackedWeights::default() }))
+    let arithmetics = Arithmetics::detect(target.simd, options.precision)?;
+    Ok(Arc::new(Cpu { target, algorithms: options.algorithms, arithmetics, packed: PackedWeights::default() }))
 }
 
 impl Backend for Cpu {
     fn compile(&self, graph: &Graph) -> Result<Arc<dyn Plan>> {
+        graph.verify()?;
         let network_bytes = graph.nodes.iter().filter_map(Node::constant).map(|tensor| tensor.bytes().len()).sum();
-        let costs = CostModel::new(self.target, self.precision, network_bytes);
-        let compiler = Compiler { costs: &costs, packed: &self.packed, team: &Team::new(self.target.threads)? };
+        let costs = CostModel::new(self.target, self.arithmetics.clone(), network_bytes);
+        let permitted = accuracy::permitted_algorithms(graph, self.algorithms);
+        let compiler = Compiler {
+            costs: &costs,
+            permitted: &permitted,
+            packed: &self.packed,
+            team: &Team::new(self.target.threads)?,
+        };
         let (prepared_steps, concat_slots) = steps::prepare(graph, &compiler)?;
         Ok(Arc::new(CpuPlan::new(graph, prepared_steps, &concat_slots, self.target)?))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::image::conv::{Compiler, CostModel, Problem};
 use super::image::{Chain, Geometry, Layer, Link, Pooling};
 use super::kernel::{Kernel, Target};
-use super::{attention, concat, irregular, map, matmul, recurrent, rows};
+use super::{attention, concat, contraction, irregular, map, matmul, recurrent, rows};
 use crate::Result;
 use crate::backend::RowFunction;
 use crate::backend::memory_plan::{ConcatSlot, assign_concat_slots};
@@ -127,7 +127,10 @@ impl StepList<'_> {
             Op::Recurrence(ref layer) => {
                 Some(recurrent::prepare(graph, node, layer, target, &self.compiler.packed.recurrent)?)
             }
-            Op::Map(_) => Some(map::prepare(graph, node, target)?),
+            Op::Map(_) => match contraction::prepare(node, target) {
+                Some(kernel) => Some(kernel),
+                None => Some(map::prepare(graph, node, target)?),
+            },
             _ => Some(irregular::prepare(graph, node, target)?),
         };
         let inputs = node.inputs.iter().map(|view| view.node).collect();
@@ -149,7 +152,7 @@ impl StepList<'_> {
         let problem = problem(self.graph, node, self.concat_slots[id]);
         let problem = problem.ok_or_else(|| error!(Internal, "a convolution's weights are not constant"))?;
         let input_strides = source.map(|view| std::array::from_fn(|axis| view.layout.strides[axis]));
-        Problem { input_strides, ..problem }.prepare(self.compiler)
+        Problem { input_strides, ..problem }.prepare(self.compiler.permitted[id], self.compiler)
     }
 
     fn add_layer(&mut self, id: NodeId, sole_reader: bool) -> Result<()> {

@@ -1,119 +1,136 @@
 //! Estimates, in cycles of one core, that the choice of an algorithm rests on.
+//!
+//! The model was last tuned on Zen 5 with AVX-512. No measurement is on record for any single constant, nor for other
+//! CPUs, so judge a change by `make bench ARGS="NETWORK --steps"`.
 
-use super::ConvDims;
+use super::{Arithmetics, ConvDims};
+use crate::backend::CpuIsa;
 use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedShape, RowTiles};
 use crate::backend::cpu::kernel::Target;
-use crate::backend::{CpuIsa, Precision};
 
-/// Bytes that one core streams in a cycle from main memory, and from the cache that the cores share.
+/// Bytes that one core streams in a cycle from main memory.
 const MEMORY_RATE: f32 = 5.5;
-const SHARED_CACHE_RATE: f32 = 14.0;
-/// The weights of a network that still fit that cache after Winograd's transform has enlarged them.
+/// Bytes that one core streams in a cycle from the third-level cache.
+const L3_RATE: f32 = 14.0;
+/// Weights of one layer that stay in the second-level cache from one block of rows to the next.
+const L2_WEIGHT_BYTES: f32 = 600e3;
+/// Weights of one layer that stay in the third-level cache from one block of rows to the next.
+const L3_WEIGHT_BYTES: f32 = 12e6;
+/// The weights of a network that stay in the third-level cache from run to run, even after Winograd's transform.
 const CACHED_NETWORK_BYTES: usize = 3 << 20;
+/// Of the shorter of fetching and computing, the share that does not hide behind the longer.
+const EXPOSED_SHARE: f32 = 0.25;
 
 /// The cycles of each run that a byte of memory is worth in a large network. It falls to nothing in a small one.
 const CYCLES_PER_BYTE: f32 = 0.3;
 const LARGE_NETWORK_BYTES: f32 = 100e6;
-/// What each layer may add at no price.
+/// The bytes that each layer may add to its weights at no price.
 const FREE_BYTES: usize = 3 << 19;
 
-/// The CPU, as far as it decides between algorithms.
+/// Cycles for each element of an image that is copied into another layout.
+pub const COPY_CYCLES: f32 = 3.0;
+/// The time of a matrix-vector product on unpacked weights, as a share of that on packed ones.
+pub const MATRIX_VECTOR_SHARE: f32 = 0.8;
+/// The overhead of each group's short loops, as the number of further channels that would take as long.
+const GROUP_OVERHEAD_CHANNELS: f32 = 12.0;
+
+/// What a microkernel costs for one row of the left matrix, in multiply-adds across one panel.
+struct RowCost {
+    /// For each step of the depth and each panel, in a tile of many rows.
+    per_step: f32,
+    /// For each step of the depth and each panel, the least that a whole tile takes: it waits for its own sums.
+    latency: f32,
+    /// For each panel, to start and to store its sums.
+    per_panel: f32,
+    /// To bring the row into the form that the arithmetic reads: once, and for each step of the depth.
+    prepare: f32,
+    prepare_per_step: f32,
+}
+
+const PLAIN: RowCost = RowCost { per_step: 1.0, latency: 4.0, per_panel: 3.0, prepare: 0.0, prepare_per_step: 0.0 };
+const PAIRED: RowCost = RowCost { per_step: 0.7, latency: 2.7, per_panel: 5.0, prepare: 55.0, prepare_per_step: 0.6 };
+const BF16: RowCost = RowCost { per_step: 0.52, latency: 3.0, per_panel: 3.0, prepare: 4.0, prepare_per_step: 0.12 };
+/// A paired step is also bound by its loads: those of each row, and those of the weights, which a tile's rows share.
+const PAIRED_ROW_LOADS: f32 = 0.5;
+const PAIRED_WEIGHT_LOADS: f32 = 1.2;
+/// The panels of a plain tile, whose sums hide each other's latency.
+const PLAIN_TILE_PANELS: usize = 4;
+
+/// The CPU and the size of the network, as far as they decide between algorithms.
 #[derive(Clone, Debug)]
 pub struct CostModel {
     pub target: Target,
-    pub(super) arithmetics: Vec<Arithmetic>,
+    pub(super) arithmetics: Arithmetics,
     /// Cycles for multiply-adds across one panel.
-    line_cycles: f32,
+    panel_cycles: f32,
     /// Whether the network's weights stay in the cache from run to run.
     pub(super) caches_weights: bool,
     cycles_per_byte: f32,
 }
 
 impl CostModel {
-    /// For a network with so many bytes of weights.
-    pub fn new(target: Target, precision: Precision, network_bytes: usize) -> Self {
-        let adders = has_separate_adders();
-        let wanted =
-            [(Arithmetic::Plain, true), (Arithmetic::Paired, adders), (Arithmetic::Bf16, precision == Precision::Bf16)];
-        let usable = wanted.into_iter().filter(|&(arithmetic, wanted)| wanted && arithmetic.runs_on(target.simd));
-        let line_cycles = match target.simd.family() {
-            CpuIsa::Avx512 if !adders => 0.6,
+    /// For a network whose weights take `network_bytes`.
+    pub fn new(target: Target, arithmetics: Arithmetics, network_bytes: usize) -> Self {
+        let panel_cycles = match target.simd.family() {
+            CpuIsa::Avx512 if !arithmetics.has_separate_adders => 0.6,
             CpuIsa::Avx512 | CpuIsa::Avx2 => 1.0,
             CpuIsa::Neon => 2.0,
             CpuIsa::Scalar => 3.0,
         };
-        let arithmetics: Vec<_> = usable.map(|(arithmetic, _)| arithmetic).collect();
-        let packed_bytes = network_bytes >> usize::from(arithmetics.contains(&Arithmetic::Bf16));
+        let packed_bytes =
+            if arithmetics.usable.contains(&Arithmetic::Bf16) { network_bytes / 2 } else { network_bytes };
         let cycles_per_byte = CYCLES_PER_BYTE * (packed_bytes as f32 / LARGE_NETWORK_BYTES).min(1.0).powi(2);
-        Self {
-            cycles_per_byte,
-            target,
-            arithmetics,
-            line_cycles,
-            caches_weights: network_bytes <= CACHED_NETWORK_BYTES,
-        }
+        let caches_weights = network_bytes <= CACHED_NETWORK_BYTES;
+        Self { target, arithmetics, panel_cycles, caches_weights, cycles_per_byte }
     }
 
-    /// What an algorithm must save to justify so many more bytes of weights, which also take time to make.
+    /// The cycles that an algorithm must save to justify `bytes` of further weights, which also take time to make.
     pub(super) fn price_of_memory(&self, bytes: usize) -> f32 {
         self.cycles_per_byte * bytes.saturating_sub(FREE_BYTES) as f32
     }
 
-    /// For so many operations on each of so many floats.
+    /// Cycles to apply `operations` vector instructions to each of `floats` values.
     pub(super) fn vector_cycles(&self, floats: usize, operations: f32) -> f32 {
-        floats.next_multiple_of(self.target.simd.lanes()) as f32 / PANEL as f32 * operations * self.line_cycles
+        floats.next_multiple_of(self.target.simd.lanes()) as f32 / PANEL as f32 * operations * self.panel_cycles
     }
 
-    /// For multiplying `rows` rows, in blocks of `block`, by each of the matrices.
-    pub(super) fn product_cycles(&self, shape: &PackedShape, rows: usize, block: usize) -> f32 {
-        let depth = shape.depth as f32;
-        let block = block.min(rows);
-        let tile = block as f32 / RowTiles::new(shape.arithmetic, self.target.simd, block, shape.panels()).tiles as f32;
-        // For one row: across a panel, and to prepare it. A tile of few rows waits for its own sums.
-        let (across, prepare) = match shape.arithmetic {
-            Arithmetic::Plain => (depth * (4.0 / tile / shape.panels().min(4) as f32).max(1.0) + 3.0, 0.0),
-            Arithmetic::Paired => (depth * 0.7f32.max(0.5 + 1.2 / tile).max(2.7 / tile) + 5.0, 55.0 + depth * 0.6),
-            Arithmetic::Bf16 => (depth * 0.52f32.max(3.0 / tile) + 3.0, 4.0 + depth * 0.12),
-        };
-        let compute = (shape.count * rows) as f32 * (across * shape.panels() as f32 + prepare) * self.line_cycles;
+    /// Cycles to multiply `rows` rows, `block_rows` at a time, by each of the matrices.
+    pub(super) fn product_cycles(&self, shape: &PackedShape, rows: usize, block_rows: usize) -> f32 {
+        let block_rows = block_rows.min(rows);
+        let compute = (shape.count * rows) as f32 * self.row_cost(shape, block_rows) * self.panel_cycles;
         let bytes = shape.bytes() as f32;
-        let again = if bytes > 600e3 { (rows.div_ceil(block) - 1) as f32 } else { 0.0 };
-        let first_rate = if self.caches_weights && shape.bytes() <= CACHED_NETWORK_BYTES / 2 {
-            SHARED_CACHE_RATE
-        } else {
-            MEMORY_RATE
+        let refetches = if bytes > L2_WEIGHT_BYTES { (rows.div_ceil(block_rows) - 1) as f32 } else { 0.0 };
+        let starts_in_cache = self.caches_weights && shape.bytes() <= CACHED_NETWORK_BYTES / 2;
+        let first_rate = if starts_in_cache { L3_RATE } else { MEMORY_RATE };
+        let later_rate = if bytes > L3_WEIGHT_BYTES { MEMORY_RATE } else { L3_RATE };
+        // The first block's fetching cannot hide behind the computing of later ones.
+        let overlapped = |compute: f32, fetch: f32| compute.max(fetch) + EXPOSED_SHARE * compute.min(fetch);
+        let first = compute * block_rows as f32 / rows as f32;
+        overlapped(first, bytes / first_rate) + overlapped(compute - first, refetches * bytes / later_rate)
+    }
+
+    /// The work to multiply one row of a block by one matrix, in multiply-adds across one panel.
+    fn row_cost(&self, shape: &PackedShape, block_rows: usize) -> f32 {
+        let depth = shape.depth as f32;
+        let tiles = RowTiles::new(shape.arithmetic, self.target.simd, block_rows, shape.panels()).tiles;
+        let tile_rows = block_rows as f32 / tiles as f32;
+        let cost = match shape.arithmetic {
+            Arithmetic::Plain => PLAIN,
+            Arithmetic::Paired => PAIRED,
+            Arithmetic::Bf16 => BF16,
         };
-        let later_rate = if bytes > 12e6 { MEMORY_RATE } else { SHARED_CACHE_RATE };
-        // Fetching overlaps computing, though not perfectly, and the first block cannot hide behind later ones.
-        let overlapped = |compute: f32, fetch: f32| compute.max(fetch) + 0.25 * compute.min(fetch);
-        let first = compute * block as f32 / rows as f32;
-        overlapped(first, bytes / first_rate) + overlapped(compute - first, again * bytes / later_rate)
+        let waiting = cost.latency / tile_rows;
+        let bound = match shape.arithmetic {
+            Arithmetic::Plain => waiting / shape.panels().min(PLAIN_TILE_PANELS) as f32,
+            Arithmetic::Paired => waiting.max(PAIRED_ROW_LOADS + PAIRED_WEIGHT_LOADS / tile_rows),
+            Arithmetic::Bf16 => waiting,
+        };
+        let per_panel = depth * cost.per_step.max(bound) + cost.per_panel;
+        per_panel * shape.panels() as f32 + (cost.prepare + depth * cost.prepare_per_step)
     }
 }
 
-/// Narrow groups leave the loops of gathers, transforms and products too short for their usual pace.
+/// The factor by which narrow groups slow gathers, transforms and products, whose loops they leave too short.
 pub(super) fn slowdown_of_groups(dims: &ConvDims) -> f32 {
-    if dims.groups > 1 { 1.0 + 12.0 / dims.channels() as f32 } else { 1.0 }
-}
-
-/// AMD's cores with AVX-512 add in two pipes beside the two that multiply.
-#[cfg(target_arch = "x86_64")]
-fn has_separate_adders() -> bool {
-    use std::arch::x86_64::__cpuid;
-    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-    // Remembered, since a virtual machine traps the instruction.
-    static KNOWN: AtomicU8 = AtomicU8::new(0);
-    if KNOWN.load(Relaxed) == 0 {
-        #[allow(unused_unsafe, reason = "safe only in later versions of Rust")]
-        // SAFETY: every x86-64 CPU has these two leaves.
-        let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
-        let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
-        KNOWN.store(1 + u8::from(vendor.to_le_bytes() == *b"Auth" && family >= 0x19), Relaxed);
-    }
-    KNOWN.load(Relaxed) == 2
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn has_separate_adders() -> bool {
-    false
+    if dims.groups > 1 { 1.0 + GROUP_OVERHEAD_CHANNELS / dims.channels() as f32 } else { 1.0 }
 }

@@ -68,7 +68,7 @@ impl<'a> Filters<'a> {
         fill: &(dyn Fn(&FilterPanel<'_>, &Packer) + Sync),
     ) -> Result<Arc<PackedMatrices>> {
         let problem = self.problem;
-        let Compiler { costs, packed, team } = self.compiler;
+        let Compiler { costs, packed, team, .. } = self.compiler;
         let key = Key {
             weights: problem.weights.fingerprint(),
             layout: problem.weight_layout.clone(),

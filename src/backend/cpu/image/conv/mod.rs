@@ -1,9 +1,11 @@
 //! Convolution: picks an algorithm for each layer, and packs its weights for it.
 
+mod arithmetics;
 mod cost;
 mod epilogue;
 mod filters;
 mod im2col;
+mod per_tap;
 mod planar;
 mod sliding;
 #[cfg(test)]
@@ -13,27 +15,27 @@ mod winograd;
 
 use std::sync::Arc;
 
+pub use arithmetics::Arithmetics;
 pub use cost::CostModel;
 pub use filters::PackedWeights;
 
 use self::epilogue::FusedEpilogue;
 use self::filters::Filters;
 use self::im2col::Im2col;
+use self::per_tap::PerTap;
 use self::planar::Planar;
 use self::sliding::Sliding;
 use self::vector::MatrixVector;
 use self::winograd::Winograd;
 use super::{Geometry, Layer};
+use crate::backend::cpu::accuracy::Permitted;
 use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedMatrices};
 use crate::backend::cpu::kernel::Target;
 use crate::backend::cpu::threads::Team;
 use crate::graph::{Conv, Layout, Tensor};
 use crate::{Error, Result};
 
-/// For each element of an image that changes its layout.
-const COPY_CYCLES: f32 = 3.0;
-
-/// Ordinary sums are exact on small integers and keep infinities, so others must save so many cycles.
+/// Plain sums are exact on small integers and keep infinities, so another algorithm must save this many cycles.
 const LEAST_SAVING: f32 = 4000.0;
 
 /// A convolution to prepare.
@@ -47,9 +49,11 @@ pub struct Problem<'a> {
     pub input_strides: Option<[isize; 4]>,
 }
 
-/// What preparing needs besides the problem.
+/// What all convolutions of a graph are prepared with.
 pub struct Compiler<'a> {
     pub costs: &'a CostModel,
+    /// For each node of the graph.
+    pub permitted: &'a [Permitted],
     pub packed: &'a PackedWeights,
     pub team: &'a Team,
 }
@@ -61,8 +65,28 @@ enum Algorithm {
     Planar,
     MatrixVector,
     Im2col(Arithmetic),
-    /// With so many points along height and width.
+    PerTap(Arithmetic),
+    /// With the number of interpolation points along height and width.
     Winograd(Arithmetic, [usize; 2]),
+}
+
+impl Algorithm {
+    fn arithmetic(self) -> Arithmetic {
+        match self {
+            Self::Im2col(arithmetic) | Self::PerTap(arithmetic) | Self::Winograd(arithmetic, _) => arithmetic,
+            Self::Depthwise | Self::Grouped | Self::Planar | Self::MatrixVector => Arithmetic::Plain,
+        }
+    }
+
+    fn is_permitted(self, permitted: Permitted) -> bool {
+        (permitted.winograd || !matches!(self, Self::Winograd(..)))
+            && (permitted.paired || self.arithmetic() != Arithmetic::Paired)
+    }
+
+    /// Whether each result is an ordinary float32 sum of its own products.
+    fn is_plain(self) -> bool {
+        self.is_permitted(Permitted::NONE) && self.arithmetic() == Arithmetic::Plain
+    }
 }
 
 /// A layer's sizes once narrow groups have been merged, with zeros for the weights between them, to fill a panel.
@@ -79,18 +103,18 @@ impl ConvDims {
         Self { geometry, groups: groups / merged }
     }
 
-    /// Of one group.
+    /// The input channels of one group.
     fn channels(&self) -> usize {
         self.geometry.channels / self.groups
     }
 
-    /// Of one group.
+    /// The filters of one group.
     fn filters(&self) -> usize {
         self.geometry.filters / self.groups
     }
 }
 
-/// What every algorithm holds.
+/// A layer with its weights packed: what the kernels of all algorithms hold.
 struct PackedConv {
     target: Target,
     dims: ConvDims,
@@ -120,13 +144,19 @@ impl Problem<'_> {
             candidates.push((Algorithm::Grouped, Sliding::grouped_cycles(&dims, self.conv.groups, costs)));
         }
         if MatrixVector::suits(self) {
-            candidates.push((Algorithm::MatrixVector, 0.8 * Im2col::cycles(&dims, Arithmetic::Plain, costs)));
+            candidates.push((
+                Algorithm::MatrixVector,
+                cost::MATRIX_VECTOR_SHARE * Im2col::cycles(&dims, Arithmetic::Plain, costs),
+            ));
         }
         let pace = cost::slowdown_of_groups(&dims);
         for &arithmetic in
-            costs.arithmetics.iter().filter(|it| self.input_strides.is_none() && it.suits(dims.filters()))
+            costs.arithmetics.usable.iter().filter(|it| self.input_strides.is_none() && it.suits(dims.filters()))
         {
             candidates.push((Algorithm::Im2col(arithmetic), pace * Im2col::cycles(&dims, arithmetic, costs)));
+            if PerTap::suits(&dims) {
+                candidates.push((Algorithm::PerTap(arithmetic), pace * PerTap::cycles(&dims, arithmetic, costs)));
+            }
             candidates.extend(winograd::choices(geometry, arithmetic, costs.target.simd).map(|points| {
                 (Algorithm::Winograd(arithmetic, points), pace * winograd::cycles(&dims, arithmetic, points, costs))
             }));
@@ -141,22 +171,46 @@ impl Problem<'_> {
         }
         let Geometry { batch, input, channels, .. } = self.geometry;
         let candidates = self.candidates(costs);
-        let copy = (batch * input[0] * input[1] * channels) as f32 * COPY_CYCLES;
+        let copy = (batch * input[0] * input[1] * channels) as f32 * cost::COPY_CYCLES;
         let planar = candidates.iter().find(|(algorithm, _)| *algorithm == Algorithm::Planar);
         planar.is_some_and(|planar| candidates.iter().all(|other| planar.1 <= other.1 + copy))
     }
 
-    pub fn prepare(&self, compiler: &Compiler<'_>) -> Result<Box<dyn Layer>> {
-        // A count must not depend on rounding, as when a mask's windows are compared with zero.
-        let least_saving = if self.weights.is_for_counting() { f32::INFINITY } else { LEAST_SAVING };
-        let cost = |&(algorithm, cycles): &(Algorithm, f32)| {
-            let unusual =
-                matches!(algorithm, Algorithm::Winograd(..) | Algorithm::Im2col(Arithmetic::Paired | Arithmetic::Bf16));
-            if unusual { cycles + least_saving } else { cycles }
-        };
-        let best = self.candidates(compiler.costs).into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
+    pub fn prepare(&self, permitted: Permitted, compiler: &Compiler<'_>) -> Result<Box<dyn Layer>> {
+        let candidates = self.candidates(compiler.costs);
+        let best = self.choose(candidates, permitted, compiler.costs.arithmetics.is_paired_forced);
         let (algorithm, cycles) = best.ok_or_else(|| error!(Internal, "no algorithm fits a convolution"))?;
         self.prepare_with(algorithm, cycles as usize, compiler)
+    }
+
+    /// The quickest candidate that is accurate enough for the layer's readers and for its weights.
+    fn choose(
+        &self,
+        candidates: Vec<(Algorithm, f32)>,
+        permitted: Permitted,
+        is_paired_forced: bool,
+    ) -> Option<(Algorithm, f32)> {
+        let rank = |&(algorithm, cycles): &(Algorithm, f32)| {
+            let is_passed_over = is_paired_forced && algorithm.arithmetic() != Arithmetic::Paired;
+            let handicap = if algorithm.is_plain() { 0.0 } else { LEAST_SAVING };
+            (is_passed_over, (cycles + handicap) as u64)
+        };
+        let mut candidates: Vec<_> = candidates.into_iter().filter(|(it, _)| it.is_permitted(permitted)).collect();
+        // The weights are only looked at if a fast algorithm would win.
+        while let Some(best) = (0..candidates.len()).min_by_key(|&index| rank(&candidates[index])) {
+            let (algorithm, cycles) = candidates.remove(best);
+            if self.weights_allow(algorithm) {
+                return Some((algorithm, cycles));
+            }
+        }
+        None
+    }
+
+    fn weights_allow(&self, algorithm: Algorithm) -> bool {
+        // A count must not depend on rounding, as when a mask's windows are compared with zero.
+        algorithm.is_plain()
+            || !self.weights.is_for_counting()
+                && (algorithm.is_permitted(Permitted::NONE) || !self.weights.keeps_small_values())
     }
 
     fn prepare_with(&self, algorithm: Algorithm, cycles: usize, compiler: &Compiler<'_>) -> Result<Box<dyn Layer>> {
@@ -174,6 +228,7 @@ impl Problem<'_> {
             Algorithm::Grouped => Box::new(Sliding::grouped(&filters, self.conv.groups, conv)?),
             Algorithm::Planar => Box::new(Planar::new(conv(Planar::pack(&filters)?)?, self.input_strides)),
             Algorithm::Im2col(arithmetic) => Box::new(Im2col::new(conv(Im2col::pack(&filters, arithmetic)?)?)),
+            Algorithm::PerTap(arithmetic) => Box::new(PerTap::new(conv(PerTap::pack(&filters, arithmetic)?)?)),
             Algorithm::Winograd(arithmetic, points) => {
                 Box::new(Winograd::new(conv(winograd::pack(&filters, arithmetic, points)?)?, points))
             }

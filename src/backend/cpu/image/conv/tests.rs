@@ -71,14 +71,15 @@ impl Case {
             }
             _ => unreachable!(),
         };
-        let mut costs = CostModel::new(target, Precision::F32, 0);
-        costs.arithmetics = vec![Arithmetic::Plain, Arithmetic::Paired, Arithmetic::Bf16];
-        costs.arithmetics.retain(|arithmetic| arithmetic.runs_on(target.simd));
+        let mut arithmetics = Arithmetics::with_setting(target.simd, Precision::F32, "").unwrap();
+        arithmetics.usable = vec![Arithmetic::Plain, Arithmetic::Paired, Arithmetic::Bf16];
+        arithmetics.usable.retain(|arithmetic| arithmetic.runs_on(target.simd));
+        let costs = CostModel::new(target, arithmetics, 0);
         let weights = &self.operands[0];
         let team = Team::new(target.threads).unwrap();
         let weight_layout = &Layout::dense(weights.shape());
         let problem = Problem { geometry: self.geometry, conv, weights, weight_layout, input_strides: None };
-        let compiler = Compiler { costs: &costs, packed: &PackedWeights::default(), team: &team };
+        let compiler = Compiler { costs: &costs, permitted: &[], packed: &PackedWeights::default(), team: &team };
         let candidates = problem.candidates(&costs).into_iter().filter(|&(algorithm, _)| wanted(algorithm));
         // So many cycles that even small layers are cut into tasks.
         candidates.map(|(algorithm, _)| problem.prepare_with(algorithm, 1 << 20, &compiler).unwrap()).collect()
@@ -174,6 +175,70 @@ fn every_algorithm_matches_the_definition() {
         let case = Case::conv(rng, &shape, window, groups, groups * filters);
         let input = random(rng, &shape, -1.0, 2.0);
         check_algorithms(rng, case, &input);
+    }
+}
+
+#[test]
+fn windows_that_lie_mostly_in_the_padding_match_the_definition() {
+    let rng = &mut Rng::with_seed(9);
+    for (shape, dilation, groups, filters) in [
+        ([1, 15, 17, 40], 12, 1, 70),
+        ([3, 15, 17, 8], 16, 2, 36),
+        ([2, 5, 4, 33], 36, 1, 300),
+        ([1, 2, 2, 5], 1, 1, 3),
+    ] {
+        let window = Window { size: 3, stride: 1, dilation, pad_before: dilation, pad_after: dilation };
+        let case = Case::conv(rng, &shape, [window; 2], groups, filters);
+        assert!(PerTap::suits(&ConvDims::new(case.geometry, groups)));
+        let input = random(rng, &shape, -1.0, 2.0);
+        check_algorithms(rng, case, &input);
+    }
+}
+
+/// The choice needs no hardware, since the candidates come with their costs.
+#[test]
+fn readers_and_weights_rule_out_fast_algorithms() {
+    use {Algorithm::*, Arithmetic::*};
+    let rng = &mut Rng::with_seed(10);
+    let conv = Conv { window: square(3, 1), groups: 1, epilogue: Epilogue::default() };
+    let shape = [8, 3, 3, 8];
+    let choice = |weights: &Tensor, permitted: Permitted, by_speed: &[Algorithm], is_paired_forced: bool| {
+        let geometry = Case::geometry(&[1, 8, 8, 8], conv.window, 8);
+        let weight_layout = &Layout::dense(&shape);
+        let problem = Problem { geometry, conv: &conv, weights, weight_layout, input_strides: None };
+        let candidates = by_speed.iter().zip(1..).map(|(&algorithm, place)| (algorithm, place as f32 * 1e6));
+        problem.choose(candidates.collect(), permitted, is_paired_forced).unwrap().0
+    };
+    let trained = random(rng, &shape, -1.0, 1.0);
+    let positive = random(rng, &shape, 0.0, 1.0);
+    let negative = random(rng, &shape, -1.0, 0.0);
+    let sparse = Tensor::from_fn(DType::F32, &shape, |at| if at % 5 == 0 { rng.f64() - 0.5 } else { 0.0 }).unwrap();
+    let whole = Tensor::from_fn(DType::F32, &shape, |_| rng.i64(-3..3)).unwrap();
+
+    let on_amd = [Winograd(Paired, [6, 6]), Winograd(Plain, [6, 6]), Im2col(Paired), Im2col(Plain)];
+    assert_eq!(choice(&trained, Permitted::ALL, &on_amd, false), on_amd[0]);
+    assert_eq!(choice(&trained, Permitted { winograd: false, paired: true }, &on_amd, false), Im2col(Paired));
+    assert_eq!(choice(&trained, Permitted::NONE, &on_amd, true), Im2col(Plain));
+    for weights in [&positive, &negative, &sparse, &whole] {
+        assert_eq!(choice(weights, Permitted::ALL, &on_amd, true), Im2col(Plain));
+    }
+    assert_eq!(choice(&trained, Permitted::ALL, &[Im2col(Plain), Im2col(Paired)], true), Im2col(Paired));
+
+    let in_bf16 = [Winograd(Bf16, [4, 4]), Im2col(Bf16), Im2col(Plain)];
+    assert_eq!(choice(&trained, Permitted::ALL, &in_bf16, false), in_bf16[0]);
+    assert_eq!(choice(&trained, Permitted::NONE, &in_bf16, false), Im2col(Bf16));
+    assert_eq!(choice(&positive, Permitted::ALL, &in_bf16, false), Im2col(Bf16));
+    assert_eq!(choice(&whole, Permitted::ALL, &in_bf16, false), Im2col(Plain));
+}
+
+#[test]
+fn paired_arithmetic_is_forced_only_where_it_can_run() {
+    for simd in Simd::available() {
+        let with = |setting| Arithmetics::with_setting(simd, Precision::F32, setting).map(|it| it.usable);
+        let expected = Arithmetic::Paired.runs_on(simd).then(|| vec![Arithmetic::Plain, Arithmetic::Paired]);
+        assert_eq!(with("paired").ok(), expected);
+        assert_eq!(with("plain").unwrap(), [Arithmetic::Plain]);
+        assert!(with("fastest").is_err());
     }
 }
 
