@@ -6,7 +6,7 @@ C_TESTS += $(BUILD)/tests/c/device_memory
 endif
 SCRATCH := $(BUILD)/scratch
 
-.PHONY: test test-rust test-c test-header test-abi test-docs test-install test-size test-jni loom stress sanitizers valgrind drop-in
+.PHONY: test test-rust test-c test-header test-abi test-docs test-install test-size test-jni loom stress sanitizers asan-kernels valgrind drop-in
 
 test: test-rust test-c test-header test-abi test-docs
 
@@ -76,6 +76,11 @@ sanitizer-%:
 	    $$(rustc --print target-libdir)/librustc-*_rt.$(if $(filter thread,$*),tsan,asan).a -Wl,--no-whole-archive \
 	    $(TARGET_DIR)/$@/$(HOST)/debug/libmxpred.a -Wl,--gc-sections -pthread -ldl -lm
 	build/$@/stress cpu $(RUNS)
+
+# The CPU kernels' own tests under AddressSanitizer. The standard library need not be instrumented for that.
+asan-kernels:
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address $(CARGO) test --lib --test backends --no-default-features \
+	    --target $(HOST) --target-dir $(TARGET_DIR)/$@ cpu
 
 valgrind: $(EXAMPLES) $(BUILD)/tests/c/wrapper20
 	@for program in $^; do echo "== $${program##*/}"; \
