@@ -42,7 +42,8 @@ fn place_by_size(blocks: &[Lifetime]) -> (Vec<usize>, usize) {
             }
             start = start.max(offsets[other].saturating_add(blocks[other].bytes));
         }
-        (offsets[block], len) = (start, start.saturating_add(bytes).max(len));
+        offsets[block] = start;
+        len = start.saturating_add(bytes).max(len);
         placed.insert(placed.partition_point(|&other| offsets[other] < start), block);
     }
     (offsets, len)
@@ -134,7 +135,7 @@ impl ConcatSlot {
     }
 }
 
-/// Where each input of the concatenation `id` goes, given the home of the concatenation itself.
+/// Where each input of the concatenation `id` goes, given the slot of the concatenation itself.
 pub fn input_slots(graph: &Graph, id: NodeId, slot: Option<ConcatSlot>) -> Vec<ConcatSlot> {
     let Op::Concat { axis } = graph[id].op else { return Vec::new() };
     let rows: usize = graph[id].shape[..axis].iter().product();
@@ -150,7 +151,7 @@ pub fn input_slots(graph: &Graph, id: NodeId, slot: Option<ConcatSlot>) -> Vec<C
 }
 
 /// For each node, the part of a concatenation that it writes in place of a buffer of its own. The concatenation
-/// then copies only those inputs whose home is not their slot. `can_write` is asked about every candidate; a home that
+/// then copies only those inputs that were not written in their slot. `can_write` is asked about every candidate; a slot that
 /// is not contiguous is only offered to a node that nothing else reads.
 pub fn assign_concat_slots(graph: &Graph, can_write: impl Fn(NodeId, ConcatSlot) -> bool) -> Vec<Option<ConcatSlot>> {
     let results = graph.result_indices();

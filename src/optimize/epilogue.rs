@@ -98,10 +98,12 @@ fn add_clamp(epilogue: &mut Epilogue, low: f32, high: f32) -> bool {
 }
 
 fn add_constants(epilogue: &mut Epilogue, op: BinaryOp, mut values: Vec<f32>, has_residual: bool) -> Result<bool> {
-    match op {
-        BinaryOp::Sub => values.iter_mut().for_each(|x| *x = -*x),
-        BinaryOp::Div => values.iter_mut().for_each(|x| *x = x.recip()),
-        _ => {}
+    for value in &mut values {
+        match op {
+            BinaryOp::Sub => *value = -*value,
+            BinaryOp::Div => *value = value.recip(),
+            _ => {}
+        }
     }
     let update = |slot: &mut Option<Tensor>, combine: fn(f32, f32) -> f32| -> Result<()> {
         let combined = slot.as_ref().map(|old| old.elements().iter().zip(&values).map(|(&a, &b)| combine(a, b)));

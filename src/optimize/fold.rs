@@ -20,7 +20,8 @@ pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
                 && let view = &node.inputs[input]
                 && let Some(tensor) = earlier[view.node].constant().filter(|_| view.layout.distinct_len() == 1)
             {
-                (*instr, changed) = (Instr::Const(tensor.get(view.layout.offset as usize)), true);
+                *instr = Instr::Const(tensor.get(view.layout.offset as usize));
+                changed = true;
             }
         }
         if changed {

@@ -41,6 +41,9 @@ impl Attention {
     }
 
     /// Scales and masks one row of products, and gives the greatest score.
+    ///
+    /// # Safety
+    /// `row` holds `keys` floats, rounded up to a whole panel, and the mask has `keys` floats at its stride.
     #[inline(always)]
     unsafe fn score<I: Isa>(&self, isa: I, row: *mut f32, keys: usize, mask: Option<(*const f32, isize)>) -> f32 {
         let mut scale = isa.splat(self.scale);
@@ -48,8 +51,9 @@ impl Attention {
         // SAFETY: the caller vouches for both rows, and for the products up to a whole panel.
         unsafe {
             if let Some((mask, stride)) = mask.filter(|&(_, stride)| stride != 1) {
-                (0..keys)
-                    .for_each(|key| *row.add(key) = *row.add(key) * self.scale + *mask.offset(key as isize * stride));
+                for key in 0..keys {
+                    *row.add(key) = *row.add(key) * self.scale + *mask.offset(key as isize * stride);
+                }
                 scale = isa.splat(1.0);
             }
             for at in (0..keys).step_by(I::LANES) {
@@ -65,6 +69,8 @@ impl Attention {
         greatest.greatest()
     }
 
+    /// # Safety
+    /// As for [`Kernel::run`]. No other thread has this item.
     unsafe fn block(&self, context: &Context<'_>, item: usize, scratch: &mut Scratch) {
         let head = item / self.blocks();
         let heads = self.layouts[0].shape[1];

@@ -24,9 +24,9 @@ pub fn prepare(graph: &Graph, id: NodeId, concat_slots: &[Option<ConcatSlot>]) -
     let pieces =
         slots.filter(|(_, (view, slot))| concat_slots[view.node] != Some(*slot)).map(|(input, (view, slot))| {
             let mut target = Layout { offset: (slot.offset - own_offset) as isize, ..Layout::dense(view.shape()) };
-            target.strides[..axis]
-                .iter_mut()
-                .for_each(|stride| *stride = *stride / slot.row as isize * slot.pitch as isize);
+            for stride in &mut target.strides[..axis] {
+                *stride = *stride / slot.row as isize * slot.pitch as isize;
+            }
             let mut layouts = [view.layout.clone(), target];
             coalesce(&mut layouts, 0);
             if layouts[0].rank() == 0 {
@@ -39,6 +39,8 @@ pub fn prepare(graph: &Graph, id: NodeId, concat_slots: &[Option<ConcatSlot>]) -
 }
 
 impl Piece {
+    /// # Safety
+    /// As for [`Kernel::run`]. `T` has the size of an element.
     unsafe fn copy<T: Copy>(&self, context: &Context<'_>) {
         let [source, target] = &self.layouts;
         let last = self.layouts[0].rank() - 1;
@@ -51,7 +53,8 @@ impl Piece {
                 let mut to = target.offset;
                 for axis in (0..last).rev() {
                     let at = if axis == 0 { row } else { row % source.shape[axis] } as isize;
-                    (from, to) = (from + at * source.strides[axis], to + at * target.strides[axis]);
+                    from += at * source.strides[axis];
+                    to += at * target.strides[axis];
                     row /= source.shape[axis];
                 }
                 // SAFETY: the layouts lie within their buffers, and each row goes to one thread.

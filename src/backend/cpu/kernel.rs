@@ -20,7 +20,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// How many tasks to cut work of about so many cycles into.
+    /// The number of tasks for work that takes one thread about `cycles`.
     pub fn tasks_for(&self, cycles: usize) -> usize {
         if self.threads == 1 {
             return 1;
@@ -30,7 +30,7 @@ impl Target {
     }
 }
 
-/// Part number `index` of `0..count`, cut into `parts` nearly equal ranges.
+/// Range number `index` of `0..count`, cut into `parts` nearly equal ranges.
 pub fn even_range(count: usize, parts: usize, index: usize) -> Range<usize> {
     let bound = |index: usize| count / parts * index + (count % parts).min(index);
     bound(index)..bound(index + 1)

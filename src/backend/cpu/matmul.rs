@@ -50,6 +50,8 @@ impl MatMul {
         self.sizes[2].div_ceil(self.block_columns)
     }
 
+    /// # Safety
+    /// As for [`Kernel::run`]. No other thread has this item.
     unsafe fn block(&self, context: &Context<'_>, item: usize, scratch: &mut Scratch) {
         let [height, depth, width] = self.sizes;
         let columns_key = item / self.row_blocks();

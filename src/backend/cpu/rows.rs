@@ -9,6 +9,9 @@ use crate::graph::Node;
 const BLOCK: usize = 2048;
 
 /// The vector of `row` that starts at `at`, with `filler` past its end.
+///
+/// # Safety
+/// `len` floats are readable at `row`, and `at` is below `len`.
 #[inline(always)]
 unsafe fn load_or<I: Isa>(isa: I, row: *const f32, at: usize, len: usize, filler: f32) -> I::Vector {
     // SAFETY: the caller vouches for `len` floats.
@@ -129,6 +132,9 @@ pub fn prepare(node: &Node, function: RowFunction, target: Target) -> Box<dyn Ke
 
 impl RowKernel {
     /// A vector of the scale or the bias.
+    ///
+    /// # Safety
+    /// `start` has a row's length of floats at this stride, and `at` is within the row.
     #[inline(always)]
     unsafe fn parameter<I: Isa>(&self, isa: I, start: *const f32, stride: isize, at: usize) -> I::Vector {
         // SAFETY: the caller vouches for a row with this stride.
@@ -147,6 +153,8 @@ impl RowKernel {
         }
     }
 
+    /// # Safety
+    /// As for [`Kernel::run`]. No other thread has this row.
     #[inline(always)]
     unsafe fn row<I: Isa>(&self, isa: I, context: &Context<'_>, row: usize) {
         let input = |index: usize| context.input::<f32>(index).wrapping_offset(self.inputs[index].0);

@@ -38,6 +38,8 @@ pub fn from_pinned(target: &mut [u8], source: &[u8], threads: usize) -> Result<(
 fn stream(target: &mut [u8], source: &[u8]) {
     use std::arch::x86_64::*;
 
+    /// # Safety
+    /// The CPU has AVX-512, the target is aligned to cache lines, and the caller fences afterwards.
     #[target_feature(enable = "avx512f")]
     fn by_lines(target: &mut [[u8; 64]], source: &[[u8; 64]]) {
         for (to, from) in target.iter_mut().zip(source) {

@@ -147,21 +147,21 @@ impl Expansion<'_> {
     }
 }
 
-pub struct Found {
+pub struct ActivationMatch {
     activation: Activation,
     input: View,
 }
 
-pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<Found> {
+pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<ActivationMatch> {
     let Op::Map(map) = &patterns.graph[id].op else { return None };
     let Some((Instr::Binary(BinaryOp::Mul | BinaryOp::Div, ..), _)) = map.expr.code.last() else { return None };
     let mut expansion = Expansion { patterns, variable: None, operations_left: MOST_OPERATIONS };
     let form = expansion.operation(&patterns.root(id))?;
     let &(activation, _) = KNOWN.iter().find(|(_, known)| form.is_close_to(known))?;
-    Some(Found { activation, input: expansion.variable? })
+    Some(ActivationMatch { activation, input: expansion.variable? })
 }
 
-impl Found {
+impl ActivationMatch {
     pub fn replace(self, graph: &mut Graph, id: NodeId) {
         graph[id].op = terms::map(&[Instr::Load(0), Instr::Activate(self.activation, 0)]);
         graph[id].inputs = vec![self.input];

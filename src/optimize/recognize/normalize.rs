@@ -5,7 +5,7 @@ use super::{add_constant, usable};
 use crate::Result;
 use crate::graph::{BinaryOp, DType, Graph, Instr, Layout, Map, NodeId, Op, ReduceOp, Tensor, UnaryOp, View};
 
-pub struct Found {
+pub struct NormalizeMatch {
     input: View,
     row_len: usize,
     epsilon: f32,
@@ -13,7 +13,7 @@ pub struct Found {
 }
 
 /// Matches `y / sqrt(mean(y^2) + epsilon)`, where `y` may be `x - mean(x)`.
-pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<Found> {
+pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<NormalizeMatch> {
     let (numerator, radicand) = match patterns.open(&patterns.root(id))? {
         Operation::Binary(BinaryOp::Div, numerator, root) => (numerator, under_root(patterns, &root)?),
         Operation::Binary(BinaryOp::Mul, a, b) => match under_inverse_root(patterns, &b) {
@@ -43,7 +43,7 @@ pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<Found> {
         _ if numerator == squared => (numerator, false),
         _ => return None,
     };
-    Some(Found { input: input.view()?.clone(), row_len, epsilon, center })
+    Some(NormalizeMatch { input: input.view()?.clone(), row_len, epsilon, center })
 }
 
 fn under_root(patterns: &Patterns<'_>, term: &Term) -> Option<Term> {
@@ -76,7 +76,8 @@ fn row_mean(patterns: &Patterns<'_>, term: &Term) -> Option<(Term, usize)> {
         if within_row >= row_len {
             *stride *= row_len as isize;
         } else if *stride == 0 {
-            (*stride, within_row) = (within_row as isize, within_row * size);
+            *stride = within_row as isize;
+            within_row *= size;
         } else {
             return None;
         }
@@ -84,7 +85,7 @@ fn row_mean(patterns: &Patterns<'_>, term: &Term) -> Option<(Term, usize)> {
     (within_row == row_len).then(|| (terms::through(&loops, &node.inputs[*input]), row_len))
 }
 
-impl Found {
+impl NormalizeMatch {
     pub fn replace(self, graph: &mut Graph, id: NodeId) -> Result<()> {
         let shape = [graph[id].len() / self.row_len, self.row_len];
         let is_dense = self.input.layout.is_dense();
@@ -94,8 +95,9 @@ impl Found {
             inputs.push(add_constant(graph, id, Tensor::from_fn(DType::F32, &[self.row_len], |_| neutral)?));
         }
         let node = &mut graph[id];
-        (node.op, node.inputs, node.shape) =
-            (Op::Normalize { epsilon: self.epsilon, center: self.center }, inputs, shape.to_vec());
+        node.op = Op::Normalize { epsilon: self.epsilon, center: self.center };
+        node.inputs = inputs;
+        node.shape = shape.to_vec();
         Ok(())
     }
 }
@@ -157,7 +159,8 @@ impl Affine {
         let shift = |column| if self.is_product { 0.0 } else { self.operand.at(column) };
         let scale = Tensor::from_fn(DType::F32, &node.shape[1..], |i| self.scale.at(i) * factor(i))?;
         let bias = Tensor::from_fn(DType::F32, &node.shape[1..], |i| self.bias.at(i) * factor(i) + shift(i))?;
-        (node.inputs[1], node.inputs[2]) = (add_constant(graph, id, scale), add_constant(graph, id, bias));
+        node.inputs[1] = add_constant(graph, id, scale);
+        node.inputs[2] = add_constant(graph, id, bias);
         node.layers.clone_from(&graph[id].layers);
         graph[id] = node;
         Ok(())

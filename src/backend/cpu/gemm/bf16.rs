@@ -29,7 +29,8 @@ pub unsafe fn prepare(isa: Avx512, rows: Rows<'_>, depth: usize, mut tile: *mut 
                 let high = isa.load_up_to(source.wrapping_add(CHUNK), (depth - at).saturating_sub(CHUNK));
                 low.to_bf16_with(high).store(tile);
             }
-            (source, tile) = (source.wrapping_add(rows.pitch), tile.wrapping_add(CHUNK));
+            source = source.wrapping_add(rows.pitch);
+            tile = tile.wrapping_add(CHUNK);
         }
     }
 }
@@ -63,7 +64,8 @@ pub unsafe fn sums<const R: usize, const V: usize>(
                 });
                 right = right.add(PANEL);
             }
-            (chunk, words) = (chunk.wrapping_add(R * CHUNK), words - width);
+            chunk = chunk.wrapping_add(R * CHUNK);
+            words -= width;
         }
     }
     sums

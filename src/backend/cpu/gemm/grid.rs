@@ -28,9 +28,11 @@ impl Grid<'_> {
             for _ in 0..self.groups {
                 // Hiding the column keeps the compiler from spending its registers on a running address for each row.
                 visit(left, right, &first_sink.at(0, std::hint::black_box(column)), panels.columns - column);
-                (right, column) = (right.wrapping_add(width * panels.pitch), column + width * PANEL);
+                right = right.wrapping_add(width * panels.pitch);
+                column += width * PANEL;
             }
-            (left, first_sink) = (left.wrapping_add(rows.count * rows.pitch), first_sink.at(rows.count, 0));
+            left = left.wrapping_add(rows.count * rows.pitch);
+            first_sink = first_sink.at(rows.count, 0);
         }
     }
 }
@@ -63,9 +65,12 @@ impl Prefetcher {
         let fetch = |stream: usize| prefetch(self.at.wrapping_byte_add(stream * self.apart));
         fetch(0);
         if SEVERAL && self.streams > 1 {
-            (1..3).for_each(fetch);
+            fetch(1);
+            fetch(2);
             if self.streams > 3 {
-                (3..6).for_each(fetch);
+                fetch(3);
+                fetch(4);
+                fetch(5);
             }
         }
         self.at = self.at.wrapping_byte_add(self.step);

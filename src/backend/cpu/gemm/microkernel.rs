@@ -1,4 +1,4 @@
-//! The ordinary register tile: a few rows, each broadcast against several vectors of columns.
+//! The float32 GEMM microkernel. Its register tile is a few rows, each broadcast against several vectors of columns.
 
 use super::grid::{Grid, Prefetcher};
 use super::{PANEL, each_of_tile, specialize};
@@ -55,6 +55,8 @@ pub unsafe fn multiply<I: Isa>(isa: I, grid: &Grid<'_>, ahead: &mut Prefetcher) 
     });
 }
 
+/// # Safety
+/// As for [`super::multiply`], with tiles of `R` rows and `V` vectors.
 #[inline(always)]
 unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>, prefetcher: &mut Prefetcher) {
     let Grid { rows, panels, .. } = *grid;
@@ -76,10 +78,12 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
                     let end = right.add(run_length * PANEL);
                     while right != end {
                         step(isa, &mut sums, (left, rows.pitch), (right, panels.pitch), &mut ahead);
-                        (left, right) = (left.add(1), right.add(PANEL));
+                        left = left.add(1);
+                        right = right.add(PANEL);
                         if alternates && right != end {
                             step(isa, &mut others, (left, rows.pitch), (right, panels.pitch), &mut ahead);
-                            (left, right) = (left.add(1), right.add(PANEL));
+                            left = left.add(1);
+                            right = right.add(PANEL);
                         }
                     }
                 }
@@ -94,6 +98,9 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
 }
 
 /// Adds the products of one column of rows with one row of panels. Each comes with its pitch.
+///
+/// # Safety
+/// `left` has `R` rows, and `right` a row in each panel that `V` vectors span.
 #[inline(always)]
 unsafe fn step<I: Isa, const R: usize, const V: usize>(
     isa: I,

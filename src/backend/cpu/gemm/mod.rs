@@ -115,7 +115,7 @@ pub struct Panels {
 pub enum Next {
     /// The start of further panels of the same size.
     Panels(*const f32),
-    /// So many floats from there on.
+    /// A start, and a number of floats.
     Floats(*const f32, usize),
 }
 

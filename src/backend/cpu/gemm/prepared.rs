@@ -37,7 +37,7 @@ impl Operands {
 /// Cuts rows into tiles, and brings each into its arithmetic's form. A paired matrix starts with its factors.
 ///
 /// # Safety
-/// As for [`super::Matrices::prepare`].
+/// As for [`super::PackedMatrices::prepare`].
 pub unsafe fn prepare(
     isa: Avx512,
     shape: &PackedShape,
@@ -98,6 +98,8 @@ pub unsafe fn multiply(isa: Avx512, grid: &Grid<'_>, ahead: &mut Prefetcher) {
     });
 }
 
+/// # Safety
+/// As for [`super::multiply`], with prepared tiles of `R` rows and `V` panels in the arithmetic that `PAIRED` names.
 #[inline(always)]
 unsafe fn tiles<const R: usize, const V: usize, const PAIRED: bool>(
     isa: Avx512,

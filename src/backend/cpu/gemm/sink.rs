@@ -139,6 +139,10 @@ impl Sink {
         }
     }
 
+    /// Stores the first `columns` of a tile whose rows are `width` vectors long.
+    ///
+    /// # Safety
+    /// As for [`Sink::store`].
     #[inline(never)]
     unsafe fn store_edge<I: Isa>(self, isa: I, tile: &[I::Vector], width: usize, columns: usize) {
         outlined!(

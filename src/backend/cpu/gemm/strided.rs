@@ -19,7 +19,8 @@ impl Strided {
         let mut offset = layout.offset;
         let batch_axes = layout.rank() - 2;
         for (size, stride) in layout.axes().take(batch_axes).rev() {
-            (offset, index) = (offset + (index % size) as isize * stride, index / size);
+            offset += (index % size) as isize * stride;
+            index /= size;
         }
         let axes = [batch_axes, batch_axes + 1];
         let shape = axes.map(|axis| layout.shape[axis]);
@@ -64,6 +65,9 @@ impl Strided {
     }
 
     /// Copies into plain rows, a few columns at a time so that both sides stay in the cache.
+    ///
+    /// # Safety
+    /// The matrix is valid, and `target` has room for its rows, `pitch` apart.
     unsafe fn copy_across(&self, target: *mut f32, pitch: usize) {
         if self.strides[0] == 1 {
             let source = Block { start: self.start, pitch: self.strides[1] };

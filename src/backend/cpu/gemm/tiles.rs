@@ -19,7 +19,7 @@ pub struct RowTiles {
 }
 
 impl RowTiles {
-    /// For a matrix with so many panels in all, since rows are prepared once for any of its parts.
+    /// `panels` counts the whole matrix, since rows are prepared once for any range of its columns.
     pub fn new(arithmetic: Arithmetic, simd: Simd, rows: usize, panels: usize) -> Self {
         let (tiles, width) = if arithmetic == Arithmetic::Plain {
             (rows.div_ceil(microkernel::tile_rows(simd.lanes())), microkernel::tile_panels(simd.lanes(), rows))
@@ -43,8 +43,8 @@ impl RowTiles {
         heights.into_iter().filter(|&(_, tiles)| tiles > 0)
     }
 
-    /// The width of the next tiles, and how many of them lie side by side, when so many panels of a block and
-    /// columns of the product are left.
+    /// The width of the next tiles, and how many of them lie side by side, when `left` panels of a block and
+    /// `columns` of the product remain.
     /// A tile of one panel does the least for each load, so a panel that would be left over gets company.
     pub fn next_columns(&self, left: usize, columns: usize) -> (usize, usize) {
         let whole = left as u32 / self.width as u32;

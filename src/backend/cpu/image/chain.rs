@@ -15,7 +15,7 @@ const CACHED_WEIGHT_BYTES: usize = 320 << 10;
 /// Pixels in a band of the last layer: enough to fill register tiles.
 const BAND_PIXELS: usize = 48;
 
-/// A layer, and where its operands are: the index of a step's input, and an offset in floats.
+/// A layer of a chain, and where its residual is: the index of a step's input, and an offset in floats.
 pub struct Link {
     pub layer: Box<dyn Layer>,
     pub residual: Option<(usize, usize)>,
@@ -32,7 +32,7 @@ pub struct Chain {
     links: Vec<Link>,
     input_offset: usize,
     band_rows: usize,
-    /// For the output of each stage but the last.
+    /// For the output of each layer but the last.
     rings: Vec<Ring>,
     scratch_floats: usize,
 }
@@ -42,7 +42,7 @@ fn row_floats(geometry: &Geometry) -> usize {
 }
 
 impl Chain {
-    /// Whether it pays to run `next` in one chain with the stages, whose output only it reads.
+    /// Whether it pays to run `next` in one chain with these layers, whose output only it reads.
     pub fn should_extend(links: &[Link], next: &dyn Layer, target: Target) -> bool {
         let last = &links[links.len() - 1].layer;
         let geometry = next.geometry();
@@ -82,7 +82,7 @@ impl Chain {
         self.links[link].layer.geometry()
     }
 
-    /// The output rows of each stage that a band of an image needs.
+    /// The output rows of each layer that a band of an image needs.
     fn needs(&self, band: usize) -> [Range<usize>; MAX_LINKS] {
         let mut needs = [const { 0..0 }; MAX_LINKS];
         let last = self.rings.len();
@@ -113,6 +113,11 @@ impl Chain {
         }
     }
 
+    /// Takes one band of an image through all layers.
+    ///
+    /// # Safety
+    /// As for [`Kernel::run`]. The band and `scratch` are this thread's. If it `continues`, the rings hold the band
+    /// before it.
     unsafe fn band(&self, context: &Context<'_>, image: usize, band: usize, continues: bool, scratch: *mut f32) {
         let needs = self.needs(band);
         let present = if continues { self.needs(band - 1) } else { [const { 0..0 }; MAX_LINKS] };
@@ -140,9 +145,10 @@ impl Chain {
                     let ring = &self.rings[index - 1];
                     let writer = self.geometry(index - 1);
                     let before = image * writer.output[0] * row_floats(writer);
-                    (images.input, images.ring) = (scratch.wrapping_add(ring.offset).wrapping_sub(before), ring.rows);
+                    images.input = scratch.wrapping_add(ring.offset).wrapping_sub(before);
+                    images.ring = ring.rows;
                 }
-                // SAFETY: the stage before has just filled its ring with the rows that these need.
+                // SAFETY: the layer before has just filled its ring with the rows that these need.
                 unsafe { link.layer.rows(&images, first_row + y..first_row + end, scratch) };
                 y = end;
             }

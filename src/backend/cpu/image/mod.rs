@@ -29,12 +29,12 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    /// Of the output, over the whole batch.
+    /// The rows of the output, over the whole batch.
     pub fn rows(&self) -> usize {
         self.batch * self.output[0]
     }
 
-    /// Of the output, over the whole batch.
+    /// The pixels of the output, over the whole batch.
     pub fn pixels(&self) -> usize {
         self.rows() * self.output[1]
     }

@@ -41,6 +41,8 @@ impl Pooling {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::compute`].
     #[inline(always)]
     unsafe fn pool<I: Isa>(&self, isa: I, images: &Images, rows: Range<usize>, channels: Range<usize>) {
         let geometry = &self.geometry;
@@ -73,6 +75,8 @@ impl Pooling {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::compute`]. The taps lie inside the image for each of the windows.
     #[inline(always)]
     unsafe fn windows<I: Isa, const MAX: bool>(&self, isa: I, images: &Images, at: &Windows, channels: Range<usize>) {
         let geometry = &self.geometry;
@@ -129,6 +133,8 @@ impl Pooling {
         }
     }
 
+    /// # Safety
+    /// The images hold the rows concerned, and these channels of the output rows are this thread's.
     unsafe fn compute(&self, images: &Images, rows: Range<usize>, channels: Range<usize>) {
         // SAFETY: passed on to the caller.
         with_isa!(self.simd, |isa| unsafe { self.pool(isa, images, rows, channels) });

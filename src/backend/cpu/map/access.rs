@@ -5,7 +5,7 @@ use half::f16;
 use super::InputBuffer;
 use super::registers::Register;
 use super::tiling::{Access, Tile};
-use crate::backend::cpu::simd::{Block, Isa, Simd, Vector, transpose, with_isa};
+use crate::backend::cpu::simd::{Block, Isa, Simd, Vector, copy, transpose, with_isa};
 use crate::graph::DType;
 
 /// Rows shorter than this are quicker element by element.
@@ -93,7 +93,7 @@ impl Operand<'_> {
                 with_isa!(simd, |isa| for (row, &start) in starts.iter().enumerate() {
                     let from = first.cast::<f32>().offset(start);
                     let to = target.data.cast::<f32>().add(row * columns);
-                    if stride == 1 { copy_row(isa, from, to, columns) } else { fill_row(isa, *from, to, columns) }
+                    if stride == 1 { copy(isa, from, to, columns) } else { fill_row(isa, *from, to, columns) }
                 });
             } else if self.source.dtype == DType::F32 && is_transposed(starts, stride, columns) {
                 for (row, rows) in adjacent_rows(starts) {
@@ -140,7 +140,7 @@ impl Operand<'_> {
                 let start = offset.saturating_add((self.start + self.access.rows[row]) as i64);
                 if is_plain && (0..=last_start).contains(&start) {
                     let to = target.data.cast::<f32>().add(row * tile.columns);
-                    copy_row(isa, self.buffer.cast::<f32>().add(start as usize), to, tile.columns);
+                    copy(isa, self.buffer.cast::<f32>().add(start as usize), to, tile.columns);
                 } else {
                     for_dtype!(self.source.dtype, Self::gather_row(self, row, &[offset], tile.columns, target));
                 }
@@ -150,6 +150,9 @@ impl Operand<'_> {
     }
 
     /// `offsets` has one for each column, or one for all.
+    ///
+    /// # Safety
+    /// See the type; `S` is the source's type.
     #[inline(never)]
     unsafe fn gather_row<S: Stored>(&self, row: usize, offsets: &[i64], columns: usize, target: Register) {
         let buffer = self.buffer.cast::<S>();
@@ -163,22 +166,22 @@ impl Operand<'_> {
         // SAFETY: the target holds the row.
         let held = unsafe { std::slice::from_raw_parts_mut(target.data.cast::<S::Held>().add(row * columns), columns) };
         match *offsets {
-            [offset] => held.iter_mut().zip(0..).for_each(|(held, column)| *held = element(column, offset)),
-            _ => held.iter_mut().zip(offsets).zip(0..).for_each(|((held, &at), column)| *held = element(column, at)),
+            [offset] => {
+                for (held, column) in held.iter_mut().zip(0..) {
+                    *held = element(column, offset);
+                }
+            }
+            _ => {
+                for ((held, &offset), column) in held.iter_mut().zip(offsets).zip(0..) {
+                    *held = element(column, offset);
+                }
+            }
         }
     }
 }
 
-#[inline(always)]
-unsafe fn copy_row<I: Isa>(isa: I, source: *const f32, target: *mut f32, len: usize) {
-    let mut at = 0;
-    while at < len {
-        // SAFETY: stays within `len`, which the caller vouches for.
-        unsafe { isa.load_up_to(source.add(at), len - at).store_up_to(target.add(at), len - at) };
-        at += I::LANES;
-    }
-}
-
+/// # Safety
+/// `len` floats are writable at `target`.
 #[inline(always)]
 unsafe fn fill_row<I: Isa>(isa: I, value: f32, target: *mut f32, len: usize) {
     let mut at = 0;
@@ -220,6 +223,9 @@ fn each_element(starts: &[isize], stride: isize, columns: usize, mut visit: impl
     }
 }
 
+/// # Safety
+/// Each row's `columns` elements of `S`, `stride` apart from its start, are readable, and the target has room for them
+/// all.
 unsafe fn load_elements<S: Stored>(
     first: *const u8,
     starts: &[isize],
@@ -243,7 +249,7 @@ pub unsafe fn store(simd: Simd, value: Register, access: &Access, tile: &Tile, d
     unsafe {
         if dtype == DType::F32 && access.column_stride == 1 && columns >= SHORT_ROW {
             with_isa!(simd, |isa| for (row, &start) in starts.iter().enumerate() {
-                copy_row(isa, value.data.cast::<f32>().add(row * columns), first.cast::<f32>().offset(start), columns);
+                copy(isa, value.data.cast::<f32>().add(row * columns), first.cast::<f32>().offset(start), columns);
             });
         } else if dtype == DType::F32 && is_transposed(starts, access.column_stride, columns) {
             for (row, rows) in adjacent_rows(starts) {
@@ -258,6 +264,8 @@ pub unsafe fn store(simd: Simd, value: Register, access: &Access, tile: &Tile, d
     }
 }
 
+/// # Safety
+/// `value` holds the rows, and each row's `columns` elements of `S`, `stride` apart from its start, are writable.
 unsafe fn store_elements<S: Stored>(value: Register, starts: &[isize], stride: isize, columns: usize, first: *mut u8) {
     let first = first.cast::<S>();
     let value = value.data.cast::<S::Held>();

@@ -1,4 +1,4 @@
-//! Turns an expression into steps on slots.
+//! Turns an expression into instructions for the interpreter, and gives each result a slot of the scratch space.
 
 use super::registers::Class;
 use super::tiling::Tiling;
@@ -29,11 +29,11 @@ pub enum Timing {
     /// Before the first tile: the value is the same for all.
     Once,
     EachTile,
-    /// Another step has taken over its work.
+    /// Another instruction has taken over its work.
     Never,
 }
 
-/// The step for the instruction with the same index.
+/// How to compute the expression's register with the same index.
 pub struct Instruction {
     pub operation: Operation,
     pub timing: Timing,

@@ -159,6 +159,10 @@ fn power_on<I: Isa>(isa: I, x: &[f32], exponent: f32, target: &mut [f32]) {
         _ if exponent.fract() != 0.0 && exponent.abs() < 4.0 => {
             each!(isa, target, |x| math::exp(math::log(x) * isa.splat(exponent)));
         }
-        _ => target.iter_mut().zip(x).for_each(|(power, x)| *power = x.powf(exponent)),
+        _ => {
+            for (power, x) in target.iter_mut().zip(x) {
+                *power = x.powf(exponent);
+            }
+        }
     }
 }

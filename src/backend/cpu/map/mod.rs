@@ -1,4 +1,4 @@
-//! Runs a [`Map`] as a vector program: each instruction in turn over a tile of about a thousand elements, whose
+//! Runs a [`Map`] in a vector interpreter: each instruction in turn over a tile of about a thousand elements, whose
 //! registers stay in the first-level cache. Nothing is generated at run time.
 
 mod access;
@@ -117,10 +117,10 @@ struct Interpreter<'a> {
 }
 
 impl Interpreter<'_> {
-    /// Runs the steps of one timing, and gives the expression's value. The last step writes to `output` if there is one.
+    /// Runs the instructions of one timing, and gives the expression's value. The last writes to `output`, if given.
     ///
     /// # Safety
-    /// The tile is one of the kernel's, the steps timed `Once` have run before the others, and `output` holds the tile.
+    /// The tile is one of the kernel's, the instructions timed `Once` have run first, and `output` holds the tile.
     unsafe fn execute(&mut self, timing: Timing, tile: &Tile, output: Option<*mut u8>) -> Register {
         let MapKernel { simd, tiling, bytecode, buffers, .. } = self.kernel;
         let simd = *simd;

@@ -97,8 +97,10 @@ impl Reducer {
         for (values, (best, positions)) in values.chunks(values.len() / outer).zip(outputs) {
             for (row, position) in values.chunks(inner).zip(self.seen as i64..) {
                 for ((&x, best), at) in row.iter().zip(&mut *best).zip(&mut *positions) {
-                    if if greatest { x > *best } else { x < *best } {
-                        (*best, *at) = (x, position);
+                    let is_better = if greatest { x > *best } else { x < *best };
+                    if is_better {
+                        *best = x;
+                        *at = position;
                     }
                 }
             }
@@ -119,7 +121,11 @@ impl Reducer {
                 let values = self.partial.elements(len);
                 let results = slice::from_raw_parts_mut(output.cast(), count);
                 with_isa!(self.simd, |isa| fold_floats(isa, op, values, inner, results));
-                divisor.inspect(|&divisor| results.iter_mut().for_each(|sum| *sum /= divisor as f32));
+                if let Some(divisor) = divisor {
+                    for sum in results {
+                        *sum /= divisor as f32;
+                    }
+                }
             } else {
                 for_class!(self.partial.class, T => {
                     fold::<T>(op, divisor, self.partial.elements(len), inner, slice::from_raw_parts_mut(output.cast(), count));

@@ -86,7 +86,11 @@ pub unsafe fn compute(instr: Instr, dtype: DType, registers: &[Register], target
             }
             Instr::Load(_) | Instr::Gather { .. } => unreachable!("a memory access is an operation of its own"),
         }
-        let wrap = |keep: fn(i64) -> i64| target.elements_mut::<i64>(len).iter_mut().for_each(|x| *x = keep(*x));
+        let wrap = |keep: fn(i64) -> i64| {
+            for x in target.elements_mut::<i64>(len) {
+                *x = keep(*x);
+            }
+        };
         match dtype {
             DType::U8 => wrap(|x| (x as u8).into()),
             DType::I8 => wrap(|x| (x as i8).into()),

@@ -74,11 +74,13 @@ impl Vector for F32x8 {
             let mut rest = _mm256_castps256_ps128(self.0);
             if count & 4 != 0 {
                 _mm_storeu_ps(target, rest);
-                (target, rest) = (target.add(4), _mm256_extractf128_ps::<1>(self.0));
+                target = target.add(4);
+                rest = _mm256_extractf128_ps::<1>(self.0);
             }
             if count & 2 != 0 {
                 _mm_storeu_si64(target.cast(), _mm_castps_si128(rest));
-                (target, rest) = (target.add(2), _mm_movehl_ps(rest, rest));
+                target = target.add(2);
+                rest = _mm_movehl_ps(rest, rest);
             }
             if count & 1 != 0 {
                 _mm_store_ss(target, rest);

@@ -18,11 +18,15 @@ pub unsafe fn transpose(source: Block<*const f32>, target: Block<*mut f32>, rows
     unsafe {
         if columns < 4 {
             for column in 0..columns {
-                (0..rows).for_each(|row| *to(row, column) = *from(row, column));
+                for row in 0..rows {
+                    *to(row, column) = *from(row, column);
+                }
             }
         } else if rows < 4 {
             for row in 0..rows {
-                (0..columns).for_each(|column| *to(row, column) = *from(row, column));
+                for column in 0..columns {
+                    *to(row, column) = *from(row, column);
+                }
             }
         } else {
             // The last blocks may overlap those before them. Sixteen rows fill a cache line of the target.

@@ -166,7 +166,9 @@ fn watch_fork_and_exit() {
     }
     extern "C" fn retire() {
         // SAFETY: a published pool is never freed.
-        unsafe { POOL.load(Acquire).as_ref() }.into_iter().for_each(Pool::retire);
+        if let Some(pool) = unsafe { POOL.load(Acquire).as_ref() } {
+            pool.retire();
+        }
     }
     if !REGISTERED.swap(true, Relaxed) {
         // SAFETY: the handlers stay loaded, and the first only stores to an atomic, which is allowed in a forked child.
@@ -283,7 +285,11 @@ mod tests {
         thread::scope(|scope| {
             for threads in [1, 3, 8, 8] {
                 let team = Team::new(threads).unwrap();
-                scope.spawn(move || (0..2000).for_each(|round| assert_each_task_runs_once(&team, round % 70)));
+                scope.spawn(move || {
+                    for round in 0..2000 {
+                        assert_each_task_runs_once(&team, round % 70);
+                    }
+                });
             }
         });
     }

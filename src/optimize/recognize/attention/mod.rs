@@ -13,7 +13,7 @@ const MASKING: f64 = -1e9;
 const ABSORBING: f64 = -1e15;
 
 /// One step from the product to the softmax.
-enum Step {
+enum ScoreOp {
     Scale(f64),
     Add(Term),
     /// The score stays where the condition is `keeps`, and is `fill` elsewhere.
@@ -24,24 +24,24 @@ enum Step {
     },
 }
 
-pub struct Found {
+pub struct AttentionMatch {
     /// Queries `[batch.., t, d]`, keys `[batch.., s, d]` and values `[batch.., s, e]`.
     operands: [View; 3],
     /// The factor that queries and keys came with.
     scale: f64,
-    steps: Vec<Step>,
+    steps: Vec<ScoreOp>,
     /// Whether a query whose keys are all masked gives zeros, and not NaN.
     zeroes_empty_rows: bool,
     /// Whether the result is `[batch.., e, t]`.
     is_transposed: bool,
 }
 
-pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<Found> {
+pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<AttentionMatch> {
     let (Op::MatMul, [left, right]) = (&patterns.graph[id].op, &patterns.graph[id].inputs[..]) else { return None };
     // Networks that keep their channels first multiply the values by the weights, both transposed.
     find_product(patterns, left.clone(), right.clone()).or_else(|| {
         let found = find_product(patterns, transposed(right.clone()), transposed(left.clone()))?;
-        Some(Found { is_transposed: true, ..found })
+        Some(AttentionMatch { is_transposed: true, ..found })
     })
 }
 
@@ -52,7 +52,7 @@ fn transposed(mut view: View) -> View {
     view
 }
 
-fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<Found> {
+fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<AttentionMatch> {
     let (scores, cleared) = softmax_input(patterns, Term::View(weights))?;
     let (product, mut steps) = trace_scores(patterns, &scores, MOST_STEPS)?;
     make_fills_absorbing(&mut steps)?;
@@ -61,7 +61,7 @@ fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<
         (Cleared::NotANumber, _) => true,
         // Clearing weights that are masked anyway only changes the rows that have no others, unless an earlier mask
         // can hide those others as deeply: the cleared weights then still take their share of the row.
-        (cleared, Some((Step::Mask { condition, keeps, fill }, earlier)))
+        (cleared, Some((ScoreOp::Mask { condition, keeps, fill }, earlier)))
             if cleared.is_by(patterns, condition, *keeps) && earlier.iter().all(|step| step.stays_above(*fill)) =>
         {
             *fill = f64::NEG_INFINITY;
@@ -74,29 +74,30 @@ fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<
     let (keys, key_scale) = unscaled(patterns, keys);
     let (earlier_values, value_scale) = unscaled(patterns, values.clone());
     let operands = [queries, keys, if value_scale == 1.0 { earlier_values } else { values }];
-    let found = Found { operands, scale: query_scale * key_scale, steps, zeroes_empty_rows, is_transposed: false };
+    let found =
+        AttentionMatch { operands, scale: query_scale * key_scale, steps, zeroes_empty_rows, is_transposed: false };
     (found.total_scale().is_normal() && found.total_scale() > 0.0).then_some(found)
 }
 
-/// The primitive adds its mask to a score, where a [`Step::Mask`] replaces the score. In a row that is hidden entirely
+/// The primitive adds its mask to a score, where a [`ScoreOp::Mask`] replaces the score. In a row that is hidden entirely
 /// the two agree only if the fill absorbs the score. Lowering all fills by one factor achieves that, and keeps their
-/// order. It would not keep their order with what a [`Step::Add`] hides, so then there is no result.
-fn make_fills_absorbing(steps: &mut [Step]) -> Option<()> {
+/// order. It would not keep their order with what a [`ScoreOp::Add`] hides, so then there is no result.
+fn make_fills_absorbing(steps: &mut [ScoreOp]) -> Option<()> {
     const FACTOR: f64 = (1 << 24) as f64;
-    if !steps.iter().any(|step| matches!(step, Step::Mask { fill, .. } if *fill > ABSORBING)) {
+    if !steps.iter().any(|step| matches!(step, ScoreOp::Mask { fill, .. } if *fill > ABSORBING)) {
         return Some(());
     }
     for step in steps {
         match step {
-            Step::Add(_) => return None,
-            Step::Mask { fill, .. } if fill.is_finite() => *fill = (*fill * FACTOR).max(f32::MIN.into()),
-            Step::Mask { .. } | Step::Scale(_) => {}
+            ScoreOp::Add(_) => return None,
+            ScoreOp::Mask { fill, .. } if fill.is_finite() => *fill = (*fill * FACTOR).max(f32::MIN.into()),
+            ScoreOp::Mask { .. } | ScoreOp::Scale(_) => {}
         }
     }
     Some(())
 }
 
-impl Step {
+impl ScoreOp {
     /// Whether the fill that it puts in a score's place, if any, outweighs `later_fill` entirely.
     fn stays_above(&self, later_fill: f64) -> bool {
         !matches!(self, Self::Mask { fill, .. } if *fill <= later_fill && later_fill.is_finite())
@@ -158,7 +159,8 @@ fn softmax_input(patterns: &Patterns<'_>, mut weights: Term) -> Option<(Term, Cl
             (Operation::Select(condition, Term::Number(0.0), x), Cleared::Nothing)
                 if is_nan_test(patterns, &condition, &x) =>
             {
-                (cleared, readers) = (Cleared::NotANumber, 2);
+                cleared = Cleared::NotANumber;
+                readers = 2;
                 x
             }
             (Operation::Select(condition, a, b), Cleared::Nothing) => {
@@ -191,26 +193,28 @@ fn kept_and_fill(if_true: Term, if_false: Term) -> Option<(Term, bool, f64)> {
 }
 
 /// The product that the scores come from, and the steps since.
-fn trace_scores(patterns: &Patterns<'_>, scores: &Term, steps_left: usize) -> Option<(View, Vec<Step>)> {
+fn trace_scores(patterns: &Patterns<'_>, scores: &Term, steps_left: usize) -> Option<(View, Vec<ScoreOp>)> {
     let view = scores.view().filter(|_| patterns.reader_count(scores) == 1)?;
     if matches!(patterns.graph[view.node].op, Op::MatMul) {
         return Some((view.clone(), Vec::new()));
     }
     let operation = patterns.open(scores)?;
     let steps_left = steps_left.checked_sub(1)?;
-    let before = |earlier: &Term, step: Step| {
+    let before = |earlier: &Term, step: ScoreOp| {
         let (product, mut steps) = trace_scores(patterns, earlier, steps_left)?;
         steps.push(step);
         Some((product, steps))
     };
     if let Some((x, factor)) = operation.scaling() {
-        return before(x, Step::Scale(factor));
+        return before(x, ScoreOp::Scale(factor));
     }
     match operation {
-        Operation::Binary(BinaryOp::Add, a, b) => before(&a, Step::Add(b.clone())).or_else(|| before(&b, Step::Add(a))),
+        Operation::Binary(BinaryOp::Add, a, b) => {
+            before(&a, ScoreOp::Add(b.clone())).or_else(|| before(&b, ScoreOp::Add(a)))
+        }
         Operation::Select(condition, a, b) => {
             let (x, keeps, fill) = kept_and_fill(a, b).filter(|&(.., fill)| fill <= MASKING)?;
-            before(&x, Step::Mask { condition, keeps, fill })
+            before(&x, ScoreOp::Mask { condition, keeps, fill })
         }
         _ => None,
     }
@@ -259,13 +263,13 @@ fn unscaled(patterns: &Patterns<'_>, view: View) -> (View, f64) {
         let (x, factor) = operation.scaling()?;
         Some((x.view()?.clone(), scale * factor))
     };
-    let stages = std::iter::successors(Some((view.clone(), 1.0)), earlier).take(MOST_STEPS);
-    stages.filter(|(view, _)| has_dense_rows(&view.layout)).last().unwrap_or((view, 1.0))
+    let forms = std::iter::successors(Some((view.clone(), 1.0)), earlier).take(MOST_STEPS);
+    forms.filter(|(view, _)| has_dense_rows(&view.layout)).last().unwrap_or((view, 1.0))
 }
 
-impl Found {
+impl AttentionMatch {
     fn total_scale(&self) -> f32 {
-        let factor = |step: &Step| if let Step::Scale(factor) = step { *factor } else { 1.0 };
+        let factor = |step: &ScoreOp| if let ScoreOp::Scale(factor) = step { *factor } else { 1.0 };
         (self.scale * self.steps.iter().map(factor).product::<f64>()) as f32
     }
 }

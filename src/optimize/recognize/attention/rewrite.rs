@@ -1,6 +1,6 @@
 //! Puts the attention primitive, with one mask, in the place of what was found.
 
-use super::{Found, Step, has_dense_rows};
+use super::{AttentionMatch, ScoreOp, has_dense_rows};
 use crate::Result;
 use crate::graph::eval::Evaluator;
 use crate::graph::{BinaryOp, DType, Expr, Graph, Instr, Layout, Map, NodeId, Op, Scalar, View};
@@ -8,7 +8,7 @@ use crate::optimize::recognize::terms::Term;
 use crate::optimize::recognize::{add_node, usable};
 use crate::optimize::tidy;
 
-impl Found {
+impl AttentionMatch {
     pub fn replace(self, graph: &mut Graph, id: NodeId, evaluate: Evaluator) -> Result<()> {
         let mask = self.mask(graph, id, evaluate)?;
         let guarded = self.zeroes_empty_rows && mask.as_ref().is_some_and(|mask| may_hide_whole_rows(graph, mask));
@@ -37,14 +37,17 @@ impl Found {
             expr.push(Instr::Select(is_nan, zero, result), DType::F32);
         }
         let root = &mut graph[id];
-        (root.op, root.shape) = (Op::Map(Map { expr, reduction: None }), layout.shape.clone());
+        root.op = Op::Map(Map { expr, reduction: None });
+        root.shape = layout.shape.clone();
         root.inputs = vec![View { node, layout }];
         Ok(())
     }
 
     /// What the steps make of scores that are all zero: the one mask that stands for them all.
     fn mask(&self, graph: &mut Graph, id: NodeId, evaluate: Evaluator) -> Result<Option<View>> {
-        let Some(first) = self.steps.iter().position(|step| !matches!(step, Step::Scale(_))) else { return Ok(None) };
+        let Some(first) = self.steps.iter().position(|step| !matches!(step, ScoreOp::Scale(_))) else {
+            return Ok(None);
+        };
         let mut expr = Expr::default();
         let mut inputs = Vec::new();
         let mut push_term = |expr: &mut Expr, term: &Term, dtype: DType| {
@@ -53,7 +56,8 @@ impl Found {
                 Term::View(view) => view,
                 Term::Nested { outer, inner } => {
                     let node = usable(graph, id, inner, false).node;
-                    (graph[node].op, graph[node].dtype) = (Op::Map(load(dtype)), dtype);
+                    graph[node].op = Op::Map(load(dtype));
+                    graph[node].dtype = dtype;
                     graph.fold(node, evaluate)?;
                     View { node, layout: outer }
                 }
@@ -65,9 +69,9 @@ impl Found {
         for step in &self.steps[first..] {
             let mut number = |number: f64| push_term(&mut expr, &Term::Number(number), DType::F32);
             let instr = match *step {
-                Step::Scale(factor) => Instr::Binary(BinaryOp::Mul, mask, number(factor)?),
-                Step::Add(ref term) => Instr::Binary(BinaryOp::Add, mask, push_term(&mut expr, term, DType::F32)?),
-                Step::Mask { ref condition, keeps, fill } => {
+                ScoreOp::Scale(factor) => Instr::Binary(BinaryOp::Mul, mask, number(factor)?),
+                ScoreOp::Add(ref term) => Instr::Binary(BinaryOp::Add, mask, push_term(&mut expr, term, DType::F32)?),
+                ScoreOp::Mask { ref condition, keeps, fill } => {
                     let fill = number(fill)?;
                     let condition = push_term(&mut expr, condition, DType::Bool)?;
                     if keeps { Instr::Select(condition, mask, fill) } else { Instr::Select(condition, fill, mask) }

@@ -7,6 +7,9 @@ use super::{CHUNK, HEADER, ORDINARY_SQUARES, WIDTH, balance, chunk_width};
 use crate::backend::cpu::simd::{Avx512, Isa, Vector, outlined};
 
 /// Copies a row into its chunks, multiplied by the factors, and gives sums of their squares.
+///
+/// # Safety
+/// The row has `depth` floats, and the factors and the chunks reach to the end of its last chunk.
 #[inline(always)]
 unsafe fn spread(isa: Avx512, row: *const f32, factors: *const f32, depth: usize, chunks: Chunks) -> F32x16 {
     let mut squares = [isa.zero(); 3];
@@ -25,7 +28,8 @@ unsafe fn spread(isa: Avx512, row: *const f32, factors: *const f32, depth: usize
         }
         while start + CHUNK <= depth {
             chunk!(|member| isa.load(row.add(start + member * WIDTH)));
-            (start, target) = (start + CHUNK, target.wrapping_add(chunks.pitch));
+            start += CHUNK;
+            target = target.wrapping_add(chunks.pitch);
         }
         let rest = depth % CHUNK;
         let width = chunk_width(rest, 0);
@@ -53,7 +57,10 @@ impl Chunks {
         (0..self.count).map(move |chunk| self.first.wrapping_add(chunk * self.pitch))
     }
 
-    /// Scales them, and gives sums of `x y`.
+    /// Scales the chunks, and gives sums of `x y`.
+    ///
+    /// # Safety
+    /// The chunks have been filled, and are this thread's.
     #[inline(always)]
     unsafe fn scale(self, isa: Avx512, factor: f32) -> F32x16 {
         let factor = isa.splat(factor);
@@ -73,6 +80,9 @@ impl Chunks {
     }
 
     /// The scale and its inverse for a row that is zero, or whose mean square has left the range of floats.
+    ///
+    /// # Safety
+    /// The chunks have been filled.
     #[inline(always)]
     unsafe fn balance(self, isa: Avx512, mean_square: f32, depth: usize) -> (f32, f32) {
         let with_gain = |gain: f32| {
@@ -189,7 +199,8 @@ pub unsafe fn sums<const R: usize, const V: usize>(
                 });
                 right = right.add(3 * PANEL);
             }
-            (chunk, triples) = (chunk.wrapping_add(R * CHUNK), triples - width);
+            chunk = chunk.wrapping_add(R * CHUNK);
+            triples -= width;
         }
         let scales = operands.lines::<V>(isa, header.add(PANEL));
         each_of_tile!(R, V, |row, vector| {

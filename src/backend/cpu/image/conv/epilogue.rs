@@ -67,6 +67,8 @@ impl FusedEpilogue {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::complete`].
     #[inline(never)]
     unsafe fn second_pass(&self, simd: Simd, images: &Images, pixels: Pixels, filters: Range<usize>) {
         let start = images.output.wrapping_add(pixels.first * self.pitch + filters.start);

@@ -37,7 +37,7 @@ pub struct Filters<'a> {
 }
 
 /// Taps and channels that are turned from filters into rows at a time, in the first-level cache.
-const STAGED_ROWS: usize = 256;
+const TRANSPOSED_ROWS: usize = 256;
 
 /// The scaled weights of sixteen filters of one group, for some of its channels.
 pub struct FilterPanel<'a> {
@@ -81,17 +81,17 @@ impl<'a> Filters<'a> {
         packed.filters.get_or_pack(key, || {
             let taps = problem.geometry.taps();
             let channels = if self.algorithm == Algorithm::Depthwise { 1 } else { self.dims.channels() };
-            let together = (STAGED_ROWS / taps).clamp(1, channels);
+            let together = (TRANSPOSED_ROWS / taps).clamp(1, channels);
             let tasks = self.dims.groups * shape.panels();
-            let stages = (0..costs.target.threads.min(tasks)).map(|_| Bytes::zeroed(together * taps * 4 * PANEL));
-            let stages = Mutex::new(stages.collect::<Result<Vec<_>>>()?);
+            let buffers = (0..costs.target.threads.min(tasks)).map(|_| Bytes::zeroed(together * taps * 4 * PANEL));
+            let buffers = Mutex::new(buffers.collect::<Result<Vec<_>>>()?);
             let packed = PackedMatrices::pack(shape, costs.target.simd, team, |packer| {
                 team.share(tasks, &|_, tasks| {
-                    let Some(mut stage) = lock(&stages).pop() else { return };
+                    let Some(mut buffer) = lock(&buffers).pop() else { return };
                     for (group, index) in tasks.map(|task| (task / shape.panels(), task % shape.panels())) {
                         for first_channel in (0..channels).step_by(together) {
-                            let rows = &mut stage.elements_mut()[..together.min(channels - first_channel) * taps];
-                            self.stage(group, index, first_channel, rows);
+                            let rows = &mut buffer.elements_mut()[..together.min(channels - first_channel) * taps];
+                            self.transpose(group, index, first_channel, rows);
                             fill(&FilterPanel { group, index, first_channel, taps, rows }, packer);
                         }
                     }
@@ -112,7 +112,8 @@ impl<'a> Filters<'a> {
         })
     }
 
-    fn stage(&self, group: usize, index: usize, first_channel: usize, rows: &mut [[f32; PANEL]]) {
+    /// Fills `rows` with the scaled weights of one panel's filters, from `first_channel` on.
+    fn transpose(&self, group: usize, index: usize, first_channel: usize, rows: &mut [[f32; PANEL]]) {
         let Problem { conv, weights, weight_layout: layout, geometry, .. } = self.problem;
         let weights = weights.elements::<f32>();
         let scales = conv.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
@@ -137,7 +138,8 @@ impl<'a> Filters<'a> {
                 let mut to = (channels.start - first_channel) * taps + tap;
                 for _ in channels.clone() {
                     rows[to][lane] = weights[from] * scale;
-                    (from, to) = (from.wrapping_add_signed(layout.strides[3]), to + taps);
+                    from = from.wrapping_add_signed(layout.strides[3]);
+                    to += taps;
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Any convolution as a matrix product: a row for each output pixel, holding the input under its window.
+//! im2col: any convolution as a matrix product, with a row for each output pixel, holding the input under its window.
 //! Pointwise layers read their rows in place; others gather a block of rows at a time.
 
 use std::ops::Range;
@@ -11,7 +11,7 @@ use crate::backend::cpu::image::{Geometry, Images, Layer};
 use crate::backend::cpu::kernel::{Context, even_range};
 use crate::backend::cpu::simd::{Isa, copy, with_isa};
 
-/// Longer rows are cut into slices, whose products add up, so that enough of them fit the cache.
+/// Deeper products are split along K, and the partial sums added up, so that enough rows fit the cache.
 const SPLIT_K_DEPTH: usize = 2304;
 /// Floats of a block of rows, which stays in the second-level cache while the weights stream past.
 const BLOCK_FLOATS: usize = 64 << 10;
@@ -24,12 +24,12 @@ const FEWEST_TASK_PANELS: usize = 6;
 pub struct Im2col {
     conv: PackedConv,
     block_rows: usize,
-    /// Tasks are blocks of rows, then groups, then parts of the columns.
+    /// Tasks are blocks of rows, then groups, then ranges of columns.
     blocks: usize,
     column_tasks: usize,
 }
 
-/// A matrix for each slice of each group.
+/// A matrix for each K split of each group.
 fn shape(dims: &ConvDims, arithmetic: Arithmetic) -> PackedShape {
     let depth = dims.geometry.taps() * dims.channels();
     let fewest = if dims.geometry.pixels() < 16 { 1 } else { depth.div_ceil(SPLIT_K_DEPTH) };
@@ -82,9 +82,9 @@ impl Im2col {
         if tasks > 1 && pixels / blocks.next_multiple_of(threads) >= fewest_rows {
             blocks = blocks.next_multiple_of(threads);
         }
-        // Sliced rows are gathered anew for each part of the columns.
+        // With split-K, rows are gathered anew for each range of columns.
         let wanted = if shape.count > groups { tasks.min(threads) } else { tasks };
-        // Parts beyond one for each thread must leave room for whole tiles, and for fetching ahead.
+        // Tasks beyond one for each thread must leave room for whole tiles, and for fetching ahead.
         let most = (shape.panels() / FEWEST_TASK_PANELS / threads).max(1) * threads;
         let column_tasks = wanted.div_ceil(blocks * groups).min(most).min(Self::column_units(&shape).1);
         Self { conv, block_rows: block_rows(&shape).min(pixels), blocks, column_tasks }
@@ -102,6 +102,9 @@ impl Im2col {
     }
 
     /// Copies the floats `span` of each pixel's row.
+    ///
+    /// # Safety
+    /// `input` is a group's first channel in the images, and `row` has room for a row for each pixel.
     #[inline(always)]
     unsafe fn gather<I: Isa>(
         &self,
@@ -142,14 +145,24 @@ impl Im2col {
                     }
                 }
             }
-            (row, x) = (row.wrapping_add(pitch), x + 1);
+            row = row.wrapping_add(pitch);
+            x += 1;
             if x == width {
-                (image, y, x) = if y + 1 == height { (image + 1, 0, 0) } else { (image, y + 1, 0) };
+                x = 0;
+                y += 1;
+                if y == height {
+                    y = 0;
+                    image += 1;
+                }
             }
         }
     }
 
     /// Computes some columns of a group for a block of pixels. If `prepared`, the scratch space holds their rows.
+    ///
+    /// # Safety
+    /// The images hold these pixels. The block's outputs and the scratch space, of [`Layer::scratch_floats`], are this
+    /// thread's.
     unsafe fn block(&self, images: &Images, at: &Block, scratch: *mut f32, prepared: bool) {
         let PackedConv { target, dims, weights, epilogue, .. } = &self.conv;
         let simd = target.simd;
@@ -176,7 +189,8 @@ impl Im2col {
                 sink = Sink { bias: std::ptr::null(), residual: sink.output, residual_pitch: sink.pitch, ..sink };
             }
             if k_split + 1 < k_splits {
-                (sink.low, sink.high) = (f32::NEG_INFINITY, f32::INFINITY);
+                sink.low = f32::NEG_INFINITY;
+                sink.high = f32::INFINITY;
                 panels.next = Next::Panels(weights.panels(matrix + 1, at.columns.clone()).start);
             } else if at.group + 1 == dims.groups && at.columns.end == dims.filters() {
                 panels.next = if pitch == 0 && weights.shape().bytes() <= RESIDENT_BYTES {

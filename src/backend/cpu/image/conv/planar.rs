@@ -57,6 +57,10 @@ impl Planar {
     }
 
     /// Fills the planes for some output rows of an image.
+    ///
+    /// # Safety
+    /// `input` is the view that the strides describe, `rows` are at most a band, and `planes` has
+    /// [`Layer::scratch_floats`].
     unsafe fn copy_planes(&self, input: *const f32, image: usize, rows: Range<usize>, planes: *mut f32) {
         let geometry = self.geometry();
         let [per_image, per_row, per_pixel, per_channel] = self.strides;

@@ -42,6 +42,8 @@ impl MatrixVector {
         Self { simd, geometry: problem.geometry, weights, offset, stride, scale, epilogue, cycles }
     }
 
+    /// # Safety
+    /// As for [`Self::compute`].
     #[inline(always)]
     unsafe fn multiply<I: Isa>(&self, isa: I, images: &Images, filters: Range<usize>) {
         let depth = self.geometry.channels;
@@ -80,6 +82,8 @@ impl MatrixVector {
         }
     }
 
+    /// # Safety
+    /// The images hold the one pixel, and these filters of the output are this thread's.
     unsafe fn compute(&self, images: &Images, filters: Range<usize>) {
         // SAFETY: passed on to the caller.
         unsafe {

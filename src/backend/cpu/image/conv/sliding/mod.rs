@@ -16,7 +16,7 @@ use crate::backend::cpu::image::{Geometry, Images, Layer, inside};
 use crate::backend::cpu::simd::{Isa, Vector, outlined, with_isa};
 
 /// Output pixels in registers at once; most images are a multiple of 7 wide, or not far below one.
-const RUN: usize = 7;
+const TILE_PIXELS: usize = 7;
 
 /// Wider groups are quicker as matrix products.
 const MOST_GROUP_CHANNELS: usize = 16;
@@ -45,7 +45,7 @@ fn grouped_shape(dims: &ConvDims) -> PackedShape {
     PackedShape { arithmetic: Arithmetic::Plain, count: dims.groups, depth, columns: dims.filters() }
 }
 
-/// For a layer that had so many `groups` before they were merged.
+/// `groups` is the layer's number of groups before narrow ones were merged.
 fn filter_vectors(dims: &ConvDims, groups: usize, lanes: usize) -> impl Iterator<Item = FilterVector> {
     let geometry = dims.geometry;
     let shape = grouped_shape(dims);
@@ -105,7 +105,7 @@ impl Sliding {
     pub(super) fn suits_groups(geometry: &Geometry, groups: usize) -> bool {
         let [vertical, horizontal] = &geometry.window;
         let is_unrolled = horizontal.size == 3 && horizontal.stride <= 2 && horizontal.dilation == 1;
-        groups > 1 && geometry.channels / groups <= MOST_GROUP_CHANNELS && is_unrolled && vertical.size <= RUN
+        groups > 1 && geometry.channels / groups <= MOST_GROUP_CHANNELS && is_unrolled && vertical.size <= TILE_PIXELS
     }
 
     pub(super) fn grouped_cycles(dims: &ConvDims, groups: usize, costs: &CostModel) -> f32 {
@@ -116,7 +116,7 @@ impl Sliding {
         let per_channel = geometry.taps() as f32 * (1.0 + load_cost * geometry.window[1].stride as f32);
         let operations =
             filter_vectors(dims, groups, lanes).map(|vector| vector.channels.len() as f32 * per_channel + 8.0);
-        let pixels = geometry.rows() * geometry.output[1].next_multiple_of(RUN);
+        let pixels = geometry.rows() * geometry.output[1].next_multiple_of(TILE_PIXELS);
         pixels as f32 * costs.vector_cycles(lanes, operations.sum())
     }
 
@@ -139,12 +139,14 @@ impl Sliding {
         Ok(Self { kind: Kind::Grouped(filter_vectors(&conv.dims, groups, conv.target.simd.lanes()).collect()), conv })
     }
 
-    /// A dilated window is a dense one over each of so many interleaved grids, unless those would be too short.
+    /// A dilated window is a dense one over each of this number of interleaved grids, unless those would be too short.
     fn grids(&self) -> usize {
         let Geometry { window: [_, window], output: [_, width], .. } = self.geometry();
         if window.stride == 1 && window.dilation <= width / 3 { window.dilation } else { 1 }
     }
 
+    /// # Safety
+    /// The line's rows, weights and sink are this layer's, and its outputs are this thread's.
     #[inline(always)]
     unsafe fn line<I: Isa>(&self, isa: I, line: &Line<'_>) {
         let window = &self.geometry().window[1];
@@ -178,7 +180,10 @@ impl Sliding {
         }
     }
 
-    /// For windows `SIZE` wide, of which a run covers `SPAN` pixels.
+    /// The depthwise kernel for windows `SIZE` wide. One register tile reads `SPAN` input pixels.
+    ///
+    /// # Safety
+    /// As for [`Self::line`], with a window of this size and stride.
     #[inline(always)]
     unsafe fn lane_by_lane<I: Isa, const SIZE: usize, const STRIDE: usize, const SPAN: usize>(
         &self,
@@ -187,7 +192,7 @@ impl Sliding {
     ) {
         let channels = self.geometry().channels;
         let columns = line.columns;
-        for x in (0..columns.outputs).step_by(RUN) {
+        for x in (0..columns.outputs).step_by(TILE_PIXELS) {
             let first = columns.first + (x * STRIDE) as isize;
             let sink = line.sink.at(x, 0);
             let valid = inside(first, 1, SPAN, columns.count);
@@ -197,7 +202,7 @@ impl Sliding {
                 let mut weights = line.weights.wrapping_add(channel / PANEL * line.panel_pitch + channel % PANEL);
                 // SAFETY: only pixels inside the image are read, and only those inside the output are written.
                 unsafe {
-                    let mut sums = [sink.bias(isa, channel); RUN];
+                    let mut sums = [sink.bias(isa, channel); TILE_PIXELS];
                     macro_rules! accumulate {
                         (|$pixel:ident, $source:ident| $load:expr) => {
                             for &row in line.rows {
@@ -226,13 +231,16 @@ impl Sliding {
                             isa.zero()
                         });
                     }
-                    store_run(isa, &sink, sums, columns.outputs - x, channel, count);
+                    store_pixels(isa, &sink, sums, columns.outputs - x, channel, count);
                 }
             }
         }
     }
 
-    /// For groups under windows 3 wide, of which a run covers `SPAN` pixels.
+    /// The grouped kernel, for windows 3 wide. One register tile reads `SPAN` input pixels.
+    ///
+    /// # Safety
+    /// As for [`Self::line`], with a window of this stride.
     #[inline(always)]
     unsafe fn broadcasting<I: Isa, const STRIDE: usize, const SPAN: usize>(
         &self,
@@ -242,7 +250,7 @@ impl Sliding {
     ) {
         let Geometry { input, output, window, channels, .. } = *self.geometry();
         let channel_pitch = self.geometry().taps() * PANEL;
-        for x in (0..output[1]).step_by(RUN) {
+        for x in (0..output[1]).step_by(TILE_PIXELS) {
             let first = window[1].source(x, 0);
             let sink = line.sink.at(x, 0);
             let valid = inside(first, 1, SPAN, input[1]);
@@ -250,7 +258,7 @@ impl Sliding {
             for vector in filter_vectors {
                 // SAFETY: only pixels inside the image are read, and only those inside the output are written.
                 unsafe {
-                    let mut sums = [sink.bias(isa, vector.filters.start); RUN];
+                    let mut sums = [sink.bias(isa, vector.filters.start); TILE_PIXELS];
                     macro_rules! accumulate {
                         (|$pixel:ident| $exists:expr) => {
                             for (index, row) in line.rows.iter().enumerate() {
@@ -274,25 +282,29 @@ impl Sliding {
                     } else {
                         accumulate!(|pixel| mask >> pixel & 1 == 1);
                     }
-                    store_run(isa, &sink, sums, output[1] - x, vector.filters.start, vector.filters.len());
+                    store_pixels(isa, &sink, sums, output[1] - x, vector.filters.start, vector.filters.len());
                 }
             }
         }
     }
 
+    /// The depthwise kernel for any window.
+    ///
+    /// # Safety
+    /// As for [`Self::line`].
     #[inline(always)]
     unsafe fn tap_by_tap<I: Isa>(&self, isa: I, line: &Line<'_>) {
         let Geometry { window: [_, window], channels, .. } = *self.geometry();
         let columns = line.columns;
         let dilation = window.dilation / self.grids();
-        for x in (0..columns.outputs).step_by(RUN) {
+        for x in (0..columns.outputs).step_by(TILE_PIXELS) {
             let sink = line.sink.at(x, 0);
             for channel in (0..channels).step_by(I::LANES) {
                 let count = channels - channel;
                 let mut weights = line.weights.wrapping_add(channel / PANEL * line.panel_pitch + channel % PANEL);
                 // SAFETY: only pixels inside the image are read, and only those inside the output are written.
                 unsafe {
-                    let mut sums = [sink.bias(isa, channel); RUN];
+                    let mut sums = [sink.bias(isa, channel); TILE_PIXELS];
                     for &row in line.rows {
                         for tap in 0..window.size {
                             let weight = isa.load(weights);
@@ -308,20 +320,23 @@ impl Sliding {
                             weights = weights.add(PANEL);
                         }
                     }
-                    store_run(isa, &sink, sums, columns.outputs - x, channel, count);
+                    store_pixels(isa, &sink, sums, columns.outputs - x, channel, count);
                 }
             }
         }
     }
 }
 
-/// Adds one row of taps to each sum of a run.
+/// Adds one row of taps to each sum of a register tile.
+///
+/// # Safety
+/// `weights` has a row of a panel for each of `SIZE` taps.
 #[inline(always)]
 unsafe fn slide<I: Isa, const SIZE: usize, const STRIDE: usize, const SPAN: usize>(
     isa: I,
     values: &[I::Vector; SPAN],
     weights: *const f32,
-    sums: &mut [I::Vector; RUN],
+    sums: &mut [I::Vector; TILE_PIXELS],
 ) {
     for tap in 0..SIZE {
         // SAFETY: the caller vouches for a row of a panel for each tap.
@@ -332,8 +347,17 @@ unsafe fn slide<I: Isa, const SIZE: usize, const STRIDE: usize, const SPAN: usiz
     }
 }
 
+/// # Safety
+/// The sink has `count` channels from `channel` on, for the lesser of `pixels` and [`TILE_PIXELS`] pixels.
 #[inline(always)]
-unsafe fn store_run<I: Isa>(isa: I, sink: &Sink, sums: [I::Vector; RUN], pixels: usize, channel: usize, count: usize) {
+unsafe fn store_pixels<I: Isa>(
+    isa: I,
+    sink: &Sink,
+    sums: [I::Vector; TILE_PIXELS],
+    pixels: usize,
+    channel: usize,
+    count: usize,
+) {
     // SAFETY: passed on to the caller.
     unsafe { sink.at(0, channel).store_tile(isa, sums.map(|sum| [sum]), pixels, count) }
 }

@@ -54,7 +54,9 @@ pub unsafe fn sweep<I: Isa, const ROWS: usize, const STRIDE: usize>(isa: I, chan
                     add_column!(this 2, next 0);
                 }
                 this.at_least(low).at_most(high).store(target);
-                (this, next, target) = (next, later, target.wrapping_add(sink.pitch));
+                this = next;
+                next = later;
+                target = target.wrapping_add(sink.pitch);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! How many tiles go through the stages together, and what the layer then costs.
+//! How many tiles go through the transforms and the products together, and what the layer then costs.
 
 use super::super::{ConvDims, CostModel};
 use super::tiling::Tiling;
@@ -6,6 +6,17 @@ use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedShape};
 
 /// Floats of a block that stay in the second-level cache beside the weights that stream through it.
 const BLOCK_FLOATS: usize = 100 << 10;
+
+// Part of the cost model: `cost.rs` says where its numbers come from.
+/// Vector instructions to transform one value: a fixed number, more for each point along the two axes, and more if the
+/// block leaves the second-level cache.
+const TRANSFORM_OPERATIONS: f32 = 4.0;
+const OPERATIONS_PER_POINT: f32 = 0.3;
+const SPILL_OPERATIONS: f32 = 3.0;
+/// Cycles of loop overhead for each point of each tile.
+const POINT_CYCLES: f32 = 4.0;
+/// Cycles to start the product of one block with one point's matrix.
+const CALL_CYCLES: f32 = 120.0;
 
 /// How tiles are dealt into blocks.
 #[derive(Clone, Copy)]
@@ -49,10 +60,13 @@ pub fn cycles(dims: &ConvDims, arithmetic: Arithmetic, points: [usize; 2], costs
     let tiles = dims.geometry.batch * tiling.tiles();
     let blocking = Blocking::new(&tiling, dims, &shape, costs.target.threads);
     let spills = blocking.tiles * tiling.points() * blocking.pitch > 2 * BLOCK_FLOATS;
-    let operations = 4.0 + 0.3 * (points[0] + points[1]) as f32 + if spills { 3.0 } else { 0.0 };
+    let operations = TRANSFORM_OPERATIONS
+        + OPERATIONS_PER_POINT * (points[0] + points[1]) as f32
+        + if spills { SPILL_OPERATIONS } else { 0.0 };
     let forward = (shape.depth / dims.channels()) as f32 * costs.vector_cycles(dims.channels(), operations);
-    let transforms = (shape.count * tiles) as f32 * (4.0 + forward + costs.vector_cycles(shape.columns, operations));
-    let calls = (shape.count * blocking.blocks) as f32 * 120.0;
+    let transforms =
+        (shape.count * tiles) as f32 * (POINT_CYCLES + forward + costs.vector_cycles(shape.columns, operations));
+    let calls = (shape.count * blocking.blocks) as f32 * CALL_CYCLES;
     let filter_bytes = 4 * dims.geometry.taps() * dims.channels() * dims.geometry.filters;
     let memory = costs.price_of_memory(shape.bytes().saturating_sub(filter_bytes));
     transforms + calls + memory + costs.product_cycles(&shape, tiles, blocking.tiles)

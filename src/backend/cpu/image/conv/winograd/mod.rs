@@ -1,8 +1,8 @@
-//! Winograd's minimal filtering: tiles of the input become values at a few points, each point has a matrix product of
-//! its own, and the results are interpolated into tiles of the output.
+//! Winograd's minimal filtering (Lavin and Gray, 2016): tiles of the input become values at a few points, each point
+//! has a matrix product of its own, and the results are interpolated into tiles of the output.
 //!
 //! A block of tiles has a slot for each point, `[tile][channel]`, which the products then overwrite. Where tiles are
-//! many, a thread takes a block through all three stages in its own cache. Where they are few and the weights large,
+//! many, a thread takes a block through all three steps in its own cache. Where they are few and the weights large,
 //! the threads share one block and each reads the weights of its own points.
 
 mod blocking;
@@ -45,7 +45,7 @@ struct Block {
     slots: *mut f32,
 }
 
-// SAFETY: the tasks of a stage write separate parts of the slots.
+// SAFETY: the tasks of each transform and of the products write separate parts of the slots.
 unsafe impl Sync for Block {}
 
 impl Winograd {
@@ -77,6 +77,11 @@ impl Winograd {
         (vertical.points * columns * chunk).max(self.blocking.tiles * self.conv.weights.shape().prepared_floats())
     }
 
+    /// Multiplies the tiles of a block by the matrix of one point.
+    ///
+    /// # Safety
+    /// The block's inputs are transformed, the point's slot is this thread's, and `prepared` has
+    /// [`Self::working_floats`].
     unsafe fn multiply(&self, block: &Block, point: usize, prepared: *mut f32) {
         let PackedConv { target, dims, weights, .. } = &self.conv;
         let pitch = self.blocking.pitch;
@@ -93,7 +98,11 @@ impl Winograd {
         }
     }
 
-    /// Takes tiles through all stages on this thread.
+    /// Takes tiles through both transforms and the products on this thread.
+    ///
+    /// # Safety
+    /// The images hold these tiles, which are at most a block. Their outputs and the scratch space, of
+    /// [`Layer::scratch_floats`], are this thread's.
     unsafe fn private_block(&self, images: &Images, group: usize, tiles: Range<usize>, scratch: *mut f32) {
         let block = Block { group, tiles: tiles.clone(), slots: scratch.wrapping_add(self.working_floats()) };
         let tile_rows = || self.tiling.tile_rows(tiles.clone(), self.longest_row);
@@ -111,15 +120,19 @@ impl Winograd {
         }
     }
 
+    /// Takes a block through both transforms and the products on all threads together.
+    ///
+    /// # Safety
+    /// As for [`Layer::run`], with the block's slots in the shared scratch space.
     unsafe fn shared_block(&self, images: &Images, block: &Block, context: &Context<'_>) {
         let cycles = 8 * self.tiling.points() * self.blocking.pitch / PANEL;
-        let transform = |stage: unsafe fn(&Self, &Images, &Block, &TileRow, *mut f32)| {
+        let transform = |direction: unsafe fn(&Self, &Images, &Block, &TileRow, *mut f32)| {
             context.parallel_ranges(block.tiles.len(), cycles, |tiles, scratch| {
                 let tiles = block.tiles.start + tiles.start..block.tiles.start + tiles.end;
-                // SAFETY: passed on to the caller.
-                self.tiling
-                    .tile_rows(tiles, self.longest_row)
-                    .for_each(|tile_row| unsafe { stage(self, images, block, &tile_row, scratch.start()) });
+                for tile_row in self.tiling.tile_rows(tiles, self.longest_row) {
+                    // SAFETY: passed on to the caller.
+                    unsafe { direction(self, images, block, &tile_row, scratch.start()) };
+                }
             });
         };
         transform(Self::forward);

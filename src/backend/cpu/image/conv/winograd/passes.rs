@@ -52,7 +52,7 @@ impl Pass {
     ///
     /// # Safety
     /// The points are readable up to a whole vector, and the results lie within the sink.
-    pub unsafe fn epilogue(&self, simd: Simd, outputs: usize, total: usize, sink: Sink) {
+    pub unsafe fn backward_into_sink(&self, simd: Simd, outputs: usize, total: usize, sink: Sink) {
         specialize!(self.along.count => N in [1, 4, 6, 8, 10, 12] {
             // SAFETY: passed on to the caller.
             with_isa!(simd, |isa| unsafe { self.backward_lines::<_, N, true>(isa, outputs, total, sink) })
@@ -71,12 +71,18 @@ impl Pass {
             #[inline(always)]
             move |_| {
                 let at = (line * outer.source + item * inner.source, line * outer.target + item * inner.target, item);
-                (line, item) = if item + 1 == inner.count { (line + 1, 0) } else { (line, item + 1) };
+                item += 1;
+                if item == inner.count {
+                    item = 0;
+                    line += 1;
+                }
                 at
             },
         )
     }
 
+    /// # Safety
+    /// As for [`Pass::forward`], with a bit of `mask` for each valid input.
     #[inline(always)]
     unsafe fn forward_lines<I: Isa, const N: usize>(&self, isa: I, mask: u32, target: *mut f32) {
         assert!(const { I::IS_TUNED || N <= MOST_UNTUNED });
@@ -102,8 +108,10 @@ impl Pass {
         }
     }
 
+    /// # Safety
+    /// As for [`Pass::backward_into_sink`] if `APPLIES_EPILOGUE`, else as for [`Pass::backward`].
     #[inline(always)]
-    unsafe fn backward_lines<I: Isa, const N: usize, const FINISH: bool>(
+    unsafe fn backward_lines<I: Isa, const N: usize, const APPLIES_EPILOGUE: bool>(
         &self,
         isa: I,
         outputs: usize,
@@ -129,7 +137,7 @@ impl Pass {
                         *folded = [plus + minus, plus - minus];
                     }
                     // Adding negative zero changes nothing, so the compiler drops it.
-                    let bias = if FINISH { sink.bias(isa, at) } else { isa.splat(-0.0) };
+                    let bias = if APPLIES_EPILOGUE { sink.bias(isa, at) } else { isa.splat(-0.0) };
                     macro_rules! results {
                         ($($output:literal)+) => {$(
                             if $output < N.max(2) - 1 && $output < count {
@@ -141,7 +149,7 @@ impl Pass {
                                     sum = weighted(isa, folded[pair][$output % 2], powers[pair][$output], sum);
                                 }
                                 let row = first + $output * along.target;
-                                if FINISH {
+                                if APPLIES_EPILOGUE {
                                     sink.store(isa, sum, row, at, width - at);
                                 } else {
                                     sum.store(sink.output.add(row * sink.pitch + at));

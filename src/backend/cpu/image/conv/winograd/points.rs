@@ -67,7 +67,8 @@ pub const fn powers(points: usize) -> [[f32; MOST]; MOST / 2] {
         let mut power = 0;
         while power < MOST {
             all[index][power] = value as f32;
-            (value, power) = (value * roots[index], power + 1);
+            value *= roots[index];
+            power += 1;
         }
         index += 1;
     }

@@ -13,6 +13,10 @@ use crate::backend::cpu::image::Geometry;
 use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::Window;
 
+/// The most that both transforms together may multiply rounding errors by, in float32 and in bfloat16.
+const MOST_GROWTH: f32 = 24.0;
+const MOST_GROWTH_BF16: f32 = 1.7;
+
 /// The tiles along one axis.
 ///
 /// A strided filter is the sum of `stride` filters, its phases, each over every `stride`th input. Phases count as
@@ -23,12 +27,12 @@ pub struct Axis {
     pub window: Window,
     pub points: usize,
     pub phases: usize,
-    /// Of one phase.
+    /// The taps of one phase.
     pub taps: usize,
-    /// Of one tile.
+    /// The outputs of one tile.
     pub outputs: usize,
     pub grids: usize,
-    /// Of one grid.
+    /// The tiles of one grid.
     pub tiles: usize,
     size: usize,
 }
@@ -56,7 +60,7 @@ impl Axis {
         (first, self.size.saturating_sub(first).div_ceil(self.grids))
     }
 
-    /// The inputs of one grid that so many neighbouring tiles read, from the first to the last.
+    /// The inputs of one grid that `tiles` neighbouring tiles read, from the first to the last.
     pub fn span(&self, tiles: usize) -> usize {
         (tiles * self.outputs + self.taps - 2) * self.window.stride + (self.phases - 1) * self.window.dilation + 1
     }
@@ -65,7 +69,7 @@ impl Axis {
 /// The numbers of points along height and width that are accurate enough in this arithmetic.
 pub fn choices(geometry: &Geometry, arithmetic: Arithmetic, simd: Simd) -> impl Iterator<Item = [usize; 2]> {
     let most = if simd.family() == CpuIsa::Scalar { MOST_UNTUNED } else { MOST };
-    let limit = if arithmetic == Arithmetic::Bf16 { 1.7 } else { 24.0 };
+    let limit = if arithmetic == Arithmetic::Bf16 { MOST_GROWTH_BF16 } else { MOST_GROWTH };
     let along = move |axis: usize| {
         ERROR_GROWTH
             .into_iter()
@@ -97,7 +101,7 @@ impl Tiling {
         Self([0, 1].map(|axis| Axis::new(geometry.window[axis], geometry.output[axis], points[axis])))
     }
 
-    /// Of one image.
+    /// The tiles of one image.
     pub fn tiles(&self) -> usize {
         self.0[0].count() * self.0[1].count()
     }
@@ -112,7 +116,7 @@ impl Tiling {
         PackedShape { arithmetic, count: dims.groups * self.points(), depth, columns: dims.filters() }
     }
 
-    /// Cuts tiles into runs of no more than `longest`.
+    /// Cuts tiles into rows of no more than `longest`.
     pub fn tile_rows(&self, mut tiles: Range<usize>, longest: usize) -> impl Iterator<Item = TileRow> {
         let [vertical, horizontal] = &self.0;
         std::iter::from_fn(move || {

@@ -1,4 +1,4 @@
-//! Takes runs of tiles from the input into a block's slots, and from the slots into the output.
+//! Takes rows of tiles from the input into a block's slots, and from the slots into the output.
 
 use super::super::PackedConv;
 use super::super::epilogue::Pixels;
@@ -13,7 +13,11 @@ use crate::graph::Window;
 pub const CHUNK: usize = 64;
 
 impl Winograd {
-    /// Transforms the input of a run: down the columns that it spans, and then along each tile's rows.
+    /// Transforms the input of a row of tiles: down the columns that it spans, and then along each tile's rows.
+    ///
+    /// # Safety
+    /// The images hold the tiles, which belong to the block. Their places in its slots are this thread's, and so is
+    /// `halfway`, of [`Self::working_floats`].
     pub(super) unsafe fn forward(&self, images: &Images, block: &Block, tile_row: &TileRow, halfway: *mut f32) {
         let PackedConv { target, dims, .. } = &self.conv;
         let [vertical, horizontal] = &self.tiling.0;
@@ -82,7 +86,10 @@ impl Winograd {
         }
     }
 
-    /// Interpolates the output of a run: down each tile's columns, and then along its rows.
+    /// Interpolates the output of a row of tiles: down each tile's columns, and then along its rows.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`]. The block's products are complete, and the tiles' outputs are this thread's.
     pub(super) unsafe fn backward(&self, images: &Images, block: &Block, tile_row: &TileRow, halfway: *mut f32) {
         let PackedConv { target, dims, epilogue, .. } = &self.conv;
         let [vertical, horizontal] = &self.tiling.0;
@@ -117,7 +124,7 @@ impl Winograd {
                     width: count,
                 };
                 let sink = epilogue.sink(images).at(pixel, filters.start + filter);
-                across.epilogue(target.simd, horizontal.outputs, tile_row.outputs[1], sink);
+                across.backward_into_sink(target.simd, horizontal.outputs, tile_row.outputs[1], sink);
             }
             for row in 0..tile_row.outputs[0] {
                 let pixels = Pixels {
