@@ -63,6 +63,8 @@ def model_of(opset: int, text: str) -> tuple[onnx.ModelProto, dict[str, np.ndarr
         helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for k, x in fed.items()
     ]
     wanted = [onnx.ValueInfoProto(name=name) for name in nodes[-1].output if name]
+    if nodes[-1].op_type == "MultiHeadAttention":  # ONNX Runtime cannot infer the type of its scores.
+        wanted = [helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, None) for value in wanted]
     graph = helper.make_graph(nodes, "case", ports, wanted)
     # A line's opset is that of ai.onnx.ml if it is one of that domain's few, and else the standard's.
     is_ml_opset = opset <= LAST_ML_OPSET and "ai.onnx.ml" in text

@@ -3,12 +3,11 @@
 use fastrand::Rng;
 use mxpred::ErrorCode::{Internal, InvalidModel};
 use mxpred::Result;
-use mxpred::import::{self, Request};
-use mxpred::runtime::Model;
+use mxpred::runtime::{Device, Model, Port, Tensor};
 
-use crate::assert_fails;
 use crate::operators::cases;
 use crate::writer::Onnx;
+use crate::{agree, assert_fails, run};
 
 #[test]
 fn every_cut_is_an_error() {
@@ -33,27 +32,47 @@ fn other_files_are_named() {
     }
 }
 
-/// Loading and lowering may fail, but not by a panic or a fault of the library's.
-fn assert_handled(file: &[u8], description: &str) {
-    let lower = || -> Result<_> { import::load(None, file)?.lower(&Request::default()) };
-    let outcome = std::panic::catch_unwind(lower).unwrap_or_else(|_| panic!("a panic on {description}"));
-    assert!(outcome.err().is_none_or(|error| error.code() != Internal), "an internal error on {description}");
+/// The outputs for patterned inputs, of whatever shapes the file now states.
+fn answer(file: &[u8], device: Device) -> Result<Vec<Tensor>> {
+    let predictor = Model::from_bytes(None, file)?.predictor().device(device).threads(1).build()?;
+    let pattern = |port: &Port| Ok((port.name.clone(), Tensor::from_fn(port.dtype, &port.shape, |at| at as i64 % 2)?));
+    run(&predictor, &predictor.inputs().iter().map(pattern).collect::<Result<Vec<_>>>()?)
+}
+
+/// A file may be refused, but not for a fault of the library's. One that is taken must run, and the CPU's kernels must
+/// give what the reference does. Tells whether it ran.
+fn assert_handled(file: &[u8], description: &str) -> bool {
+    let [reference, cpu] = [Device::Reference, Device::Cpu].map(|device| {
+        let outcome = std::panic::catch_unwind(|| answer(file, device));
+        outcome.unwrap_or_else(|_| panic!("a panic on {description}"))
+    });
+    match (reference, cpu) {
+        (Ok(reference), Ok(cpu)) => {
+            assert!(agree(&cpu, &reference), "the CPU and the reference differ on {description}");
+            true
+        }
+        (Err(reference), Err(cpu)) if reference.code() == cpu.code() && cpu.code() != Internal => false,
+        (reference, cpu) => panic!("{description} gives {reference:?} and, on the CPU, {cpu:?}"),
+    }
 }
 
 #[test]
 fn altered_bytes_are_handled() {
     let mut rng = Rng::with_seed(0);
+    let mut ran = Vec::new();
     for (model, nodes, _) in cases() {
-        for _ in 0..40 {
+        for _ in 0..20 {
             let mut file = model.bytes();
             let position = rng.usize(..file.len());
             let byte = rng.u8(..12);
             // Raising the upper bytes of a size gives a valid model that takes gigabytes.
             if (1..0xff).contains(&std::mem::replace(&mut file[position], byte)) {
-                assert_handled(&file, &format!("{nodes} with {byte} at {position}"));
+                ran.push(assert_handled(&file, &format!("{nodes} with {byte} at {position}")));
             }
         }
     }
+    let count = ran.iter().filter(|&&ran| ran).count();
+    assert!((ran.len() / 20..ran.len() / 2).contains(&count), "{count} of {} altered files ran", ran.len());
 }
 
 #[test]

@@ -3,6 +3,7 @@
 #![cfg(feature = "onnx")]
 
 mod damage;
+mod domains;
 mod operators;
 mod refusals;
 mod storage;
@@ -30,18 +31,26 @@ fn outputs(model: &Onnx) -> Result<Vec<Tensor>> {
     run(&predictor(model)?.build()?, &model.fed)
 }
 
-/// How the tensors differ from those that `expected` spells, to about four digits.
-fn difference(actual: &[Tensor], expected: &str) -> Option<String> {
-    let expected: Vec<_> = expected.split_whitespace().map(|word| writer::tensor(word, 0)).collect();
-    let numbers = |tensor: &Tensor| tensor.scalars().map(|x| x.as_f64()).collect::<Vec<_>>();
+fn numbers(tensor: &Tensor) -> Vec<f64> {
+    tensor.scalars().map(|x| x.as_f64()).collect()
+}
+
+/// Whether the tensors are the same, to about four digits.
+fn agree(actual: &[Tensor], expected: &[Tensor]) -> bool {
     let close = |(a, b): (f64, f64)| {
         a == b || b.is_finite() && (a - b).abs() < 2e-4 * b.abs() + 2e-5 || a.is_nan() && b.is_nan()
     };
-    let agree = |(a, b): (&Tensor, &Tensor)| {
+    let same = |(a, b): (&Tensor, &Tensor)| {
         (a.dtype(), a.shape()) == (b.dtype(), b.shape()) && numbers(a).into_iter().zip(numbers(b)).all(close)
     };
+    actual.len() == expected.len() && actual.iter().zip(expected).all(same)
+}
+
+/// The tensors as text, if they differ from those that `expected` spells.
+fn difference(actual: &[Tensor], expected: &str) -> Option<String> {
+    let expected: Vec<_> = expected.split_whitespace().map(|word| writer::tensor(word, 0)).collect();
     let found = actual.iter().map(|tensor| format!("{tensor:?} {:.5?}", numbers(tensor)));
-    (actual.len() != expected.len() || !actual.iter().zip(&expected).all(agree)).then(|| found.collect())
+    (!agree(actual, &expected)).then(|| found.collect())
 }
 
 #[track_caller]

@@ -52,8 +52,13 @@ fn every_operator_has_a_case() {
 #[test]
 fn the_manual_lists_every_operator() {
     let section = include_str!("../../docs/onnx.md").split("\n## ").find(|section| section.starts_with("Operators"));
-    let rows = section.unwrap().lines().filter_map(|line| line.strip_prefix('|')?.split('|').nth(1));
-    let mut listed: Vec<_> = rows.skip(2).flat_map(|cell| cell.split(',')).map(str::trim).collect();
+    let rows = section.unwrap().lines().filter_map(|line| line.strip_prefix("| ")?.split_once(" | "));
+    let mut listed = Vec::new();
+    for (family, names) in rows.skip(2) {
+        // A family in backticks is a domain.
+        let prefix = family.split('`').nth(1).map(|domain| format!("{domain}.")).unwrap_or_default();
+        listed.extend(names.trim_end_matches(" |").split(", ").map(|name| format!("{prefix}{name}")));
+    }
     listed.sort_unstable();
     assert_eq!(listed, operator_names());
 }

@@ -11,7 +11,7 @@ use crate::{assert_fails, assert_outputs, outputs};
 #[test]
 fn one_message_lists_everything_that_is_refused() {
     let model = Onnx::new(18)
-        .subgraph("branch", "z=Det found")
+        .subgraph("branch", "z=StringSplit found")
         .function("Noise", "x", "", "y=RandomNormalLike x")
         .field(5, tensor_header("half", 14, &[1]).bytes(9, [0; 8]))
         .graph(
@@ -26,7 +26,7 @@ fn one_message_lists_everything_that_is_refused() {
         "Loop at 'c' (loops",
         "Reshape at 'd' (its shape input depends on the data)",
         "If at 'e' and 1 more (its condition input depends on the data)",
-        "Det at 'z'",
+        "StringSplit at 'z'",
         "RandomNormalLike",
         "com.vendor.Fused",
         "attribute 'future' is not known",

@@ -130,8 +130,9 @@ fn a_branch_is_chosen_by_the_shapes_and_the_other_is_ignored() {
 #[test]
 fn a_summary_needs_no_shapes() {
     let model = Onnx::new(18).weight("w", "f32(3)").function("F", "x", "", "y=Relu x").input("x", F32, "n,3");
-    let summary = Model::from_bytes(None, &model.graph("a=local.F x; b=Relu w; y=Det a b").bytes()).unwrap().summary();
+    let summary =
+        Model::from_bytes(None, &model.graph("a=local.F x; b=Relu w; y=StringSplit a b").bytes()).unwrap().summary();
     assert_eq!((summary.inputs.len(), summary.weight_bytes, summary.operators["Relu"]), (1, 12, 2));
     assert_eq!(summary.inputs[0].shape, Some(vec![None, Some(3)]));
-    assert_eq!(summary.unsupported, ["Det"]);
+    assert_eq!(summary.unsupported, ["StringSplit"]);
 }

@@ -11,6 +11,7 @@ use super::widening::Widened;
 use crate::Result;
 use crate::graph::{DType, Memory, Scalar, Storage, Tensor, element_count};
 use crate::import::arrays::Element;
+use crate::import::limits;
 
 /// The element type with this `TensorProto.DataType` number.
 pub fn element_type(number: i64) -> Result<DType> {
@@ -82,6 +83,11 @@ impl<'a> TensorReader<'a> {
             let dtype = element_type(stored.fields.data_type.into())?;
             return self.read(stored, dtype, &shape);
         };
+        if stored.widened() == Some(Widened::LABEL) {
+            let is_list = matches!(shape[..], [len] if len <= limits::SOURCE_NODES);
+            ensure!(is_list, Unsupported, "strings, other than a list of labels");
+            return Tensor::from_fn(DType::I64, &shape, |position| position as i64);
+        }
         let same_size = match element {
             Element::U64 => DType::I64,
             Element::U32 => DType::I32,

@@ -3,11 +3,15 @@
 //! A pass over the parsed model follows these types from the weights and casts that bring them in, and puts a cast
 //! after each integer operator so that it wraps as its own type would. An operator for which that is not enough is
 //! renamed, as in `Loop on uint16`, and so refused. Like float16, bfloat16 is rounded at casts alone.
+//!
+//! A classifier's string labels are followed in the same way. Each is held as its position in its list, and may only be
+//! moved about.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use super::source::{Attribute, Body, Function, Node};
+use crate::graph::DType;
 use crate::import::arrays::Element;
 
 /// An attribute of ours, with the number of a widened type: that of a node's tensor, or the one that a cast rounds to.
@@ -17,10 +21,13 @@ pub const MARK: &str = "_mxpred_widened";
 const SAME_TYPE: &str = "Abs Add BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Clip Compress Concat \
     CumProd CumSum DepthToSpace Div Einsum Expand Flatten Gather GatherElements GatherND Identity MatMul Max Min Mod Mul \
     Neg Pad Pow Range ReduceMax ReduceMin ReduceProd ReduceSum Relu Reshape ReverseSequence Sign Slice SpaceToDepth \
-    Squeeze Sub Tile TopK Transpose Trilu Unique Unsqueeze";
+    Squeeze ai.onnx.ml.ArrayFeatureExtractor Sub Tile TopK Transpose Trilu Unique Unsqueeze";
 /// The results have types of their own, and depend on the inputs' values alone.
 const OTHER_TYPE: &str = "ArgMax ArgMin Cast DequantizeLinear Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual \
     NonZero Shape Size";
+
+/// The first result is made of elements of the first input.
+const MOVES_LABELS: &str = "ai.onnx.ml.ArrayFeatureExtractor Flatten Gather Identity Reshape Squeeze Unsqueeze";
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Widened {
@@ -33,10 +40,13 @@ pub struct Widened {
 }
 
 impl Widened {
+    pub const LABEL: Self = Self { number: 8, name: "string", element: Element::Native(DType::I64), carrier: 7 };
+
     pub fn with_number(number: i64) -> Option<Self> {
         let (name, element, carrier) = match number {
             4 => ("uint16", Element::U16, 6),
             5 => ("int16", Element::I16, 6),
+            8 => return Some(Self::LABEL),
             12 => ("uint32", Element::U32, 7),
             13 => ("uint64", Element::U64, 7),
             16 => ("bfloat16", Element::Bf16, 1),
@@ -121,7 +131,23 @@ impl Scope<'_> {
             "CastLike" => input_type(1),
             _ => None,
         };
-        if let Some(target) = target {
+        let has_string_labels = node.attributes.iter().any(|(name, _)| name == "classlabels_strings");
+        if has_string_labels && node.operator.ends_with("Classifier") {
+            self.note(node.outputs.get(..1)?, Widened::LABEL);
+            return None;
+        }
+        if (0..node.inputs.len()).any(|index| input_type(index) == Some(Widened::LABEL)) {
+            if target == Some(Widened::LABEL) && input_type(0) == target {
+                node.operator = "Identity".into();
+                node.inputs.truncate(1);
+                node.attributes.clear();
+            } else if !is_among(MOVES_LABELS) {
+                node.operator = format!("{} on strings", node.operator);
+            }
+            self.note(&node.outputs, Widened::LABEL);
+            return None;
+        }
+        if let Some(target) = target.filter(|&target| target != Widened::LABEL) {
             node.operator = "Cast".into();
             node.inputs.truncate(1);
             node.attributes.retain(|(name, _)| name != "to");

@@ -66,14 +66,17 @@ pub const OPERATORS: Table = &[
     ("Sqrt", One(|call| call.input(0)?.sqrt())),
     ("Sub", One(|call| call.input(0)?.sub(call.input(1)?))),
     ("Sum", One(|call| fold(call, BinaryOp::Add))),
-    ("SwiGLU", One(|call| swish(call)?.mul(call.input(1)?))),
-    ("Swish", One(swish)),
+    ("SwiGLU", One(|call| swish(call.input(0)?, call.attribute_or("alpha", 1.0)?)?.mul(call.input(1)?))),
+    ("Swish", One(|call| swish(call.input(0)?, call.attribute_or("alpha", 1.0)?))),
     ("Tan", One(|call| call.input(0)?.unary(UnaryOp::Tan))),
     ("Tanh", One(|call| call.input(0)?.tanh())),
     ("ThresholdedRelu", One(|call| thresholded_relu(call.input(0)?, call.attribute("alpha")?))),
     ("Where", One(|call| call.input(1)?.keep_where(call.input(0)?, call.input(2)?))),
     ("Xor", One(|call| call.input(0)?.not_equal(call.input(1)?))),
 ];
+
+pub const SELU_ALPHA: f64 = 1.673_263_192_176_819;
+pub const SELU_GAMMA: f64 = 1.050_701_022_148_132;
 
 fn fold(call: &Call, op: BinaryOp) -> Result<Value> {
     let inputs = call.inputs()?;
@@ -120,9 +123,7 @@ fn gelu(call: &Call) -> Result<Value> {
     call.input(0)?.activate(call.choice("approximate", &[("none", Activation::Gelu), ("tanh", Activation::GeluTanh)])?)
 }
 
-fn swish(call: &Call) -> Result<Value> {
-    let x = call.input(0)?;
-    let alpha = call.attribute_or("alpha", 1.0)?;
+pub fn swish(x: &Value, alpha: f64) -> Result<Value> {
     if alpha == 1.0 { x.activate(Activation::Silu) } else { x.mul(alpha)?.sigmoid()?.mul(x) }
 }
 
@@ -133,9 +134,7 @@ fn celu(call: &Call) -> Result<Value> {
 }
 
 fn selu(call: &Call) -> Result<Value> {
-    call.input(0)?
-        .elu(call.attribute_or("alpha", 1.673_263_192_176_819)?)?
-        .mul(call.attribute_or("gamma", 1.050_701_022_148_132)?)
+    call.input(0)?.elu(call.attribute_or("alpha", SELU_ALPHA)?)?.mul(call.attribute_or("gamma", SELU_GAMMA)?)
 }
 
 fn shrink(call: &Call) -> Result<Value> {

@@ -34,6 +34,14 @@ pub fn checked(call: &Call, indices: &Value, size: usize) -> Result<Value> {
     from_start(indices, size)
 }
 
+/// Indices as int64 for an operator in which they cannot count from the end; `what` names them in the message.
+pub fn checked_from_zero(call: &Call, indices: &Value, size: usize, what: &str) -> Result<Value> {
+    let wide = indices.cast(DType::I64)?;
+    let outside = wide.less(0)?.or(&wide.greater_equal(size as i64)?)?;
+    call.forbid(&outside, &format!("{what} is out of range: there are {size}"))?;
+    Ok(wide)
+}
+
 fn gather(call: &Call) -> Result<Value> {
     let x = call.input(0)?;
     let axis = call.axis(x, 0)?;

@@ -1,4 +1,4 @@
-//! The standard operators, a file a family. Each is a row in its family's table, and reads all of its attributes.
+//! The operators, a file a family. Each is a row in its family's table, and reads all of its attributes.
 
 mod attention;
 mod bits;
@@ -7,8 +7,13 @@ mod control;
 mod detection;
 mod elementwise;
 mod grids;
+mod heads;
 mod indexing;
 mod linear;
+mod losses;
+mod microsoft;
+mod ml;
+mod ngrams;
 mod normalize;
 mod recurrent;
 mod reduce;
@@ -16,6 +21,7 @@ mod resize;
 mod shapes;
 mod signal;
 mod windows;
+mod withdrawn;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -48,6 +54,16 @@ const FAMILIES: &[Table] = &[
     grids::OPERATORS,
     indexing::OPERATORS,
     linear::OPERATORS,
+    losses::OPERATORS,
+    microsoft::attention::OPERATORS,
+    microsoft::decoding::OPERATORS,
+    microsoft::fused::OPERATORS,
+    microsoft::normalize::OPERATORS,
+    ml::features::OPERATORS,
+    ml::linear::OPERATORS,
+    ml::svm::OPERATORS,
+    ml::trees::OPERATORS,
+    ngrams::OPERATORS,
     normalize::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,
@@ -55,6 +71,7 @@ const FAMILIES: &[Table] = &[
     shapes::OPERATORS,
     signal::OPERATORS,
     windows::OPERATORS,
+    withdrawn::OPERATORS,
 ];
 
 /// Whether the operator meant something else in this early opset, in a way that no attribute shows.

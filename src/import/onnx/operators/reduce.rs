@@ -3,14 +3,16 @@
 use super::Lowering::{Many, One};
 use super::Table;
 use crate::Result;
-use crate::graph::{ReduceOp, Value};
+use crate::graph::{ReduceOp, UnaryOp, Value};
 use crate::import::onnx::call::{Call, distinct_axes};
 use crate::import::onnx::tensors::sizes;
 
 pub const OPERATORS: Table = &[
     ("ArgMax", One(|call| position_of(call, ReduceOp::ArgMax))),
     ("ArgMin", One(|call| position_of(call, ReduceOp::ArgMin))),
-    ("CumSum", One(cumulative_sum)),
+    ("CumProd", One(|call| cumulative(call, 1, |x, axis| scan(x, axis, |a, b| a.mul(b))))),
+    ("CumSum", One(|call| cumulative(call, 0, Value::cumulative_sum))),
+    ("LogCumSumExp", One(|call| scan(call.input(0)?, call.axis(call.input(0)?, 0)?, log_add_exp))),
     ("ReduceL1", One(|call| reduce(call, 18, |x, axes| x.abs()?.sum(axes, true)))),
     ("ReduceL2", One(|call| reduce(call, 18, |x, axes| lp_norm(x, axes, 2)))),
     ("ReduceLogSum", One(|call| reduce(call, 18, |x, axes| x.sum(axes, true)?.log()))),
@@ -68,16 +70,36 @@ fn position_of(call: &Call, op: ReduceOp) -> Result<Value> {
     x.reduce(op, &[axis], keep_axis)
 }
 
-fn cumulative_sum(call: &Call) -> Result<Value> {
+/// `accumulate` includes each element in its own result, and `neutral` is the result for no elements.
+fn cumulative(call: &Call, neutral: i64, accumulate: fn(&Value, usize) -> Result<Value>) -> Result<Value> {
     let axis = call.input(0)?.axis(call.required_scalar(1, "axis")?.as_i64())?;
     let reverse = call.flag("reverse")?;
     let exclusive = call.flag("exclusive")?;
     let turned = |x: &Value| if reverse { x.flip(axis) } else { Ok(x.clone()) };
     let mut x = turned(call.input(0)?)?;
     if exclusive && !x.is_empty() {
-        x = Value::concat(&[x.slice(axis, 0..1)?.full_like(0)?, x.slice(axis, 0..x.size(axis)? - 1)?], axis)?;
+        x = Value::concat(&[x.slice(axis, 0..1)?.full_like(neutral)?, x.slice(axis, 0..x.size(axis)? - 1)?], axis)?;
     }
-    turned(&x.cumulative_sum(axis)?)
+    turned(&accumulate(&x, axis)?)
+}
+
+/// The running results of an associative operation, by Hillis and Steele's scan: each pass doubles their reach.
+fn scan(x: &Value, axis: usize, combine: fn(&Value, &Value) -> Result<Value>) -> Result<Value> {
+    let size = x.size(axis)?;
+    let mut result = x.clone();
+    let mut reach = 1;
+    while reach < size {
+        let combined = combine(&result.slice(axis, 0..size - reach)?, &result.slice(axis, reach..size)?)?;
+        result = Value::concat(&[result.slice(axis, 0..reach)?, combined], axis)?;
+        reach *= 2;
+    }
+    Ok(result)
+}
+
+fn log_add_exp(a: &Value, b: &Value) -> Result<Value> {
+    // Equal infinities would otherwise differ by NaN.
+    let gap = a.sub(b)?.abs()?.replace_where(&a.equal(b)?, 0.0)?;
+    a.max(b)?.add(gap.neg()?.exp()?.unary(UnaryOp::Log1p)?)
 }
 
 fn top_k(call: &Call) -> Result<Vec<Value>> {

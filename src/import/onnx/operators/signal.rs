@@ -6,7 +6,7 @@ use super::Lowering::One;
 use super::Table;
 use crate::Result;
 use crate::graph::{DType, PadMode, Scalar, Value, Window};
-use crate::import::onnx::call::Call;
+use crate::import::onnx::call::{Call, present};
 use crate::import::onnx::tensors::sizes;
 
 pub const OPERATORS: Table = &[
@@ -14,11 +14,15 @@ pub const OPERATORS: Table = &[
     ("DFT", One(dft)),
     ("HammingWindow", One(hamming_window)),
     ("HannWindow", One(|call| cosine_window(call, [0.5, 0.5, 0.0]))),
+    ("MelWeightMatrix", One(mel_weight_matrix)),
     ("STFT", One(stft)),
 ];
 
 /// The matrix of a transform this long takes 512 MB.
 const LONGEST_TRANSFORM: usize = 8192;
+
+/// The mel scale is linear below this frequency, and logarithmic above it.
+const MEL_BREAK_HERTZ: f64 = 700.0;
 
 fn known_size(call: &Call, index: usize, role: &str) -> Result<Option<usize>> {
     call.known_scalar(index, role)?.map(|size| Ok(sizes(&[size.as_i64()])?[0])).transpose()
@@ -35,6 +39,35 @@ fn cosine_window(call: &Call, [constant, first, second]: [f64; 3]) -> Result<Val
     call.builder.tabulate(call.dtype("output_datatype")?.unwrap_or(DType::F32), &[size], |index| {
         let angle = TAU * index as f64 / period;
         constant - first * angle.cos() + second * (2.0 * angle).cos()
+    })
+}
+
+/// Triangular filters, whose corners are whole bins that lie evenly on the mel scale.
+fn mel_weight_matrix(call: &Call) -> Result<Value> {
+    let filters = present(known_size(call, 0, "num_mel_bins")?, "num_mel_bins")?;
+    let length = present(known_size(call, 1, "dft_length")?, "dft_length")?;
+    let sample_rate = call.required_scalar(2, "sample_rate")?.as_f64();
+    let lowest = call.required_scalar(3, "lower_edge_hertz")?.as_f64();
+    let highest = call.required_scalar(4, "upper_edge_hertz")?.as_f64();
+    let bins = length / 2 + 1;
+    let bin_at = |hertz: f64| ((length as f64 + 1.0) * hertz / sample_rate).floor();
+    let fits = [lowest, highest].iter().all(|&hertz| (0.0..bins as f64).contains(&bin_at(hertz)));
+    ensure!(fits, InvalidModel, "{lowest} to {highest} Hz is outside the spectrum at a sample rate of {sample_rate}");
+    // The scale's constant factor cancels.
+    let mel = |hertz: f64| (hertz / MEL_BREAK_HERTZ).ln_1p();
+    let step = (mel(highest) - mel(lowest)) / (filters as f64 + 2.0);
+    let corner = |index: usize| bin_at(MEL_BREAK_HERTZ * (mel(lowest) + index as f64 * step).exp_m1());
+    call.builder.tabulate(call.dtype("output_datatype")?.unwrap_or(DType::F32), &[bins, filters], |index| {
+        let bin = (index / filters) as f64;
+        let [start, peak, end] = [0, 1, 2].map(|offset| corner(index % filters + offset));
+        let foot = if bin < peak { start } else { end };
+        if bin == peak {
+            1.0
+        } else if start < bin && bin < end {
+            (bin - foot) / (peak - foot)
+        } else {
+            0.0
+        }
     })
 }
 

@@ -5,11 +5,12 @@ use super::Table;
 use super::indexing::checked;
 use super::reduce::{lp_norm, power_sum_root};
 use crate::Result;
-use crate::graph::{DType, Deformation, Layout, PadMode, PoolKind, ReduceOp, ScatterOp, Value, Window};
+use crate::graph::{Activation, DType, Deformation, Layout, PadMode, PoolKind, ReduceOp, ScatterOp, Value, Window};
 use crate::import::onnx::call::Call;
 
 pub const OPERATORS: Table = &[
     ("AveragePool", One(average_pool)),
+    ("CausalConvWithState", Many(causal_conv)),
     ("Col2Im", One(columns_to_image)),
     ("Conv", One(conv)),
     ("ConvTranspose", One(conv_transpose)),
@@ -106,10 +107,28 @@ fn with_bias(result: Value, bias: Option<&Value>) -> Result<Value> {
     result.add(bias.along(1, result.rank())?)
 }
 
-fn conv(call: &Call) -> Result<Value> {
+pub fn conv(call: &Call) -> Result<Value> {
     let weights = call.input(1)?;
     let windows = sliding_windows(call, spatial_sizes(weights)?)?;
     with_bias(call.input(0)?.conv(weights, &windows, call.attribute_or("group", 1)?)?, call.optional_input(2)?)
+}
+
+/// A depthwise convolution over time, which takes and gives the samples that it needs of the past.
+fn causal_conv(call: &Call) -> Result<Vec<Value>> {
+    let x = call.input(0)?;
+    let weights = call.input(1)?;
+    let [batch, channels, length] = x.dims()?;
+    let window = Window { size: weights.size(2)?, dilation: call.attribute_or("dilation", 1)?, ..Window::POINT };
+    window.validate()?;
+    let state_shape = [batch, channels, window.span() - 1];
+    let past = call.optional_input(3)?.cloned().map_or_else(|| call.builder.full(x.dtype(), &state_shape, 0), Ok)?;
+    ensure!(past.shape() == state_shape, InvalidModel, "its state is {past:?}, expected {state_shape:?}");
+    let samples = Value::concat(&[past, x.clone()], 2)?;
+    let sums = if x.is_empty() { x.clone() } else { samples.conv(weights, &[window], channels)? };
+    let sums = with_bias(sums, call.optional_input(2)?)?;
+    let is_activated = call.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
+    let result = if is_activated { sums.activate(Activation::Silu)? } else { sums };
+    Ok(vec![result, samples.slice(2, length..samples.size(2)?)?])
 }
 
 /// The length that `count` windows cover, with their padding.
@@ -166,72 +185,124 @@ fn columns_to_image(call: &Call) -> Result<Value> {
     call.input(0)?.fold(&windows, &call.required_sizes(1, "image_shape")?)
 }
 
-/// A pooling layer's windows, and how many there are along each axis.
-fn pooling(call: &Call) -> Result<(Vec<Window>, Vec<usize>)> {
-    let x = call.input(0)?;
-    let windows = sliding_windows(call, &call.required::<Vec<usize>>("kernel_shape")?)?;
-    if !call.flag("ceil_mode")? || AutoPad::of(call)? != AutoPad::Stated {
-        return x.window_counts(&windows).map(|counts| (windows, counts));
+/// A pooling layer's windows, and the part of the input that they slide over.
+struct Pooling {
+    images: Value,
+    /// Along each axis, the elements of the input before `images`.
+    skipped: Vec<usize>,
+    windows: Vec<Window>,
+    counts: Vec<usize>,
+}
+
+impl Pooling {
+    fn of(call: &Call) -> Result<Self> {
+        let x = call.input(0)?;
+        let auto_pad = AutoPad::of(call)?;
+        let windows = sliding_windows(call, &call.required::<Vec<usize>>("kernel_shape")?)?;
+        // The standard's formulas for `auto_pad` give the same sizes with and without `ceil_mode`.
+        let rounds_up = call.flag("ceil_mode")? && auto_pad == AutoPad::Stated;
+        let mut images = x.clone();
+        let mut skipped = Vec::new();
+        let mut counts = Vec::new();
+        for (axis, window) in (2..).zip(&windows) {
+            let size = x.shape()[axis];
+            let count = window_count(window, size, rounds_up)?;
+            // With a stride above the kernel, `SAME` asks for negative padding.
+            let excess = if auto_pad.is_same() { size.saturating_sub(covered(window, count)) } else { 0 };
+            let start = if auto_pad == AutoPad::SameLower { excess.saturating_sub(1) / 2 } else { excess / 2 };
+            images = images.slice(axis, start..size)?;
+            skipped.push(start);
+            counts.push(count);
+        }
+        Ok(Self { images, skipped, windows, counts })
     }
-    let count = |(window, &size): (&Window, &usize)| {
-        let rounded_up = Window { pad_after: window.pad_after + window.stride - 1, ..*window }.count(size)?;
-        // The last window must not start in the padding.
-        Ok(rounded_up - usize::from((rounded_up - 1) * window.stride >= size + window.pad_before))
-    };
-    let counts = windows.iter().zip(spatial_sizes(x)?).map(count).collect::<Result<_>>()?;
-    Ok((windows, counts))
+
+    fn pool(&self, images: &Value, kind: PoolKind) -> Result<Value> {
+        images.pool(kind, &self.windows, &self.counts)
+    }
+
+    /// How far the last window along a spatial axis reaches past the padding.
+    fn overhang(&self, axis: usize) -> usize {
+        let window = &self.windows[axis];
+        let padded = window.pad_before + self.images.shape()[axis + 2] + window.pad_after;
+        covered(window, self.counts[axis]).saturating_sub(padded)
+    }
+}
+
+/// The number of pooling windows along an axis of `size` elements.
+fn window_count(window: &Window, size: usize, rounds_up: bool) -> Result<usize> {
+    let padded = window.pad_before + size + window.pad_after;
+    if let shortfall @ 1.. = window.span().saturating_sub(padded) {
+        // The standard's shape inference and ONNX Runtime round toward zero here.
+        return match shortfall / window.stride {
+            0 => Ok(usize::from(size > 0)),
+            1 => Ok(0),
+            _ => window.count(size),
+        };
+    }
+    if !rounds_up {
+        return window.count(size);
+    }
+    let count = (padded - window.span()).div_ceil(window.stride) + 1;
+    // The last window must not start in the padding.
+    Ok(count - usize::from((count - 1) * window.stride >= size + window.pad_before))
 }
 
 fn average_pool(call: &Call) -> Result<Value> {
-    let x = call.input(0)?;
-    let (windows, counts) = pooling(call)?;
+    let mut pooling = Pooling::of(call)?;
     let count_padding = call.flag("count_include_pad")?;
-    // Taps past the padding do not count in PyTorch, whose exports need that, and do in the standard's reference.
-    // PyTorch has no dilated average, so for that there is nothing to settle the matter.
-    let is_disputed = |((window, &count), size): ((&Window, &usize), &usize)| {
-        window.dilation > 1 && covered(window, count) > size + window.pad_before + window.pad_after
-    };
-    ensure!(
-        !(count_padding && windows.iter().zip(&counts).zip(spatial_sizes(x)?).any(is_disputed)),
-        Unsupported,
-        "with 'count_include_pad' and 'ceil_mode', runtimes disagree on the divisor of a dilated window past the padding"
-    );
-    x.pool(PoolKind::Average { count_padding }, &windows, &counts)
+    for axis in (0..pooling.windows.len()).filter(|_| count_padding) {
+        let overhang = pooling.overhang(axis);
+        // Taps past the padding do not count in PyTorch, whose exports need that, and do in the standard's reference.
+        // PyTorch has no dilated average, so for that there is nothing to settle the matter.
+        ensure!(
+            overhang == 0 || pooling.windows[axis].dilation == 1,
+            Unsupported,
+            "with 'count_include_pad', runtimes disagree on the divisor of a dilated window past the padding"
+        );
+        // Nor has it a window larger than its input, all of which ONNX Runtime counts in the earlier opsets.
+        if call.opset() < 19 && !call.flag("ceil_mode")? {
+            pooling.windows[axis].pad_after += overhang;
+        }
+    }
+    pooling.pool(&pooling.images, PoolKind::Average { count_padding })
 }
 
 fn lp_pool(call: &Call) -> Result<Value> {
-    let (windows, counts) = pooling(call)?;
-    power_sum_root(call.input(0)?, call.attribute_or("p", 2)?, |powers| powers.pool(PoolKind::Sum, &windows, &counts))
+    let pooling = Pooling::of(call)?;
+    power_sum_root(&pooling.images, call.attribute_or("p", 2)?, |powers| pooling.pool(powers, PoolKind::Sum))
 }
 
 fn max_pool(call: &Call) -> Result<Vec<Value>> {
-    let x = call.input(0)?;
-    let (windows, counts) = pooling(call)?;
+    let pooling = Pooling::of(call)?;
     let column_major = call.flag("storage_order")?;
-    let mut results = vec![x.pool(PoolKind::Max, &windows, &counts)?];
-    if call.wants(1) {
-        results.push(positions_of_maxima(x, &windows, &counts, column_major)?);
-    }
-    Ok(results)
+    let maxima = pooling.pool(&pooling.images, PoolKind::Max)?;
+    let positions = if call.wants(1) && !maxima.is_empty() {
+        positions_of_maxima(call.input(0)?, &pooling, column_major)?
+    } else {
+        call.builder.full(DType::I64, maxima.shape(), 0)?
+    };
+    Ok(vec![maxima, positions])
 }
 
 /// For each window, where in the flattened input its greatest element lies.
-fn positions_of_maxima(x: &Value, windows: &[Window], counts: &[usize], column_major: bool) -> Result<Value> {
+fn positions_of_maxima(x: &Value, pooling: &Pooling, column_major: bool) -> Result<Value> {
+    let Pooling { images, skipped, counts, .. } = pooling;
     let sizes = spatial_sizes(x)?;
     let rank = x.rank();
-    let exact = |((window, &count), size): ((&Window, &usize), &usize)| Window {
-        pad_after: covered(window, count).saturating_sub(size + window.pad_before),
-        ..*window
-    };
-    let windows: Vec<_> = windows.iter().zip(counts).zip(sizes).map(exact).collect();
-    let taps = x.to_float()?.unfold(&windows, PadMode::Constant(f64::NEG_INFINITY.into()))?;
+    let mut windows = pooling.windows.clone();
+    for (axis, window) in windows.iter_mut().enumerate() {
+        window.pad_after = covered(window, counts[axis]).saturating_sub(images.shape()[axis + 2] + window.pad_before);
+    }
+    let taps = images.to_float()?.unfold(&windows, PadMode::Constant(f64::NEG_INFINITY.into()))?;
     let mut tap = taps.reduce(ReduceOp::ArgMax, &(2..rank).collect::<Vec<_>>(), false)?;
     let dense = Layout::dense(x.shape());
     let iota = |len, axis| x.builder().iota(DType::I64, len, axis, rank);
     let plane = iota(x.shape()[0], 0)?.mul(dense.strides[0] as i64)?;
     let mut position = plane.add(iota(x.shape()[1], 1)?.mul(dense.strides[1] as i64)?)?;
     for (axis, window) in windows.iter().enumerate().rev() {
-        let start = iota(counts[axis], axis + 2)?.mul(window.stride as i64)?.sub(window.pad_before as i64)?;
+        let first = skipped[axis] as i64 - window.pad_before as i64;
+        let start = iota(counts[axis], axis + 2)?.mul(window.stride as i64)?.add(first)?;
         let coordinate = tap.floor_mod(window.size as i64)?.mul(window.dilation as i64)?.add(start)?.max(0)?;
         let stride: usize = if column_major { &sizes[..axis] } else { &sizes[axis + 1..] }.iter().product();
         position = position.add(coordinate.mul(stride as i64)?)?;
