@@ -143,7 +143,7 @@ INLINE void exchange(const Params& p, const Ring& ring, Slab (&slabs)[SLABS], Ti
         const u32 to = ring.partials() + (slot * split_k + blockIdx.y) * PARTIAL_BYTES + lane * 16;
         UNROLL for (int j = 0; j < VECTOR / 4; j++) send(owner, to + j * 512, vector + 4 * j, ring.delivered());
     }
-    ring.delivered().wait(0);
+    receive(ring.delivered());
     const float4* partials = (const float4*)__cvta_shared_to_generic(ring.partials());
     ROLLED for (u32 slot = warp; slot < owned_partials(p); slot += WARPS) {
         float vector[VECTOR] = {};

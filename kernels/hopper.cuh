@@ -69,12 +69,26 @@ INLINE void synchronize_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// `st.async` came with NVRTC 12.1. Before that a plain store, a fence and a count do its work.
+#define HAS_ASYNC_STORES (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ > 0)
+
 // Stores four floats in the shared memory of block `rank` of the cluster, and counts them on its barrier.
 INLINE void send(u32 rank, u32 to, const float* values, Barrier done) {
     asm volatile("{ .reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;\n"
+#if HAS_ASYNC_STORES
                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; }"
+#else
+                 "st.shared::cluster.v4.f32 [to], {%3, %4, %5, %6}; fence.acq_rel.cluster;\n"
+                 "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [done], 16; }"
+#endif
                  ::"r"(to), "r"(done.address), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
                  : "memory");
+}
+
+// Returns once all that was sent to this block can be read.
+INLINE void receive(Barrier done) {
+    done.wait(0);
+    if (!HAS_ASYNC_STORES) asm volatile("fence.acq_rel.cluster;" ::: "memory");
 }
 
 // How wgmma finds a matrix whose rows are BYTES long and swizzled to match. The swizzle is a function of the

@@ -5,8 +5,6 @@ use std::sync::LazyLock;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::driver::nvrtc;
-use crate::Result;
 use crate::graph::Activation;
 
 macro_rules! embed {
@@ -45,7 +43,7 @@ pub const SOURCES: &[(&str, &str)] = &embed![
 ];
 
 /// Products are fused with sums only where a kernel says so, so that element-wise results equal the CPU's.
-const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"];
+pub const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"];
 
 /// Changes with any source or compiler option.
 pub static SOURCES_HASH: LazyLock<u128> = LazyLock::new(|| {
@@ -96,13 +94,6 @@ impl Kernel {
     pub fn source(&self) -> String {
         format!("#define ENTRY {}\n{}#include \"{}.cu\"\n", self.entry(), self.prelude, self.name)
     }
-
-    /// The loadable image, and the compiler's remarks.
-    pub fn compile(&self, architecture: &str, more_options: &[&str]) -> Result<(Vec<u8>, String)> {
-        let options = [&OPTIONS, more_options].concat();
-        nvrtc::compile(&self.source(), SOURCES, architecture, &options)
-            .map_err(|error| error.context(format!("compiling the {} kernel", self.name)))
-    }
 }
 
 /// The function of `activations.cuh` that computes an activation, and its arguments after the first.
@@ -116,19 +107,5 @@ pub fn activation_call(activation: Activation) -> (&'static str, Vec<f32>) {
         Activation::HardSwish => ("hard_swish", vec![]),
         Activation::Gelu => ("gelu", vec![]),
         Activation::GeluTanh => ("gelu_tanh", vec![]),
-    }
-}
-
-/// What to compile for. A card that is newer than NVRTC gets PTX, which its driver finishes.
-pub fn architecture(generation: u32) -> Result<String> {
-    let known = nvrtc::generations()?;
-    match known.into_iter().filter(|&known| known <= generation).max() {
-        Some(90) if generation == 90 => Ok("sm_90a".to_owned()),
-        Some(known) if known == generation => Ok(format!("sm_{known}")),
-        Some(older) => Ok(format!("compute_{older}")),
-        None => {
-            let (major, minor) = nvrtc::version()?;
-            bail!(Device, "NVRTC {major}.{minor} cannot compile for this GPU (sm_{generation}): install NVRTC 12")
-        }
     }
 }

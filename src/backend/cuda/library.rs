@@ -4,9 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::CString;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
+use super::compiler::Compiler;
 use super::disk_cache::DiskCache;
-use super::driver::{Function, Gpu, nvrtc};
-use super::kernel::{self, Kernel, SOURCES_HASH};
+use super::driver::{self, Function, Gpu};
+use super::kernel::{Kernel, SOURCES_HASH};
 use super::workers;
 use crate::Result;
 use crate::lock::lock;
@@ -21,7 +22,7 @@ fn loaded() -> MutexGuard<'static, Loaded> {
 
 pub struct Library {
     gpu: &'static Gpu,
-    architecture: String,
+    compiler: Compiler,
     /// What a compiled kernel depends on besides its own text.
     toolchain: String,
     disk: DiskCache,
@@ -29,9 +30,9 @@ pub struct Library {
 
 impl Library {
     pub fn new(gpu: &'static Gpu, disk: DiskCache) -> Result<Self> {
-        let architecture = kernel::architecture(gpu.card.generation)?;
-        let toolchain = format!("{:x} {architecture} {:?}", *SOURCES_HASH, nvrtc::version()?);
-        Ok(Self { gpu, architecture, toolchain, disk })
+        let compiler = Compiler::choose(gpu.card.generation, driver::start()?)?;
+        let toolchain = format!("{:x} {} {:?}", *SOURCES_HASH, compiler.architecture, compiler.nvrtc.version);
+        Ok(Self { gpu, compiler, toolchain, disk })
     }
 
     pub fn read_cached(&self, key: &str) -> Option<Vec<u8>> {
@@ -60,7 +61,7 @@ impl Library {
             let image = match self.read_cached(&key) {
                 Some(image) => image,
                 None => {
-                    let (image, _) = kernel.compile(&self.architecture, &[])?;
+                    let (image, _) = self.compiler.compile(kernel, &[])?;
                     self.write_cached(&key, &image);
                     image
                 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::compiler::Compiler;
 use super::driver::{Card, Order};
 use super::kernel::{self, Kernel};
 use super::lower::{self, Work};
@@ -76,11 +77,11 @@ pub struct Compiled {
 
 /// Compiles each distinct kernel among the launches.
 pub fn compile(launches: &[Sketch], generation: u32) -> Result<Vec<Compiled>> {
-    let architecture = kernel::architecture(generation)?;
+    let compiler = Compiler::choose(generation, i32::MAX)?;
     let by_kernel: HashMap<&Kernel, &Sketch> = launches.iter().map(|launch| (&*launch.kernel, launch)).collect();
     let distinct: Vec<&Sketch> = by_kernel.into_values().collect();
     workers::map(&distinct, |launch| {
-        let (_, report) = launch.kernel.compile(&architecture, &["--ptxas-options=-v"])?;
+        let (_, report) = compiler.compile(&launch.kernel, &["--ptxas-options=-v"])?;
         Ok(Compiled { name: launch.kernel.name, label: launch.label.clone(), report })
     })
 }

@@ -4,3 +4,5 @@ mod kernels;
 mod networks;
 mod offline;
 mod runs;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod setups;

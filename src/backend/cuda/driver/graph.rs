@@ -3,8 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
-
+use super::sys::{self, CUfunction_attribute as Attribute};
 use super::{Gpu, Shared, Stream, check, fetch};
 use crate::Result;
 

@@ -2,8 +2,7 @@
 
 use std::ffi::c_void;
 
-use cudarc::driver::sys;
-
+use super::sys;
 use super::{Gpu, Shared};
 use crate::Result;
 use crate::graph::limits;

@@ -1,12 +1,14 @@
 //! Owning wrappers of the driver's and NVRTC's handles. All calls into either library are in this folder.
 //!
 //! The library works in each GPU's primary context, which it shares with the host program. Every operation makes that
-//! context current only while it lasts.
+//! context current only while it lasts, and for that long relaxes the thread's stream capture mode: the host program
+//! may be capturing a graph in global mode, which forbids allocations and waits on every thread that has not.
 
 mod graph;
 mod memory;
-pub mod nvrtc;
+mod nvrtc;
 mod stream;
+mod sys;
 mod tensor_map;
 
 use std::collections::BTreeMap;
@@ -15,10 +17,11 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::{Mutex, OnceLock};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 pub use graph::{CudaGraph, Function, KernelNode, Order};
 pub use memory::{DeviceMemory, PinnedMemory};
+pub use nvrtc::Nvrtc;
 pub use stream::{Event, Stream};
+use sys::{CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 pub use tensor_map::{Taps, TensorMap};
 
 use crate::Result;
@@ -57,12 +60,12 @@ unsafe fn fetch<T>(action: &str, call: impl FnOnce(*mut T) -> CUresult) -> Resul
     Ok(value)
 }
 
-/// Loads and starts the driver, and returns its version.
-fn start() -> Result<i32> {
+/// Loads and starts the driver, and returns its version: 12040 for CUDA 12.4.
+pub fn start() -> Result<i32> {
     static VERSION: OnceLock<Result<i32>> = OnceLock::new();
     // SAFETY: the library is known to be present before the first call, and to be recent before any but the oldest.
     let start = || unsafe {
-        ensure!(sys::is_culib_present(), Device, "no GPU is available: the CUDA driver (libcuda) is not installed");
+        sys::load()?;
         let version: i32 = fetch("read the driver's version", |out| sys::cuDriverGetVersion(out))?;
         let major = version / 1000;
         let minor = version % 1000 / 10;
@@ -153,7 +156,10 @@ impl Gpu {
     fn enter(&self) -> Result<Entered> {
         // SAFETY: the context is never released.
         check(unsafe { sys::cuCtxPushCurrent_v2(self.context.0) }, "use the GPU")?;
-        Ok(Entered(PhantomData))
+        let mut capture_mode = CaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps the thread's mode with a valid one.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut capture_mode) };
+        Ok(Entered { capture_mode, thread: PhantomData })
     }
 
     /// Makes a call in this GPU's context.
@@ -178,12 +184,18 @@ impl Gpu {
     }
 }
 
-/// Gives the thread its former context back when dropped.
-struct Entered(PhantomData<*const ()>);
+/// Gives the thread its former context and capture mode back when dropped.
+struct Entered {
+    capture_mode: CaptureMode,
+    thread: PhantomData<*const ()>,
+}
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        // SAFETY: `enter` pushed a context on this thread.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        // SAFETY: `enter` took the mode from this thread, and pushed a context on it.
+        unsafe {
+            sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
+            sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+        }
     }
 }

@@ -1,10 +1,8 @@
 //! Queues of work on the GPU, and marks in them.
 
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::{self, CUresult};
-
+use super::sys::{self, CUresult};
 use super::{Gpu, Shared, check};
 use crate::Result;
 
@@ -124,14 +122,10 @@ impl Event {
 
     /// Microseconds from an earlier event to this one; both must be done.
     pub fn micros_since(&self, earlier: &Event) -> Result<f64> {
-        // The bindings know this call only by the name that CUDA 12.8 gave it. Every driver still has the first.
-        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
-        static ELAPSED: OnceLock<Option<Elapsed>> = OnceLock::new();
-        // SAFETY: that is the function's signature, and the driver is never unloaded.
-        let find = || unsafe { sys::culib().get::<Elapsed>(b"cuEventElapsedTime\0").ok().map(|symbol| *symbol) };
-        let elapsed = ELAPSED.get_or_init(find).ok_or_else(|| error!(Device, "the GPU driver cannot time events"))?;
         // SAFETY: both handles are alive.
-        let millis: f32 = unsafe { self.gpu.fetch("time a run", |out| elapsed(out, earlier.handle.0, self.handle.0)) }?;
+        let millis: f32 = unsafe {
+            self.gpu.fetch("time a run", |out| sys::cuEventElapsedTime(out, earlier.handle.0, self.handle.0))
+        }?;
         Ok(f64::from(millis) * 1e3)
     }
 }

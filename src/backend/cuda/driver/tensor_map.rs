@@ -1,8 +1,7 @@
 //! The descriptors by which Hopper's copy engine (TMA) reads channels-last images.
 
-use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
-
 use super::Gpu;
+use super::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 use crate::Result;
 use crate::backend::cuda::element::Element;
 
