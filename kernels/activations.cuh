@@ -29,3 +29,20 @@ template <class T> INLINE T gelu(T x) { return x * T(0.5) * (1 + erf(x * T(0.707
 template <class T> INLINE T gelu_tanh(T x) {
     return x * sigmoid(T(1.5957691216057307) * (x + T(0.044715) * x * x * x));
 }
+
+// For results that are rounded to 16 bits: one special function each, where the forms above take two and more.
+#if __CUDA_ARCH__ >= 800
+// x * (1 + tanh(u)) / 2
+INLINE float gated(float x, float u) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(u));
+    const float half = 0.5f * x;
+    return fmaf(half, u, half);
+}
+INLINE float quick_silu(float x) { return gated(x, 0.5f * x); }
+INLINE float quick_gelu_tanh(float x) { return gated(x, x * fmaf(x * x, 0.0356774081f, 0.7978845608f)); }
+// The polynomial is fitted to the exact GELU, within 3e-5. Past the cap on the square, tanh is 1 or -1.
+INLINE float quick_gelu(float x) {
+    const float square = fminf(x * x, 36);
+    return gated(x, x * fmaf(square, fmaf(square, -3.5306982e-4f, 0.037015186f), 0.79749741f));
+}
+#endif

@@ -55,7 +55,7 @@ struct Turn {
     }
 
     INLINE ~Turn() {
-        if (cue.times && leads_block()) atomicMax(cue.times + 1, nanoseconds());
+        if (cue.times && (threadIdx.x % 128 | threadIdx.y) == 0) atomicMax(cue.times + 1, nanoseconds());
 #if __CUDA_ARCH__ >= 900
         if (cue.beside && leads_grid()) asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

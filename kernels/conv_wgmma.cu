@@ -4,12 +4,17 @@
 // packed, [group][step][filter][ROW_BYTES]. Each of the WARPGROUPS multiplies 64 * SLABS pixels by COLUMNS.
 // Grid: x walks the tiles; y is split-K over a cluster, which then takes one tile; z is the group.
 //
+// With PING_PONG two warpgroups each take tiles of their own, and take turns at the tensor cores: one reads its
+// residual, activates and stores while the other multiplies. The copying warp's warpgroup gives them its registers.
+//
 // With `shifts` above 1, a stage serves a whole row of taps from one copy of the pixels, read at a shift for each tap.
 // Image rows are then widened by the window's reach, and the sums of the extra positions are dropped.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
+// Of one tile.
 constexpr int WARPS = 4 * WARPGROUPS, ROWS = 64 * SLABS * WARPGROUPS;
+constexpr int TURNS = PING_PONG ? 2 : 1, THREADS = PING_PONG ? 384 : 32 * WARPS + 32;
 constexpr int WEIGHT_BYTES = COLUMNS * ROW_BYTES, CHUNK = ROW_BYTES / sizeof(OPERAND);
 constexpr int MAX_STAGES = 16;
 typedef Fragment<COLUMNS> Slab;
@@ -41,6 +46,12 @@ struct Ring {
     INLINE u32 partials() const { return barriers + 512; }
     INLINE void advance(u32 stages) {
         if (++stage == stages) stage = 0, parity ^= 1;
+    }
+    // Past the stages of the other warpgroup's tile.
+    INLINE void skip_tile(const Params& p) {
+        stage += p.steps / p.shifts;
+        parity ^= stage / p.stages % 2;
+        stage %= p.stages;
     }
 };
 
@@ -103,7 +114,10 @@ INLINE i32 pixel_of(const Params& p, Tile tile, u32 warp, u32 slab, u32 row) {
     return position < p.positions && x < p.width ? i32(line * p.width + x) : -1;
 }
 
-INLINE void multiply(const Params& p, Ring& ring, Slab (&slabs)[SLABS], u32 warpgroup, u32 first, u32 end) {
+// Calls `issued` once the last product is under way.
+template <class Issued>
+INLINE void multiply(const Params& p, Ring& ring, Slab (&slabs)[SLABS], u32 warpgroup, u32 first, u32 end,
+                     Issued issued) {
     const bool releases = threadIdx.x % 32 == 0;
     u32 previous = 0, step = first, shift = 0;
     UNROLL for (int slab = 0; slab < SLABS; slab++) pin(slabs[slab].sums);
@@ -125,6 +139,7 @@ INLINE void multiply(const Params& p, Ring& ring, Slab (&slabs)[SLABS], u32 warp
             ring.advance(p.stages);
         }
     } while (++step < end);
+    issued();
     wgmma_wait<0>();
     UNROLL for (int slab = 0; slab < SLABS; slab++) pin(slabs[slab].sums);
     if (releases) ring.empty(previous).arrive();
@@ -161,7 +176,9 @@ INLINE void exchange(const Params& p, const Ring& ring, Slab (&slabs)[SLABS], Ti
 }
 
 INLINE void consume(const Params& p, Ring ring, const Turn& turn, u32 warp, u32 first, u32 end) {
-    for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+    const u32 side = warp / WARPS, opening = blockIdx.x + side * gridDim.x;
+    warp %= WARPS;
+    for (u32 index = opening; index < p.tiles; index += TURNS * gridDim.x) {
         const Tile tile(p, index);
         const u32 filter = blockIdx.z * p.filters + tile.column, count = p.filters - tile.column;
         Slab slabs[SLABS];
@@ -170,17 +187,23 @@ INLINE void consume(const Params& p, Ring ring, const Turn& turn, u32 warp, u32 
             UNROLL for (int row = 0; row < 2; row++) pixels[slab][row] = pixel_of(p, tile, warp, slab, row);
             slabs[slab].start(p.epilogue, filter, blockIdx.y == 0);
         }
-        if (index == blockIdx.x) turn.begin();
+        if (index == opening) turn.begin();
         if (p.epilogue.residual && blockIdx.y == 0)
             UNROLL for (int slab = 0; slab < SLABS; slab++)
                 slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
-        multiply(p, ring, slabs, warp / 4, first, end);
+        if (PING_PONG && index != blockIdx.x) {
+            ring.skip_tile(p);
+            await_turn(side);
+        }
+        multiply(p, ring, slabs, warp / 4, first, end, [&] {
+            if (PING_PONG && index + gridDim.x < p.tiles) pass_turn(side ^ 1);
+        });
         if (SPLIT_K && p.split_k.value > 1) return exchange(p, ring, slabs, tile, warp);
         UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].finish(p.epilogue, pixels[slab], filter, count);
     }
 }
 
-KERNEL(32 * WARPS + 32, RESIDENT) {
+KERNEL(THREADS, RESIDENT) {
     extern __shared__ __align__(1024) u8 memory[];
     const Turn turn{cue};
     const u32 base = shared_address(memory), warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -199,6 +222,11 @@ KERNEL(32 * WARPS + 32, RESIDENT) {
     // No block may send before all have their barriers.
     if (split) synchronize_cluster();
     const u32 first = blockIdx.y * p.steps_per_split, end = min(p.steps, first + p.steps_per_split);
-    if (warp < WARPS) consume(p, ring, turn, warp, first, end);
-    else if (elected()) produce(p, ring, turn, first, end);
+    if (warp < TURNS * WARPS) {
+        if constexpr (PING_PONG) grow_registers<232>();
+        consume(p, ring, turn, warp, first, end);
+    } else {
+        if constexpr (PING_PONG) shrink_registers<40>();
+        if (warp == TURNS * WARPS && elected()) produce(p, ring, turn, first, end);
+    }
 }

@@ -56,6 +56,12 @@ INLINE void copy_rows(u32 to, const TensorMap& map, i32 channel, i32 row, Barrie
                  ::"r"(to), "l"(&map), "r"(channel), "r"(row), "r"(done.address) : "memory");
 }
 
+INLINE void copy_box(u32 to, const TensorMap& map, i32 x, i32 y, i32 z, i32 w, Barrier done) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(done.address) : "memory");
+}
+
 // One tap, at (dx, dy), of consecutive windows, the first of which has its corner at (x, y) of `image`.
 INLINE void copy_taps(u32 to, const TensorMap& map, i32 channel, i32 x, i32 y, i32 image, u16 dx, u16 dy,
                       Barrier done) {
@@ -64,6 +70,22 @@ INLINE void copy_taps(u32 to, const TensorMap& map, i32 channel, i32 x, i32 y, i
                  ::"r"(to), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(image), "r"(done.address), "h"(dx), "h"(dy)
                  : "memory");
 }
+
+// Whether it holds in every thread of this warpgroup, which has the hardware barrier after its number to itself.
+INLINE bool all_in_warpgroup(bool condition, u32 warpgroup) {
+    u32 all;
+    asm volatile("{ .reg .pred own, all; setp.ne.u32 own, %1, 0; bar.red.and.pred all, %2, 128, own;\n"
+                 "selp.u32 %0, 1, 0, all; }" : "=r"(all) : "r"(u32(condition)), "r"(warpgroup + 1) : "memory");
+    return all;
+}
+
+// Of two warpgroups, one waits until the other has passed it the turn.
+INLINE void await_turn(u32 warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(warpgroup + 1) : "memory"); }
+INLINE void pass_turn(u32 warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1) : "memory"); }
+
+// Move registers between whole warpgroups.
+template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 INLINE void synchronize_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
@@ -107,4 +129,7 @@ template <int PENDING> INLINE void wgmma_wait() {
 // Keeps the compiler from moving uses of registers that wgmma writes across this point.
 template <int N> INLINE void pin(float (&registers)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(registers[i])::"memory");
+}
+template <int N> INLINE void pin(u32 (&registers)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }

@@ -35,6 +35,12 @@ INLINE void load_matrices(u32 (&registers)[4], const u8* row) {
                  : "r"(shared_address(row)) : "memory");
 }
 
+INLINE void load_transposed_matrices(u32 (&registers)[4], const u8* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
+                 : "r"(shared_address(row)) : "memory");
+}
+
 #define MMA(Type, instruction)                                                                            \
     INLINE void mma(Type, float* d, const u32 (&a)[4], const u32* b) {                                    \
         asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \

@@ -32,6 +32,7 @@ struct Data {
     fingerprint: OnceLock<u128>,
     is_for_counting: OnceLock<bool>,
     keeps_small_values: OnceLock<bool>,
+    greatest_magnitude: OnceLock<f32>,
 }
 
 impl Tensor {
@@ -57,6 +58,7 @@ impl Tensor {
             fingerprint: OnceLock::new(),
             is_for_counting: OnceLock::new(),
             keeps_small_values: OnceLock::new(),
+            greatest_magnitude: OnceLock::new(),
         };
         Ok(Self { dtype, shape: shape.to_vec(), data: Arc::new(data) })
     }
@@ -188,6 +190,12 @@ impl Tensor {
     /// Lets a mapped file take back its pages, once the elements have been packed into another form.
     pub fn set_aside(&self) {
         self.data.storage.set_aside(self.bytes());
+    }
+
+    /// Of a float32 tensor, computed once. NaN if any element is.
+    pub fn greatest_magnitude(&self) -> f32 {
+        let bits = || self.elements::<f32>().iter().map(|x| x.abs().to_bits()).max().unwrap_or(0);
+        *self.data.greatest_magnitude.get_or_init(|| f32::from_bits(bits()))
     }
 
     /// A hash of the bytes, computed once. Plans share packed weights by it.

@@ -93,7 +93,7 @@ impl Packing {
         }
     }
 
-    fn pack(&self, weights: &[f32], scale: impl Fn(usize) -> f32, packed: &mut [u8]) -> Result<()> {
+    fn pack(&self, weights: &[f32], first: usize, scale: impl Fn(usize) -> f32, packed: &mut [u8]) -> Result<()> {
         let steps = self.steps();
         let own_channels = self.channels / self.merged;
         let own_filters = self.filters / self.merged;
@@ -101,8 +101,8 @@ impl Packing {
         let values = floats.elements_mut::<f32>();
         let mut encoded = Bytes::zeroed(steps * self.row_bytes)?;
         for (filter, weights) in weights.chunks_exact(self.depth() / self.merged).enumerate() {
-            let group = filter / self.filters;
-            let local = filter % self.filters;
+            let group = (first + filter) / self.filters;
+            let local = (first + filter) % self.filters;
             let scale = scale(filter);
             values.fill(0.0);
             for (tap, mut rest) in weights.chunks_exact(own_channels).enumerate() {
@@ -130,56 +130,79 @@ impl Packing {
     }
 }
 
-/// On the device: the weights, then the bias, then the slopes.
+/// The filters of one layer.
 #[derive(Clone)]
-pub struct Filters {
-    pub weights: Tensor,
+pub struct Weights {
+    pub tensor: Tensor,
     pub layout: Layout,
     pub epilogue: Epilogue,
-    /// `None` for the depthwise kernel, which takes floats as `[tap][channel]`.
-    pub packing: Option<Packing>,
 }
 
-impl Hash for Filters {
+impl Hash for Weights {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let Epilogue { scale, bias, slopes, activation: _ } = &self.epilogue;
         let factors = [scale, bias, slopes].map(|tensor| tensor.as_ref().map(Tensor::fingerprint));
-        (self.weights.fingerprint(), &self.layout, factors, self.packing).hash(state);
+        (self.tensor.fingerprint(), &self.layout, factors).hash(state);
     }
+}
+
+/// On the device: the weights, then the bias, then the slopes.
+#[derive(Clone, Hash)]
+pub struct Filters {
+    /// Of one layer, or of several whose filters follow each other.
+    pub weights: Vec<Weights>,
+    /// `None` for the depthwise kernels, which take floats as `[tap][channel]`.
+    pub packing: Option<Packing>,
 }
 
 impl Filters {
     /// Where the bias starts, where the slopes start, and the end, in bytes.
     pub fn offsets(&self) -> [usize; 3] {
-        let weights = self.packing.map_or(self.layout.len() * 4, |packing| packing.bytes()).next_multiple_of(128);
-        let vector = ((self.layout.shape[0] + OVERHANG) * 4).next_multiple_of(128);
+        let count: usize = self.weights.iter().map(|weights| weights.layout.shape[0]).sum();
+        let plain_bytes = self.weights[0].layout.len() * 4;
+        let weights = self.packing.map_or(plain_bytes, |packing| packing.bytes()).next_multiple_of(128);
+        let vector = ((count + OVERHANG) * 4).next_multiple_of(128);
         [weights, weights + vector, weights + 2 * vector]
     }
 
     pub fn pack(&self) -> Result<Tensor> {
-        let weights = self.weights.select(&self.layout)?.cast(DType::F32)?;
-        let weights = weights.elements::<f32>();
-        let [count, rows, columns, _] = four(&self.layout.shape);
-        let scales = self.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
-        let scale = |filter: usize| scales.map_or(1.0, |scales| scales[filter]);
-        let [bias_at, slopes_at, end] = self.offsets();
-        let packed = Tensor::build(DType::U8, &[end], |bytes| {
-            for (tensor, start) in [(&self.epilogue.bias, bias_at), (&self.epilogue.slopes, slopes_at)] {
-                for tensor in tensor.iter() {
-                    bytes[start..][..count * 4].copy_from_slice(tensor.bytes());
-                }
-            }
-            if let Some(packing) = &self.packing {
-                return packing.pack(weights, scale, bytes);
-            }
-            let packed = bytes.elements_mut::<f32>();
-            let taps = rows * columns;
-            for (at, weight) in weights.iter().enumerate() {
-                packed[at % taps * count + at / taps] = weight * scale(at / taps);
+        Tensor::build(DType::U8, &[self.offsets()[2]], |bytes| {
+            let mut first = 0;
+            for weights in &self.weights {
+                self.pack_layer(weights, first, bytes)?;
+                weights.tensor.set_aside();
+                first += weights.layout.shape[0];
             }
             Ok(())
-        });
-        self.weights.set_aside();
-        packed
+        })
+    }
+
+    /// Writes a layer's filters, as those from `first` on.
+    fn pack_layer(
+        &self,
+        Weights { tensor, layout, epilogue }: &Weights,
+        first: usize,
+        bytes: &mut Bytes,
+    ) -> Result<()> {
+        let weights = tensor.select(layout)?.cast(DType::F32)?;
+        let weights = weights.elements::<f32>();
+        let [count, rows, columns, _] = four(&layout.shape);
+        let scales = epilogue.scale.as_ref().map(Tensor::elements::<f32>);
+        let scale = |filter: usize| scales.map_or(1.0, |scales| scales[filter]);
+        let [bias_at, slopes_at, _] = self.offsets();
+        for (tensor, start) in [(&epilogue.bias, bias_at), (&epilogue.slopes, slopes_at)] {
+            if let Some(tensor) = tensor {
+                bytes[start + first * 4..][..count * 4].copy_from_slice(tensor.bytes());
+            }
+        }
+        if let Some(packing) = &self.packing {
+            return packing.pack(weights, first, scale, bytes);
+        }
+        let packed = bytes.elements_mut::<f32>();
+        let taps = rows * columns;
+        for (at, weight) in weights.iter().enumerate() {
+            packed[at % taps * count + at / taps] = weight * scale(at / taps);
+        }
+        Ok(())
     }
 }

@@ -1,10 +1,12 @@
 //! The sources in `kernels/`, and their variants.
 
 use std::fmt::{Display, Write};
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::element::Element;
 use crate::graph::Activation;
 
 macro_rules! embed {
@@ -20,9 +22,14 @@ pub const SOURCES: &[(&str, &str)] = &embed![
     "cumsum.cu",
     "depthwise.cu",
     "depthwise.cuh",
+    "depthwise_large.cu",
     "epilogue.cuh",
     "expression.cuh",
+    "flash.cuh",
+    "flash_mma.cu",
+    "flash_wgmma.cu",
     "hopper.cuh",
+    "layer_norm.cu",
     "map.cu",
     "matmul.cu",
     "nms.cu",
@@ -107,5 +114,44 @@ pub fn activation_call(activation: Activation) -> (&'static str, Vec<f32>) {
         Activation::HardSwish => ("hard_swish", vec![]),
         Activation::Gelu => ("gelu", vec![]),
         Activation::GeluTanh => ("gelu_tanh", vec![]),
+    }
+}
+
+/// What a `wgmma` instruction multiplies, and what it does with the sums.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wgmma {
+    /// Adds the product of two matrices in shared memory, whose rows run along the sum.
+    Add,
+    /// The same, in the place of the sums.
+    Replace,
+    /// Adds the product of four registers and a matrix in shared memory whose columns run along the sum.
+    AddFromRegisters,
+}
+
+impl Wgmma {
+    /// The body of a macro of `(sums, a, b)`. It must name every register, which C++ cannot do in a loop.
+    pub fn instruction(self, columns: usize, element: Element) -> String {
+        let (depth, kind, transposes) = match element {
+            Element::HALF => (16, "f16", ", 0, 0"),
+            Element::Brain => (16, "bf16", ", 0, 0"),
+            _ => (8, "tf32", ""),
+        };
+        let count = columns / 2;
+        let list = |range: Range<usize>, item: &dyn Fn(usize) -> String| Vec::from_iter(range.map(item)).join(", ");
+        let numbered = |range| list(range, &|i| format!("%{i}"));
+        let access = if self == Self::Replace { '=' } else { '+' };
+        let sums = list(0..count, &|i| format!("\"{access}f\"(sums[{i}])"));
+        let keeps = u8::from(self != Self::Replace);
+        let (operands, a) = if self == Self::AddFromRegisters {
+            let operands = format!("{{{}}}, %{}, 1, 1, 1, 1", numbered(count..count + 4), count + 4);
+            (operands, list(0..4, &|i| format!("\"r\"(a[{i}])")))
+        } else {
+            (format!("{}, {keeps}, 1, 1{transposes}", numbered(count..count + 2)), "\"l\"(a)".to_owned())
+        };
+        format!(
+            "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{}}}, {operands};\" \
+             : {sums} : {a}, \"l\"(b))",
+            numbered(0..count)
+        )
     }
 }

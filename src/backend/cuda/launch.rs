@@ -57,8 +57,8 @@ pub struct Params {
     wide: bool,
     /// With their places in the bytes.
     addresses: Vec<(usize, Address)>,
-    /// If there is one it is the first field.
-    tensor_map: Option<Box<(TensorMap, Address)>>,
+    /// These are the first fields.
+    tensor_maps: Vec<(TensorMap, Address)>,
     /// Whether some number was too large for its field.
     overflowed: bool,
 }
@@ -68,8 +68,11 @@ impl Params {
         Self { wide, ..Self::default() }
     }
 
-    pub fn with_tensor_map(map: TensorMap, address: Address) -> Self {
-        Self { bytes: vec![0; TensorMap::BYTES], tensor_map: Some(Box::new((map, address))), ..Self::default() }
+    /// Must come before all other fields.
+    pub fn tensor_map(&mut self, map: TensorMap, address: Address) -> &mut Self {
+        self.tensor_maps.push((map, address));
+        self.bytes.extend([0; TensorMap::BYTES]);
+        self
     }
 
     /// Pads to where a struct with 64-bit fields starts or ends.
@@ -180,7 +183,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn new(kernel: Kernel, mut params: Params, grid: [usize; 3], block: [usize; 2]) -> Result<Self> {
-        params.pad_to(if params.tensor_map.is_some() { 64 } else { 8 });
+        params.pad_to(if params.tensor_maps.is_empty() { 8 } else { 64 });
         let fits = !params.overflowed && grid[0] <= NARROW_LIMIT && grid[1].max(grid[2]) < 1 << 16;
         ensure!(fits && params.bytes.len() <= 4000, LimitExceeded, "too large for the GPU's {} kernel", kernel.name);
         Ok(Self {
@@ -214,7 +217,7 @@ impl Launch {
 
     /// All the memory that it names.
     pub fn spaces(&self) -> impl Iterator<Item = Space> {
-        let mapped = self.params.tensor_map.iter().map(|map| map.1.space);
+        let mapped = self.params.tensor_maps.iter().map(|map| map.1.space);
         self.params.addresses.iter().map(|(_, address)| address.space).chain(mapped)
     }
 
@@ -224,8 +227,8 @@ impl Launch {
         for &(place, address) in &self.params.addresses {
             params[place..place + 8].copy_from_slice(&resolve(address).to_ne_bytes());
         }
-        if let Some((map, address)) = self.params.tensor_map.as_deref() {
-            params[..TensorMap::BYTES].copy_from_slice(&map.encode(gpu, resolve(*address))?);
+        for ((map, address), field) in self.params.tensor_maps.iter().zip(params.chunks_mut(TensorMap::BYTES)) {
+            field.copy_from_slice(&map.encode(gpu, resolve(*address))?);
         }
         let cluster = self.cluster as u32;
         let shared_bytes = self.shared_bytes as u32;

@@ -7,6 +7,12 @@ use super::networks::{self, Build};
 use crate::harness::{Net, Subject, assert_within, optimized};
 
 fn check(path: Path, precision: Precision, seeds: usize, build: Build) {
+    // A large odd step visits the variants of a short list and of a long one evenly.
+    check_variants(path, precision, seeds, build, |seed| (3 * seed..3 * seed + 3).map(|round| round * 7919).collect());
+}
+
+/// `variants` gives the numbers of those to try for a seed. Number 0 stands for the autotuner's choice.
+fn check_variants(path: Path, precision: Precision, seeds: usize, build: Build, variants: fn(usize) -> Vec<usize>) {
     let mut subject = Subject::gpus().remove(0);
     subject.options.precision = precision;
     let tolerance = match precision {
@@ -20,10 +26,8 @@ fn check(path: Path, precision: Precision, seeds: usize, build: Build) {
         let (graph, inputs) = net.finish(&outputs);
         let expected = Subject::reference().run(&graph, &inputs).unwrap();
         let graph = optimized(graph);
-        for round in 0..3 {
-            // A large odd step visits the variants of a short list and of a long one evenly.
-            let tuning =
-                if (seed, round) == (0, 0) { Tuning::Fastest } else { Tuning::Numbered((3 * seed + round) * 7919) };
+        for (round, variant) in variants(seed).into_iter().enumerate() {
+            let tuning = if variant == 0 { Tuning::Fastest } else { Tuning::Numbered(variant) };
             let backend = cuda::open_with(&subject.options, path, tuning).unwrap();
             let plan = backend.compile(&graph).unwrap();
             let kernels: Vec<_> = plan.steps().iter().map(|step| step.kernel.clone()).collect();
@@ -32,10 +36,9 @@ fn check(path: Path, precision: Precision, seeds: usize, build: Build) {
             }
             let place = format!("seed {seed}, round {round}, {kernels:?}");
             let actual = subject.run_plan(&*backend, plan, &graph, &inputs).unwrap_or_else(|e| panic!("{place}: {e}"));
-            actual
-                .iter()
-                .zip(&expected)
-                .for_each(|(actual, expected)| assert_within(tolerance, actual, expected, &place));
+            for (actual, expected) in actual.iter().zip(&expected) {
+                assert_within(tolerance, actual, expected, &place);
+            }
         }
     }
 }
@@ -70,3 +73,17 @@ on_path!(wgmma_f16, Wgmma, F16:
     wide_layers * 14, narrow_layers * 10, grouped_layers * 8, many_tiles * 2, sliced_batch * 1, stems * 6,
     inverted_residuals * 8, extreme_weights * 1, branches * 2, transformer * 3);
 on_path!(wgmma_bf16, Wgmma, Bf16: wide_layers * 2, stems * 1, inverted_residuals * 1, branches * 1, transformer * 1);
+
+on_path!(plain_blocks, Plain, F32: attention * 4, patches * 8, large_depthwise * 8);
+on_path!(mma_f16_blocks, Mma, F16: attention * 30, many_heads * 1, patches * 2);
+on_path!(mma_bf16_blocks, Mma, Bf16: attention * 5);
+on_path!(wgmma_f16_blocks, Wgmma, F16: attention * 40, many_heads * 1, patches * 12, large_depthwise * 10);
+on_path!(wgmma_bf16_blocks, Wgmma, Bf16: attention * 8, patches * 2, large_depthwise * 2);
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_variant_of_a_tall_product() {
+    for precision in [Precision::F16, Precision::Tf32] {
+        check_variants(Path::Wgmma, precision, 1, networks::tall_product, |_| (0..36).collect());
+    }
+}

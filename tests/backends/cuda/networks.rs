@@ -1,7 +1,9 @@
 //! Small networks that between them reach every kernel, on both sides of its tile edges.
 
 use mxpred::Result;
-use mxpred::graph::{Activation, BinaryOp, DType, Nms, PoolKind, ReduceOp, RegionMode, ScatterOp, Value, Window};
+use mxpred::graph::{
+    Activation, BinaryOp, DType, Nms, PoolKind, ReduceOp, RegionMode, ScatterOp, Tensor, Value, Window,
+};
 
 use crate::harness::Net;
 
@@ -132,6 +134,125 @@ pub fn transformer(net: &Net) -> Result<Vec<Value>> {
     let normalized = projected.normalize(&[2], 1e-5, true, Some(&net.weights(&[40])), None)?;
     let product = normalized.matmul(&net.weights(&[40, 24]))?.matmul(&net.input(&[batch, 24, 70]))?;
     Ok(vec![product])
+}
+
+/// A dense layer that keeps the size of its values near 1.
+pub fn dense(net: &Net, x: &Value, columns: usize) -> Result<Value> {
+    let depth = x.shape()[x.rank() - 1];
+    let bound = (3.0 / depth as f64).sqrt();
+    x.matmul(&net.builder.constant(net.uniform(DType::F32, &[depth, columns], -bound, bound))?)?
+        .add(net.weights(&[columns]))
+}
+
+#[derive(Clone, Copy)]
+pub enum Mask {
+    None,
+    /// Learnt, as in Swin, and not stored along the keys.
+    Bias,
+    Causal,
+    /// The lowest float over the end of one sample, and over all of the next.
+    Padding,
+}
+
+/// The sizes of a layer of attention.
+#[derive(Clone, Copy)]
+pub struct Heads {
+    pub depth: usize,
+    pub columns: usize,
+    pub queries: usize,
+    /// `None` for self-attention.
+    pub keys: Option<usize>,
+    /// Whether one head of keys and values serves all queries.
+    pub shares_keys: bool,
+    pub mask: Mask,
+}
+
+pub fn attend(net: &Net, batch: usize, sizes: Heads) -> Result<Value> {
+    let heads = 3;
+    let key_heads = if sizes.shares_keys { 1 } else { heads };
+    let x = net.input(&[batch, sizes.queries, 40]);
+    let memory = sizes.keys.map_or(x.clone(), |keys| net.input(&[batch, keys, 40]));
+    let length = memory.shape()[1];
+    let project = |x: &Value, heads: usize, size: usize| {
+        dense(net, x, heads * size)?.reshape(&[batch, x.shape()[1], heads, size])?.swap_axes(1, 2)
+    };
+    let queries = project(&x, heads, sizes.depth)?;
+    let keys = project(&memory, key_heads, sizes.depth)?;
+    let scores = queries.matmul(&keys.transposed()?)?.mul(4.0 / (sizes.depth as f64).sqrt())?;
+    let hiding = |shape: &[usize], fill: f64, hides: &dyn Fn(usize) -> bool| {
+        Tensor::from_fn(DType::F32, shape, |at| if hides(at) { fill } else { 0.0 }).map(|mask| net.fed(mask))
+    };
+    let scores = match sizes.mask {
+        Mask::None => scores,
+        Mask::Bias => scores.add(net.weights(&[sizes.queries, length, heads]).move_axis(2, 0)?)?,
+        Mask::Causal => {
+            scores.add(hiding(&[sizes.queries, length], f64::NEG_INFINITY, &|at| at % length > at / length)?)?
+        }
+        Mask::Padding => scores
+            .add(hiding(&[batch, 1, 1, length], f32::MIN.into(), &|at| (length / 3 + 1..2 * length).contains(&at))?)?,
+    };
+    let mixed = scores.softmax(3, false)?.matmul(&project(&memory, key_heads, sizes.columns)?)?;
+    mixed.swap_axes(1, 2)?.merge_axes(2..4)
+}
+
+/// Attention on projections, which can be narrow.
+pub fn attention(net: &Net) -> Result<Vec<Value>> {
+    let depth = net.pick(&[8, 24, 32, 40, 64, 64, 64, 80, 128, 160, 256]);
+    let length = || net.pick(&[2, 49, 64, 65, 128, 197, 300]);
+    let sizes = Heads {
+        depth,
+        columns: net.pick(&[depth, depth, depth, 48]),
+        queries: length(),
+        keys: net.pick(&[None, Some(length())]),
+        shares_keys: net.between(0, 3) == 0,
+        mask: net.pick(&[Mask::None, Mask::None, Mask::Bias, Mask::Causal, Mask::Padding]),
+    };
+    let mixed = attend(net, net.between(1, 2), sizes)?;
+    Ok(vec![if net.between(0, 3) == 0 { mixed } else { dense(net, &mixed, 16)? }])
+}
+
+/// So many heads that warpgroups share blocks, with keys enough to go round the ring.
+pub fn many_heads(net: &Net) -> Result<Vec<Value>> {
+    let layer = |depth, mask| {
+        let queries = net.pick(&[130, 200]);
+        attend(net, 23, Heads { depth, columns: 16, queries, keys: Some(390), shares_keys: false, mask })
+    };
+    Ok(vec![layer(16, Mask::Causal)?, layer(40, Mask::None)?, layer(72, Mask::Padding)?])
+}
+
+/// The start of a vision transformer, and the feed-forward half of its block.
+pub fn patches(net: &Net) -> Result<Vec<Value>> {
+    let size = net.pick(&[7, 8, 16]);
+    let width = net.pick(&[4, 36, 96, 200, 768, 1540]);
+    let images = net.input(&[net.between(1, 2), 3, net.between(16, 50), net.between(16, 50)]);
+    let x = conv(net, &images, width, [Window { size, stride: size, ..Window::POINT }; 2], 1)?.move_axis(1, 3)?;
+    let bias = net.weights(&[width]);
+    let normalized = x.normalize(
+        &[3],
+        1e-5,
+        net.pick(&[true, false]),
+        Some(&net.weights(&[width])),
+        net.pick(&[Some(&bias), None]),
+    )?;
+    let activation = net.pick(&[Activation::Gelu, Activation::GeluTanh, Activation::Silu]);
+    Ok(vec![dense(net, &dense(net, &normalized, 64)?.mul(8.0)?.activate(activation)?, width)?.add(&x)?])
+}
+
+/// With threads enough for tall patches in one case of three.
+pub fn large_depthwise(net: &Net) -> Result<Vec<Value>> {
+    let window = Window { stride: net.pick(&[1, 1, 2]), ..same(net.pick(&[5, 7])) };
+    let (channels, least) = net.pick(&[(5, 1), (24, 6), (400, 50 * window.stride)]);
+    let x = pointwise(net, &net.input(&[2, 1, least + net.between(0, 9), least + net.between(0, 9)]), channels)?;
+    let y = conv(net, &x, channels, [window; 2], channels)?;
+    let y = if window.stride == 1 && net.pick(&[true, false]) { y.add(&x)? } else { y.activate(Activation::Silu)? };
+    Ok(vec![pointwise(net, &y, 2)?])
+}
+
+/// Enough tiles of the largest size for each block to take several, and some blocks one more than others.
+pub fn tall_product(net: &Net) -> Result<Vec<Value>> {
+    let x = net.input(&[41_000, 1]);
+    let y = dense(net, &dense(net, &x, 136)?.relu()?, 104)?.add(x.mul(net.weights(&[104]))?)?;
+    Ok(vec![dense(net, &y.activate(Activation::Gelu)?, 2)?])
 }
 
 /// Sizes at which the kernels share a result among blocks, or make several passes.

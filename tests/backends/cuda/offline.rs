@@ -57,7 +57,11 @@ fn separable(net: &Net) -> Result<Vec<Value>> {
 }
 
 fn depthwise(net: &Net) -> Result<Vec<Value>> {
-    Ok(vec![conv(net, &net.input(&[1, 8, 9, 9]), 8, [same(7); 2], 8)?])
+    Ok(vec![conv(net, &conv(net, &net.input(&[1, 8, 9, 9]), 8, [same(7); 2], 8)?, 8, [same(5); 2], 8)?])
+}
+
+fn layer_norm(net: &Net) -> Result<Vec<Value>> {
+    Ok(vec![net.input(&[5, 96]).normalize(&[1], 1e-5, true, Some(&net.weights(&[96])), Some(&net.weights(&[96])))?])
 }
 
 /// Compiles the networks' kernels, and returns the names of those.
@@ -81,12 +85,13 @@ fn nvrtc_compiles_every_kernel() {
         90,
         Precision::F16,
         1,
-        &[&irregular[..], &[stems, separable, depthwise, branches, transformer]].concat(),
+        &[&irregular[..], &[stems, separable, depthwise, branches, transformer, attention, layer_norm]].concat(),
     );
     names.extend(compile(90, Precision::Tf32, usize::MAX, &[wide_layers]));
     names.extend(compile(90, Precision::Tf32, 1, &[ranking]));
     names.extend(compile(90, Precision::Bf16, 1, &[narrow_layers]));
-    names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer]));
+    names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer, attention]));
+    names.extend(compile(120, Precision::Bf16, 1, &[narrow_layers, attention]));
     names.extend(compile(75, Precision::F16, 1, &[branches, transformer]));
     assert_eq!(names, offline::kernel_names().collect());
 }

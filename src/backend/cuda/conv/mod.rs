@@ -10,13 +10,13 @@ pub use depthwise::Depthwise;
 use super::constant::{Constant, Constants};
 use super::driver::Card;
 use super::element::Element;
-use super::filters::{Filters, Packing};
+use super::filters::{Filters, Packing, Weights};
 use super::kernel::{Kernel, activation_call};
 use super::launch::{Address, Launch, Params};
 use super::operand::{Operand, four};
 use super::target::{Path, Target};
 use crate::Result;
-use crate::graph::{Activation, Conv, Graph, Layout, NodeId, Op, Tensor, Window};
+use crate::graph::{Activation, Conv, Graph, NodeId, Op, Window};
 
 /// Small groups are merged until they have this many channels or filters: a tile is no narrower.
 const GROUP_WIDTH: usize = 32;
@@ -32,24 +32,29 @@ const COPY_LATENCY_CYCLES: f64 = 900.0;
 /// A convolution node's constant part.
 pub struct Layer {
     conv: Conv,
-    weights: Tensor,
-    layout: Layout,
+    /// The node's own, then those of the layers that were merged into it.
+    weights: Vec<Weights>,
+    /// Filters, rows, columns and channels.
+    shape: [usize; 4],
 }
 
 impl Layer {
     pub fn of(graph: &Graph, id: NodeId) -> Option<Self> {
         let Op::Conv(conv) = &graph[id].op else { return None };
         let view = &graph[id].inputs[1];
-        Some(Self { conv: conv.clone(), weights: graph[view.node].constant()?.clone(), layout: view.layout.clone() })
+        let tensor = graph[view.node].constant()?.clone();
+        let weights = vec![Weights { tensor, layout: view.layout.clone(), epilogue: conv.epilogue.clone() }];
+        Some(Self { conv: conv.clone(), weights, shape: four(view.shape()) })
     }
 
-    fn filters(&self, packing: Option<Packing>) -> Filters {
-        Filters {
-            weights: self.weights.clone(),
-            layout: self.layout.clone(),
-            epilogue: self.conv.epilogue.clone(),
-            packing,
+    /// With the filters of layers that differ from it only in their weights, scales and biases.
+    #[must_use]
+    pub fn followed_by(mut self, others: Vec<Self>) -> Self {
+        for other in others {
+            self.shape[0] += other.shape[0];
+            self.weights.extend(other.weights);
         }
+        self
     }
 }
 
@@ -75,12 +80,13 @@ struct DeviceEpilogue {
 }
 
 impl DeviceEpilogue {
-    fn new(filters: Filters, constants: &mut Constants) -> Self {
+    fn new(layer: &Layer, packing: Option<Packing>, constants: &mut Constants) -> Self {
+        let filters = Filters { weights: layer.weights.clone(), packing };
         let [bias, slopes, _] = filters.offsets();
-        let has_slopes = filters.epilogue.slopes.is_some();
+        let has_slopes = layer.conv.epilogue.slopes.is_some();
         // Layers with and without a ReLU then share a kernel.
         let identity = Activation::Clamp { low: f32::NEG_INFINITY, high: f32::INFINITY };
-        let (function, values) = activation_call(filters.epilogue.activation.unwrap_or(identity));
+        let (function, values) = activation_call(layer.conv.epilogue.activation.unwrap_or(identity));
         let names = [", first", ", second"][..values.len()].concat();
         let activate = if has_slopes { "leaky_relu(x, slope)".to_owned() } else { format!("{function}(x{names})") };
         let start = constants.add(Constant::Filters(Box::new(filters)));
@@ -98,10 +104,12 @@ impl DeviceEpilogue {
         params.pointer(out.address()).pointer(residual.as_ref().map(Operand::address));
         params.pointer(self.addresses[1]).pointer(self.addresses[2]).ints([out.pitch(), out.layout.shape[3]]);
         params.value(self.arguments[0]).value(self.arguments[1]);
+        let is_quick = out.element.size() == 2 && ["gelu", "silu"].iter().any(|name| self.activate.starts_with(name));
+        let prefix = if is_quick { "quick_" } else { "" };
         kernel
             .define("OUT", out.element.name())
             .define("RESIDUAL", residual.as_ref().unwrap_or(out).element.name())
-            .define("ACTIVATE", &self.activate)
+            .define("ACTIVATE", format!("{prefix}{}", self.activate))
             .define("SLOPES", self.has_slopes)
             .define("ALIGNED", aligned)
     }
@@ -153,7 +161,7 @@ impl Convolution {
         constants: &mut Constants,
     ) -> Self {
         let conv = &layer.conv;
-        let [count, rows, columns, own_channels] = four(&layer.layout.shape);
+        let [count, rows, columns, own_channels] = layer.shape;
         let images = &operands.images;
         let own_filters = count / conv.groups;
         let most_merged = GROUP_WIDTH / own_channels.min(own_filters);
@@ -184,7 +192,7 @@ impl Convolution {
             filters: own_filters * merged,
             taps: [rows, columns],
         };
-        let epilogue = DeviceEpilogue::new(layer.filters(Some(packing)), constants);
+        let epilogue = DeviceEpilogue::new(layer, Some(packing), constants);
         let window = before.unwrap_or(layer).conv.window;
         let depthwise = before.map(|layer| Depthwise::new(layer, constants));
         Self { method, packing, window, depthwise, operands, epilogue }

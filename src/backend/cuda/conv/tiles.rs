@@ -40,7 +40,7 @@ const STORED_SUMS_PER_CYCLE: f64 = 8.0;
 const EXCHANGE_CYCLES: f64 = 2500.0;
 const EXCHANGED_SUMS_PER_CYCLE: f64 = 12.0;
 
-/// A convolution tiling up by a variant.
+/// A convolution cut up by a variant.
 struct Tiling {
     tile: &'static Tile,
     /// Pixels and filters of a tile.

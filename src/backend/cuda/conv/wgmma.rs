@@ -3,26 +3,31 @@
 use super::{COPY_LATENCY_CYCLES, CYCLES_PER_MICROSECOND, Convolution, LAUNCH_CYCLES, Variant, split_k_choices};
 use crate::Result;
 use crate::backend::cuda::driver::{Card, Taps, TensorMap};
-use crate::backend::cuda::element::Element;
-use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::kernel::{Kernel, Wgmma};
 use crate::backend::cuda::launch::{Launch, Params};
 use crate::backend::cuda::operand::four;
-use crate::graph::Window;
+use crate::graph::{Layout, Window};
 
-/// Each of `warpgroups` warpgroups takes `64 * slabs` pixels by `columns` filters.
+/// Each of its warpgroups takes `64 * slabs` pixels by `columns` filters.
 struct Tile {
     warpgroups: usize,
     slabs: usize,
     columns: usize,
     /// The blocks whose registers fit on a multiprocessor.
     resident: u8,
+    /// Whether a block works on two tiles, so that the epilogue of one overlaps the products of the other.
+    ping_pong: bool,
+}
+
+const fn ping_pong(slabs: usize, columns: usize) -> Tile {
+    Tile { warpgroups: 1, slabs, columns, resident: 1, ping_pong: true }
 }
 
 const fn tile(warpgroups: usize, slabs: usize, columns: usize, resident: u8) -> Tile {
-    Tile { warpgroups, slabs, columns, resident }
+    Tile { warpgroups, slabs, columns, resident, ping_pong: false }
 }
 
-const TILES: [Tile; 13] = [
+const TILES: [Tile; 16] = [
     tile(1, 1, 32, 4),
     tile(1, 1, 64, 4),
     tile(1, 1, 96, 3),
@@ -36,6 +41,9 @@ const TILES: [Tile; 13] = [
     tile(2, 2, 64, 2),
     tile(2, 2, 96, 1),
     tile(2, 2, 128, 1),
+    ping_pong(2, 96),
+    ping_pong(2, 128),
+    ping_pong(2, 192),
 ];
 const MOST_STAGES: usize = 16;
 const BARRIER_BYTES: usize = 512;
@@ -61,7 +69,11 @@ impl Tile {
 
     /// Larger tiles never leave the card short of blocks.
     fn may_split_k(&self) -> bool {
-        self.warpgroups == 1
+        self.warpgroups == 1 && !self.ping_pong
+    }
+
+    fn threads(&self) -> usize {
+        if self.ping_pong { 3 * 128 } else { 128 * self.warpgroups + 32 }
     }
 }
 
@@ -76,7 +88,7 @@ pub fn row_bytes(pixel_bytes: usize) -> usize {
     [128, 64, 32].into_iter().min_by_key(|&row| pixel_bytes.div_ceil(row) * (row + STEP_OVERHEAD_BYTES)).unwrap_or(128)
 }
 
-/// A convolution tiling up by a variant.
+/// A convolution cut up by a variant.
 struct Tiling {
     tile: &'static Tile,
     split_k: usize,
@@ -154,10 +166,13 @@ impl Tiling {
         let traffic = (rounds * self.stage_bytes as f64 + stored * store_weight) / L2_BYTES_PER_CYCLE;
         // A block on its own waits for memory and for its epilogue; others on the multiprocessor fill those gaps.
         let main_loop = multiply.max(rounds * COPY_LATENCY_CYCLES / self.stages as f64) + rounds * STAGE_CYCLES;
-        let alone = main_loop + TILE_CYCLES + stored / STORED_BYTES_PER_CYCLE;
+        let epilogue = TILE_CYCLES + stored / STORED_BYTES_PER_CYCLE;
+        let own_tiles = self.tiles.div_ceil(self.blocks) as f64;
+        let hidden = if self.tile.ping_pong { (own_tiles - 1.0) * main_loop.min(epilogue) } else { 0.0 };
+        let alone = own_tiles * (main_loop + epilogue) - hidden;
         let exchange = EXCHANGE_CYCLES + rows * columns / EXCHANGED_SUMS_PER_CYCLE;
         let reduction = if self.split_k > 1 { exchange } else { 0.0 };
-        LAUNCH_CYCLES + reduction + (turns * multiply.max(traffic)).max(self.tiles.div_ceil(self.blocks) as f64 * alone)
+        LAUNCH_CYCLES + reduction + (turns * multiply.max(traffic)).max(alone)
     }
 }
 
@@ -177,7 +192,8 @@ pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
                     let blocks = tiling.blocks * tiling.split_k * conv.packing.groups;
                     let one_wave = split_k == 1 || blocks <= card.multiprocessors * usize::from(resident);
                     previous = previous.filter(|_| one_wave);
-                    if is_new && one_wave && tiling.stages >= tiling.rounds.min(2) {
+                    let has_turns = !tile.ping_pong || tiling.tiles > tiling.blocks;
+                    if is_new && one_wave && has_turns && tiling.stages >= tiling.rounds.min(2) {
                         variants.push((variant, tiling.estimate(conv, card) / CYCLES_PER_MICROSECOND));
                     }
                 }
@@ -185,24 +201,6 @@ pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
         }
     }
     variants
-}
-
-/// The macro `WGMMA(sums, a, b)`, which must name every register.
-fn instruction(columns: usize, element: Element) -> String {
-    let (depth, kind, transposes) = match element {
-        Element::HALF => (16, "f16", ", 0, 0"),
-        Element::Brain => (16, "bf16", ", 0, 0"),
-        _ => (8, "tf32", ""),
-    };
-    let count = columns / 2;
-    let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let registers = list(|i| format!("%{i}"));
-    let sums = list(|i| format!("\"+f\"(sums[{i}])"));
-    format!(
-        "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{registers}}}, \
-         %{count}, %{}, 1, 1, 1{transposes};\" : {sums} : \"l\"(a), \"l\"(b))",
-        count + 1
-    )
 }
 
 pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launch> {
@@ -217,26 +215,36 @@ pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launc
     let pointwise = conv.window == [Window::POINT; 2];
     let last_corner =
         |window: Window, outputs: usize, extent: usize| (window.source(outputs - 1, 0) - (extent as isize - 1)) as i32;
-    let taps = (!pointwise).then(|| Taps {
+    let taps = || Taps {
         first: [-(x.pad_before as i32), -(y.pad_before as i32)],
         last: [last_corner(x, widened, shape[2]), last_corner(y, out[1], shape[1])],
         strides: [x.stride as u32, y.stride as u32],
-    });
+    };
     let rows = tile.rows() + tiling.reach;
-    let map = TensorMap { element: packing.element, shape, row_bytes: packing.row_bytes, rows, taps };
+    let matrix = [shape[0] * shape[1] * shape[2], shape[3]];
+    let layout = Layout::dense(if pointwise { &matrix } else { &shape });
+    let map = TensorMap {
+        element: packing.element,
+        layout,
+        row_bytes: packing.row_bytes,
+        rows,
+        taps: (!pointwise).then(taps),
+    };
 
-    let mut params = Params::with_tensor_map(map, images.address());
+    let mut params = Params::default();
+    params.tensor_map(map, images.address());
     let kernel = conv
         .epilogue
         .describe(Kernel::new("conv_wgmma"), &mut params, &conv.operands, conv.is_aligned())
         .define("OPERAND", packing.element.name())
         .define("ROW_BYTES", packing.row_bytes)
         .define("WARPGROUPS", tile.warpgroups)
+        .define("PING_PONG", tile.ping_pong)
         .define("SLABS", tile.slabs)
         .define("COLUMNS", tile.columns)
         .define("RESIDENT", tile.resident)
         .define("SPLIT_K", tile.may_split_k())
-        .define("WGMMA(sums, a, b)", instruction(tile.columns, packing.element));
+        .define("WGMMA(sums, a, b)", Wgmma::Add.instruction(tile.columns, packing.element));
     params.pointer(conv.epilogue.addresses[0]).window(y, shape[1], out[1]).window(x, shape[2], widened);
     params.ints([
         out[2],
@@ -255,11 +263,11 @@ pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launc
         (rows + tiling.shifts * tile.columns) * packing.row_bytes,
     ]);
 
-    let mut launch =
-        Launch::new(kernel, params, [tiling.blocks, tiling.split_k, packing.groups], [128 * tile.warpgroups + 32, 1])?;
+    let mut launch = Launch::new(kernel, params, [tiling.blocks, tiling.split_k, packing.groups], [tile.threads(), 1])?;
     launch.cluster = tiling.split_k;
     launch.shared_bytes = tiling.shared_bytes();
     let shifted = if variant.shifted { " shifted" } else { "" };
     let split = if tiling.split_k > 1 { format!(" split-K {}", tiling.split_k) } else { String::new() };
-    Ok(launch.labelled(format!("conv wgmma {}x{}x{}{shifted}{split}", tile.rows(), tile.columns, tiling.stages)))
+    let turns = if tile.ping_pong { " ping-pong" } else { "" };
+    Ok(launch.labelled(format!("conv wgmma {}x{}x{}{turns}{shifted}{split}", tile.rows(), tile.columns, tiling.stages)))
 }

@@ -1,19 +1,20 @@
-//! The descriptors by which Hopper's copy engine (TMA) reads channels-last images.
+//! The descriptors by which Hopper's copy engine (TMA) reads matrices, channels-last images and the heads of attention.
 
 use super::Gpu;
 use super::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 use crate::Result;
 use crate::backend::cuda::element::Element;
+use crate::graph::Layout;
 
-/// A copy takes `row_bytes` of the channels of `rows` pixels, and gives zeros for whatever lies outside.
+/// A copy takes `row_bytes` of the last axis at `rows` places of the axis before, and gives zeros for whatever lies outside.
 #[derive(Clone, Debug)]
 pub struct TensorMap {
     pub element: Element,
-    /// Images, height, width, channels.
-    pub shape: [usize; 4],
+    /// Of up to four axes. The last is contiguous, the other strides are multiples of 16 bytes, and the offset is unused.
+    pub layout: Layout,
     pub row_bytes: usize,
     pub rows: usize,
-    /// `None` takes consecutive pixels.
+    /// For images, whose rows are then one tap of consecutive windows.
     pub taps: Option<Taps>,
 }
 
@@ -45,10 +46,11 @@ impl TensorMap {
         let interleave = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
         let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
         let fill = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-        let [images, height, width, channels] = self.shape.map(|size| size as u64);
-        let pixel = channels * self.element.size() as u64;
-        let strides = [pixel, pixel * width, pixel * width * height];
-        let extent = [(self.row_bytes / self.element.size()) as u32, self.rows as u32];
+        // The driver lists axes from the last, and leaves out its stride.
+        let sizes: Vec<u64> = self.layout.shape.iter().rev().map(|&size| size as u64).collect();
+        let bytes = |&stride: &isize| stride as u64 * self.element.size() as u64;
+        let strides: Vec<u64> = self.layout.strides.iter().rev().skip(1).map(bytes).collect();
+        let extent = [(self.row_bytes / self.element.size()) as u32, self.rows as u32, 1, 1];
         let start = std::ptr::without_provenance_mut(address as usize);
         // SAFETY: each array is as long as the rank asks, and the driver only notes the address.
         let encode = |out| unsafe {
@@ -56,12 +58,12 @@ impl TensorMap {
                 None => sys::cuTensorMapEncodeTiled(
                     out,
                     data_type,
-                    2,
+                    sizes.len() as u32,
                     start,
-                    [channels, images * height * width].as_ptr(),
+                    sizes.as_ptr(),
                     strides.as_ptr(),
                     extent.as_ptr(),
-                    [1, 1].as_ptr(),
+                    [1; 4].as_ptr(),
                     interleave,
                     swizzle,
                     promotion,
@@ -72,7 +74,7 @@ impl TensorMap {
                     data_type,
                     4,
                     start,
-                    [channels, width, height, images].as_ptr(),
+                    sizes.as_ptr(),
                     strides.as_ptr(),
                     taps.first.as_ptr(),
                     taps.last.as_ptr(),

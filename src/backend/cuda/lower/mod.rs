@@ -2,12 +2,14 @@
 
 mod accuracy;
 mod expression;
+mod flash;
 mod fusion;
 mod map;
 mod matrices;
 mod ordering;
 mod placement;
 mod pooling;
+mod projections;
 mod recurrence;
 mod schedule;
 mod slices;
@@ -23,6 +25,7 @@ use placement::Placement;
 use super::constant::Constants;
 use super::conv::{self, Convolution, Depthwise, Layer};
 use super::driver::Order;
+use super::element::Element;
 use super::kernel::Kernel;
 use super::launch::Launch;
 use super::operand::Operand;
@@ -66,6 +69,8 @@ struct Lowering<'a> {
     placement: Placement<'a>,
     /// The depthwise layers that were fused, by the nodes that compute them.
     fused: HashMap<NodeId, Layer>,
+    /// The layers whose filters follow a node's own.
+    merged: HashMap<NodeId, Vec<Layer>>,
     constants: Constants,
     /// The step of the latest recurrence, if it has no partner yet.
     lone_recurrence: Option<usize>,
@@ -113,6 +118,7 @@ impl Lowering<'_> {
             Op::Conv(_) => {
                 let layer =
                     Layer::of(self.graph, id).ok_or_else(|| error!(Internal, "the weights are not constant"))?;
+                let layer = layer.followed_by(self.merged.remove(&id).unwrap_or_default());
                 let images = self.operand(&node.inputs[0])?;
                 let operands = conv::Operands {
                     images,
@@ -124,7 +130,7 @@ impl Lowering<'_> {
                     let conv = Convolution::new(target, &layer, self.fused.get(&id), operands, &mut self.constants);
                     return Ok(vec![Work::Convolution(Box::new(conv))]);
                 }
-                vec![Depthwise::new(&layer, &mut self.constants).launch(&operands)?]
+                vec![Depthwise::new(&layer, &mut self.constants).launch(&target.card, &operands)?]
             }
             Op::Map(map) => vec![self.map(id, map, out)?],
             Op::Concat { .. } => {
@@ -140,6 +146,9 @@ impl Lowering<'_> {
                     Op::Pool(pool) => vec![pooling::pool(&target.card, &pool, &inputs[0], out)?],
                     Op::RegionPool(mode) => vec![pooling::region_pool(mode, inputs, out)?],
                     Op::MatMul => vec![matrices::matmul(target, inputs, out)?],
+                    Op::Attention { scale } if inputs[0].element != Element::FLOAT => {
+                        vec![flash::launch(target, scale, inputs, out)?]
+                    }
                     Op::Attention { scale } => vec![matrices::attention(target, scale, inputs, out)?],
                     Op::Softmax { log } => vec![matrices::rows(RowFunction::Softmax { log }, inputs, out)?],
                     Op::Normalize { epsilon, center } => {
@@ -166,6 +175,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
     let mut graph = graph.clone();
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
+    let merged = projections::merge(&mut graph, target.narrow);
     let placement = Placement::new(&graph, target.narrow, slicing.as_ref().map_or(&[], |slicing| &slicing.ends))?;
     let steps = placement.schedule.steps.clone();
     let ends = placement.schedule.segment_ends.clone();
@@ -181,6 +191,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         accuracy,
         placement,
         fused,
+        merged,
         constants: Constants::default(),
         lone_recurrence: None,
     };

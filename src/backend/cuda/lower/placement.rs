@@ -1,7 +1,7 @@
 //! Where each node's buffer lies.
 
 use super::schedule::{Schedule, schedule};
-use super::storage;
+use super::{flash, storage};
 use crate::Result;
 use crate::backend::cuda::constant::{Constant, Constants};
 use crate::backend::cuda::element::Element;
@@ -43,10 +43,20 @@ pub struct Placement<'a> {
 impl<'a> Placement<'a> {
     /// A segment ends after each node of `breaks`.
     pub fn new(graph: &'a Graph, narrow: Element, breaks: &[NodeId]) -> Result<Self> {
-        let multiplied = storage::multiplied(graph, narrow);
+        let multiplied: Vec<_> = graph.nodes.iter().map(|node| storage::multiplied_in(graph, node, narrow)).collect();
         let elements = storage::choose(graph, narrow, &multiplied);
-        let concat_slots =
-            assign_concat_slots(graph, |id, slot| elements[id] == elements[slot.concat] && can_write(&graph[id], slot));
+        // Attention reads whole vectors of its narrow operands and writes pairs, which a slot might misalign.
+        let mut is_aligned = vec![false; graph.nodes.len()];
+        for (id, node) in
+            graph.nodes.iter().enumerate().filter(|(_, node)| narrow != Element::FLOAT && flash::suits(node))
+        {
+            for touched in node.inputs[..3].iter().map(|input| input.node).chain([id]) {
+                is_aligned[touched] = true;
+            }
+        }
+        let concat_slots = assign_concat_slots(graph, |id, slot| {
+            elements[id] == elements[slot.concat] && !is_aligned[id] && can_write(&graph[id], slot)
+        });
         let readers = graph.reader_counts();
         let is_needed = |id: NodeId| graph[id].is_computed() && readers[id] > 0;
         let is_joined =

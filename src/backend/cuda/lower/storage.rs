@@ -1,12 +1,15 @@
 //! Which float32 tensors are kept in 16 bits.
 //!
-//! Only feature maps are: what a convolution reads, and what flows into that through pooling, joining and plain
-//! element-wise steps. Whatever else a network computes, such as indices, box coordinates and statistics, stays wide.
+//! Only feature maps are: what a convolution or attention reads, and what flows into that through pooling, joining and
+//! plain element-wise steps. Whatever else a network computes, such as indices, box coordinates, statistics and the
+//! residual sums of a transformer, stays wide.
 
-use std::collections::HashMap;
-
+use super::flash;
 use crate::backend::cuda::element::Element;
 use crate::graph::{DType, Graph, Instr, Map, Node, Op, Tensor};
+
+/// Where the greatest weight of a layer must lie for half floats to hold the weights that matter.
+const HALF_RANGE: std::ops::Range<f32> = 1e-4..6e4;
 
 /// What a reader says to its input being narrow. The greatest of all readers' votes decides.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +32,7 @@ fn is_plain(map: &Map) -> bool {
         .all(|(instr, dtype)| !matches!(instr, Instr::Gather { .. }) && matches!(dtype, DType::F32 | DType::Bool))
 }
 
+/// `is_narrow` says so of the reader's result.
 fn vote(reader: &Node, is_narrow: bool, input: usize, source: &Node) -> Vote {
     let is_feature_map = matches!(source.op, Op::Conv(_) | Op::Pool(_)) || source.len() == reader.len();
     match &reader.op {
@@ -37,34 +41,48 @@ fn vote(reader: &Node, is_narrow: bool, input: usize, source: &Node) -> Vote {
         Op::Map(map) if map.reduction.is_some() && is_plain(map) => Vote::Indifferent,
         Op::Map(map) if is_narrow && is_plain(map) && is_feature_map && !matches!(source.op, Op::Map(_)) => Vote::For,
         Op::Conv(_) | Op::Pool(_) | Op::Concat { .. } | Op::Map(_) => Vote::Against,
+        Op::Normalize { .. } if input == 0 && is_narrow && is_depthwise(source) => Vote::For,
         Op::Softmax { .. } | Op::Normalize { .. } if input == 0 => Vote::Against,
         _ => Vote::Impossible,
     }
 }
 
-fn greatest_magnitude(tensor: &Tensor) -> f32 {
-    f32::from_bits(tensor.elements::<f32>().iter().map(|x| x.abs().to_bits()).max().unwrap_or(0))
+/// With one filter a channel and no residual, the results are about as large as the inputs.
+fn is_depthwise(node: &Node) -> bool {
+    matches!((&node.op, &node.inputs[..]), (Op::Conv(_), [_, weights]) if weights.shape()[3] == 1)
 }
 
-/// For each node, the narrowest element that it may multiply in: half floats cannot hold every layer's weights.
-pub fn multiplied(graph: &Graph, narrow: Element) -> Vec<Element> {
-    let mut magnitudes = HashMap::new();
-    let element = |node: &Node| {
-        let (Op::Conv(conv), Element::HALF) = (&node.op, narrow) else { return narrow };
-        let weights = node.inputs[1].node;
-        let measure = || graph[weights].constant().filter(|t| t.dtype() == DType::F32).map_or(1.0, greatest_magnitude);
-        let scale = conv.epilogue.scale.as_ref().map_or(1.0, greatest_magnitude);
-        if (1e-4..6e4).contains(&(*magnitudes.entry(weights).or_insert_with(measure) * scale)) {
-            narrow
-        } else {
-            Element::FLOAT
-        }
-    };
-    graph.nodes.iter().map(element).collect()
+/// The narrowest element that a node may multiply in: half floats cannot hold every layer's weights.
+pub fn multiplied_in(graph: &Graph, node: &Node, narrow: Element) -> Element {
+    let (Op::Conv(conv), Element::HALF) = (&node.op, narrow) else { return narrow };
+    let weights = graph[node.inputs[1].node].constant().filter(|tensor| tensor.dtype() == DType::F32);
+    let scale = conv.epilogue.scale.as_ref().map_or(1.0, Tensor::greatest_magnitude);
+    if HALF_RANGE.contains(&(weights.map_or(1.0, Tensor::greatest_magnitude) * scale)) {
+        narrow
+    } else {
+        Element::FLOAT
+    }
 }
 
-/// The element of each node, given what [`multiplied`] found.
+/// The element of each node, given what [`multiplied_in`] found for each.
 pub fn choose(graph: &Graph, narrow: Element, multiplied: &[Element]) -> Vec<Element> {
+    // Attention reads narrow operands only if all three can be. One that cannot may take others with it.
+    let mut is_flash: Vec<bool> = graph.nodes.iter().map(flash::suits).collect();
+    loop {
+        let elements = count_votes(graph, narrow, multiplied, &is_flash);
+        let is_mixed =
+            |id: usize| is_flash[id] && graph[id].inputs[..3].iter().any(|input| elements[input.node] != narrow);
+        let mixed: Vec<usize> = (0..graph.nodes.len()).filter(|&id| is_mixed(id)).collect();
+        if mixed.is_empty() {
+            return elements;
+        }
+        for id in mixed {
+            is_flash[id] = false;
+        }
+    }
+}
+
+fn count_votes(graph: &Graph, narrow: Element, multiplied: &[Element], is_flash: &[bool]) -> Vec<Element> {
     let mut elements: Vec<_> = graph.nodes.iter().map(|node| Element::Plain(node.dtype)).collect();
     let mut votes = vec![Vote::Indifferent; graph.nodes.len()];
     for id in graph.results() {
@@ -83,7 +101,11 @@ pub fn choose(graph: &Graph, narrow: Element, multiplied: &[Element]) -> Vec<Ele
             elements[id] = narrow;
         }
         for (input, view) in node.inputs.iter().enumerate() {
-            let vote = if in_range { vote(node, is_narrow, input, &graph[view.node]) } else { Vote::Impossible };
+            let vote = match in_range {
+                false => Vote::Impossible,
+                true if is_flash[id] && input < 3 => Vote::Needed,
+                true => vote(node, is_narrow, input, &graph[view.node]),
+            };
             votes[view.node] = votes[view.node].max(vote);
         }
     }
