@@ -39,6 +39,8 @@ impl Isa for Neon {
 /// Defines an operation on the bits of floats by its twin on integers.
 macro_rules! bitwise {
     ($($name:ident $intrinsic:ident),+) => {$(
+        /// # Safety
+        /// The CPU has NEON.
         #[inline]
         #[target_feature(enable = "neon")]
         fn $name(a: float32x4_t, b: float32x4_t) -> float32x4_t {

@@ -20,9 +20,10 @@ const MOST_USEFUL_SHARE: f32 = 0.7;
 const MOST_TAPS: usize = 256;
 /// The most pixels of a task: enough that even a tap which few of them use fills its register tiles.
 const TASK_PIXELS: usize = 512;
-/// The most and the fewest panels of a task, the latter unless the layer has fewer.
+/// About the most panels of a task.
 const MOST_TASK_PANELS: usize = 16;
-const FEWEST_TASK_PANELS: usize = 2;
+/// Tasks take whole pairs of panels, and the last also an odd one: the paired and bf16 kernels have no narrower tile.
+const UNIT_PANELS: usize = 2;
 /// Rows that are gathered for one product.
 const BLOCK_ROWS: usize = 48;
 
@@ -100,7 +101,7 @@ impl PerTap {
         let fewest_blocks = pixels.div_ceil(TASK_PIXELS);
         // Threads rather share out the filters than the pixels, so that each weight is read once.
         let wanted = panels.div_ceil(MOST_TASK_PANELS).next_multiple_of(threads.div_ceil(fewest_blocks * groups));
-        let column_tasks = wanted.min(panels / FEWEST_TASK_PANELS).max(1);
+        let column_tasks = wanted.min(panels / UNIT_PANELS).max(1);
         let pixel_blocks = fewest_blocks.max(threads.div_ceil(groups * column_tasks)).min(pixels);
         Self { conv, pixel_blocks, column_tasks }
     }
@@ -112,7 +113,11 @@ impl PerTap {
 
     /// Floats from one pixel's sums to the next one's.
     fn sum_pitch(&self) -> usize {
-        self.conv.weights.shape().panels().div_ceil(self.column_tasks) * PANEL
+        (self.column_units().div_ceil(self.column_tasks) * UNIT_PANELS + 1) * PANEL
+    }
+
+    fn column_units(&self) -> usize {
+        (self.conv.weights.shape().panels() / UNIT_PANELS).max(1)
     }
 
     /// Where the prepared rows, the products and the sums start in the scratch space, after the gathered rows.
@@ -124,11 +129,12 @@ impl PerTap {
 
     fn task(&self, index: usize) -> Task {
         let dims = &self.conv.dims;
-        let panels = even_range(self.conv.weights.shape().panels(), self.column_tasks, index % self.column_tasks);
+        let units = even_range(self.column_units(), self.column_tasks, index % self.column_tasks);
+        let end = if units.end == self.column_units() { dims.filters() } else { units.end * UNIT_PANELS * PANEL };
         Task {
             pixels: even_range(dims.geometry.pixels(), self.pixel_blocks, index / self.column_tasks / dims.groups),
             group: index / self.column_tasks % dims.groups,
-            columns: panels.start * PANEL..dims.filters().min(panels.end * PANEL),
+            columns: units.start * UNIT_PANELS * PANEL..end,
         }
     }
 

@@ -186,6 +186,7 @@ fn windows_that_lie_mostly_in_the_padding_match_the_definition() {
         ([3, 15, 17, 8], 16, 2, 36),
         ([2, 5, 4, 33], 36, 1, 300),
         ([1, 2, 2, 5], 1, 1, 3),
+        ([1, 3, 3, 5], 2, 1, 288),
     ] {
         let window = Window { size: 3, stride: 1, dilation, pad_before: dilation, pad_after: dilation };
         let case = Case::conv(rng, &shape, [window; 2], groups, filters);
