@@ -22,6 +22,8 @@ impl Isa for Avx2 {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        /// # Safety
+        /// The CPU has these features.
         #[target_feature(enable = "avx2,fma")]
         #[inline(never)]
         fn avx2<R>(body: impl FnOnce() -> R) -> R {

@@ -114,6 +114,8 @@ impl Isa for Avx512 {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        /// # Safety
+        /// The CPU has these features.
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")]
         #[inline(never)]
         fn avx512<R>(body: impl FnOnce() -> R) -> R {
