@@ -289,6 +289,15 @@ typedef struct MXPredOptions {
    * An `MXPRED_CPU_INT8`.
    */
   int cpu_int8;
+  /**
+   * Not 0 to have an output that comes straight from `NonMaxSuppression` hold only the selected boxes.
+   */
+  int true_box_count;
+  /**
+   * Has the random operators draw the same numbers in each handle's first run, second run and so on. With 0 each
+   * handle draws its own.
+   */
+  uint64_t seed;
 } MXPredOptions;
 
 /**
@@ -319,6 +328,37 @@ typedef struct MXPredDeviceInfo {
  * Records how long each step and copy of a run takes. Several predictors can share one, and so one time axis.
  */
 typedef void *MXPredProfilerHandle;
+
+/**
+ * A value with its shape. The elements are row-major, and `data` may be NULL if there is none.
+ */
+typedef struct MXPredTensor {
+  const char *name;
+  /**
+   * An `MXPRED_DTYPE`.
+   */
+  int dtype;
+  uint32_t ndim;
+  const uint32_t *shape;
+  const void *data;
+} MXPredTensor;
+
+/**
+ * A run from `MXPredSubmit`. It keeps its outputs until `MXPredRunFree`, whatever happens to its predictor.
+ */
+typedef void *MXPredRunHandle;
+
+/**
+ * Hears that a run has finished. `status` is 0, or the `MXPRED_ERROR` of the failure that `MXGetLastError` then names.
+ *
+ * It is called once, on a thread of the library's that does not compute, and may read and free its run.
+ */
+typedef void (*MXPredRunCallback)(MXPredRunHandle run, int status, void *user_data);
+
+/**
+ * Holds one [`Item`] while the script is followed.
+ */
+typedef size_t Register;
 
 #ifdef __cplusplus
 extern "C" {
@@ -377,7 +417,8 @@ int MXPredClone(PredictorHandle handle, PredictorHandle *out);
 /**
  * Makes output `index` of the current run of `source` the input `key` of later runs. Never waits.
  *
- * Element count and type must match. On one GPU the value never leaves it. Neither later runs of the source nor
+ * The type must match. An ONNX input with open axes takes the output's shape; for any other the count must match. On
+ * one GPU the value never leaves it. Neither later runs of the source nor
  * freeing it change the value; if that run fails, so do its readers. The source may be the handle itself.
  */
 int MXPredSetInputFromOutput(PredictorHandle handle, const char *key, PredictorHandle source, uint32_t index);
@@ -392,8 +433,8 @@ int MXPredGetRunTime(PredictorHandle handle, double *queued_us, double *compute_
 /**
  * Compiles a model from memory, which the caller may then reuse. Waits for no run.
  *
- * `param_bytes` holds `.params` or safetensors weights or, if `symbol_json_str` is NULL, an ONNX model. Inputs whose
- * shapes the file fixes, or that follow from others, need not be listed. `options` may be NULL.
+ * `param_bytes` holds `.params` or safetensors weights or, if `symbol_json_str` is NULL, an ONNX model. An ONNX model needs
+ * no input listed, and an MXNet model none whose shape follows from others. `options` may be NULL.
  */
 int MXPredCreateWithOptions(const char *symbol_json_str,
                             const void *param_bytes,
@@ -444,14 +485,16 @@ int MXPredDescribeFiles(const char *symbol_path, const char *weights_path, const
 int MXPredGetInputCount(PredictorHandle handle, uint32_t *count);
 
 /**
- * Describes one input. The name and the shape last until the handle is freed. Never waits.
+ * Describes one input as it was at creation; if it had no shape then, each open size is 0. Never waits.
+ *
+ * The name and the shape last until the handle is freed.
  */
 int MXPredGetInputInfo(PredictorHandle handle, uint32_t index, struct MXPredTensorInfo *info);
 
 /**
  * Describes what `MXPredSetInput` takes under `key`: an input, or a stored weight. Never waits.
  *
- * The name and the shape last until the handle is freed.
+ * The shape is the one that stands. It and the name last until the handle is freed, or this call gives another.
  */
 int MXPredFindInput(PredictorHandle handle, const char *key, struct MXPredTensorInfo *info);
 
@@ -461,12 +504,15 @@ int MXPredFindInput(PredictorHandle handle, const char *key, struct MXPredTensor
 int MXPredGetOutputCount(PredictorHandle handle, uint32_t *count);
 
 /**
- * Describes one output. The name and the shape last until the handle is freed. Never waits.
+ * Describes one output for the inputs' shapes at creation; a size that those leave open is 0. Never waits.
+ *
+ * The name and the shape last until the handle is freed. `MXPredGetOutputShape` gives the shape in the current run.
  */
 int MXPredGetOutputInfo(PredictorHandle handle, uint32_t index, struct MXPredTensorInfo *info);
 
 /**
- * How many kernels a run is made of after fusion, copies aside. Waits for no run.
+ * How many kernels a run is made of after fusion, copies aside, up to the first shape that depends on the data.
+ * Waits for no run.
  */
 int MXPredGetStepCount(PredictorHandle handle, uint32_t *count);
 
@@ -498,6 +544,60 @@ int MXPredProfilerGetTrace(MXPredProfilerHandle profiler, const char **text);
  * Frees a profiler; NULL is allowed. Predictors that still have it record in vain. Never waits.
  */
 int MXPredProfilerFree(MXPredProfilerHandle profiler);
+
+/**
+ * Copies a value and its shape as an input of later runs. Waits for no run.
+ *
+ * A wrong type, rank or fixed size is refused and changes nothing. Inputs may disagree with each other while they are
+ * being set; only a run on them fails. `MXPredSetInput` then expects the count of this shape.
+ */
+int MXPredSetInputTensor(PredictorHandle handle, const struct MXPredTensor *tensor);
+
+/**
+ * Copies `count` inputs and queues a run on them, in one call, so that threads can share a handle without a lock.
+ *
+ * An input that is not listed has its standing value, and must have been given one. Neither the standing values nor
+ * the current run change. Waits for a place in the queue for `timeout_us` (without limit if that is negative, and not
+ * at all inside a callback), and then fails with `MXPRED_ERROR_QUEUE_FULL`. Free the run with `MXPredRunFree`.
+ */
+int MXPredSubmit(PredictorHandle handle,
+                 const struct MXPredTensor *inputs,
+                 size_t count,
+                 int64_t timeout_us,
+                 MXPredRunHandle *out);
+
+/**
+ * Waits until the run has finished, well or badly, or for `timeout_us` if that is not negative; 0 polls.
+ *
+ * A timeout is no error: it sets `*ready` to 0 and changes nothing.
+ */
+int MXPredRunWait(MXPredRunHandle run, int64_t timeout_us, int *ready);
+
+/**
+ * Waits for one output, and lends its name, shape and elements until `MXPredRunFree`. A failed run reports why.
+ */
+int MXPredRunGetOutput(MXPredRunHandle run, uint32_t index, struct MXPredTensor *out);
+
+/**
+ * Gives the run its one callback, which comes even if the run has finished already. Never waits.
+ */
+int MXPredRunSetCallback(MXPredRunHandle run, MXPredRunCallback callback, void *user_data);
+
+/**
+ * Fails the run with `MXPRED_ERROR_CANCELLED`, unless it has finished, and leaves the others. Never waits.
+ */
+int MXPredRunCancel(MXPredRunHandle run);
+
+/**
+ * Waits for the run, and gives how long it was queued and how long it computed. A failed run reports why.
+ */
+int MXPredRunGetTime(MXPredRunHandle run, double *queued_us, double *compute_us);
+
+/**
+ * Invalidates the run's handle, and cancels the run if it is unfinished. A callback that was set still comes.
+ * Never waits.
+ */
+int MXPredRunFree(MXPredRunHandle run);
 
 /**
  * Gives a buffer of the library's, pinned on a GPU, to write the input `key` into. Waits for no run.

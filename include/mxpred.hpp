@@ -77,6 +77,9 @@ struct Options {
   std::string cache_dir;
   std::vector<std::string> output_keys;
   std::vector<std::uint32_t> lazy_outputs;
+  MXPRED_ALGORITHMS algorithms = MXPRED_ALGORITHMS_DEFAULT;
+  bool true_box_count = false;
+  std::uint64_t seed = 0;
 };
 
 struct RunTime {
@@ -113,6 +116,20 @@ inline std::uint32_t element_count(std::size_t size) {
   throw Error(MXPRED_ERROR_LIMIT_EXCEEDED, std::to_string(size) + " elements are too many for one copy");
 }
 
+/// A limit as the C functions take it.
+template <class Rep, class Period>
+std::int64_t timeout_us(std::chrono::duration<Rep, Period> limit) {
+  const double us = std::chrono::duration<double, std::micro>(limit).count();
+  return us <= 0 ? 0 : us < 9e18 ? static_cast<std::int64_t>(us) + 1 : -1;
+}
+
+template <class Function>
+RunTime run_time(Function function, void *handle) {
+  double queued = 0, compute = 0;
+  check(function(handle, &queued, &compute));
+  return {decltype(RunTime::queued)(queued), decltype(RunTime::compute)(compute)};
+}
+
 }  // namespace detail
 
 inline std::vector<MXPredDeviceInfo> devices() {
@@ -133,6 +150,142 @@ class Profiler {
   std::unique_ptr<void, int (*)(void *)> handle_;
 };
 
+/// The caller's elements for an input, with their shape. It borrows the elements until the call that it is made for returns.
+class Input {
+ public:
+  /// From a vector, an array or a span, which must have as many elements as the shape.
+  template <class Range>
+  Input(std::string name, const Range &values, std::vector<std::uint32_t> shape)
+      : info_{std::move(name), std::move(shape), type_of(std::data(values))}, data_(std::data(values)) {
+    if (std::size(values) == info_.size()) return;
+    throw Error(MXPRED_ERROR_INVALID_ARGUMENT, "input " + info_.name + " has " + std::to_string(std::size(values)) +
+                                                   " elements, and its shape " + std::to_string(info_.size()));
+  }
+  /// Of any type, such as MXPRED_DTYPE_BOOL.
+  Input(TensorInfo info, const void *data) : info_(std::move(info)), data_(data) {}
+
+  MXPredTensor raw() const noexcept {
+    return {info_.name.c_str(), info_.dtype, static_cast<std::uint32_t>(info_.shape.size()), info_.shape.data(), data_};
+  }
+
+ private:
+  template <class T>
+  static constexpr int type_of(const T *) {
+    static_assert(std::is_same_v<T, bool> || dtype_of<T> != MXPRED_DTYPE_AUTO, "this is not an element type");
+    return std::is_same_v<T, bool> ? MXPRED_DTYPE_BOOL : dtype_of<T>;
+  }
+
+  TensorInfo info_;
+  const void *data_;
+};
+
+/// An output's elements with their shape: a contiguous range, from which a std::span can be made. It keeps its run alive.
+template <class T>
+class Output {
+ public:
+  const std::vector<std::uint32_t> &shape() const noexcept { return info_.shape; }
+  const std::string &name() const noexcept { return info_.name; }
+  const T *data() const noexcept { return data_.get(); }
+  std::size_t size() const noexcept { return info_.size(); }
+  const T *begin() const noexcept { return data(); }
+  const T *end() const noexcept { return data() + size(); }
+  const T &operator[](std::size_t index) const noexcept { return data()[index]; }
+
+ private:
+  friend class Run;
+  Output(TensorInfo info, std::shared_ptr<const T> data) : info_(std::move(info)), data_(std::move(data)) {}
+
+  TensorInfo info_;
+  std::shared_ptr<const T> data_;
+};
+
+/// A run from submit(). Copies share it. When the last of them and of its outputs goes, it is cancelled if unfinished.
+class Run {
+ public:
+  /// Takes over a handle from the C interface.
+  explicit Run(MXPredRunHandle handle) : handle_(handle, MXPredRunFree) {}
+  MXPredRunHandle handle() const noexcept { return handle_.get(); }
+
+  /// Waits for that output, and throws if the run has failed.
+  template <class T = float>
+  Output<T> output(std::uint32_t index = 0) const {
+    const auto tensor = detail::ask<MXPredTensor>(MXPredRunGetOutput, handle(), index);
+    const MXPredTensorInfo info = {tensor.name, tensor.dtype, tensor.ndim, tensor.shape};
+    detail::check_type<T>(info);
+    return {detail::copy(info), {handle_, static_cast<const T *>(tensor.data)}};
+  }
+
+  bool is_ready() const { return detail::ask<int>(MXPredRunWait, handle(), 0) != 0; }
+  void wait() const { detail::ask<int>(MXPredRunWait, handle(), -1); }
+  /// Whether it finished in time.
+  template <class Rep, class Period>
+  bool wait_for(std::chrono::duration<Rep, Period> limit) const {
+    return detail::ask<int>(MXPredRunWait, handle(), detail::timeout_us(limit)) != 0;
+  }
+  void cancel() const { check(MXPredRunCancel(handle())); }
+  RunTime time() const { return detail::run_time(MXPredRunGetTime, handle()); }
+
+  /// Keeps the run going, and calls `callback(Run, std::exception_ptr)` on a thread of the library's once it has
+  /// finished, with a null exception on success. It must not throw. A run takes one of then(), future() and co_await.
+  template <class Callback>
+  void then(Callback callback) const {
+    auto owned = std::make_unique<std::pair<Run, Callback>>(*this, std::move(callback));
+    check(MXPredRunSetCallback(handle(), &call_back<Callback>, owned.get()));
+    owned.release();
+  }
+
+  /// One output, or the run's failure.
+  template <class T = float>
+  std::future<Output<T>> future(std::uint32_t index = 0) const {
+    std::promise<Output<T>> promise;
+    auto future = promise.get_future();
+    then([promise = std::move(promise), index](const Run &self, std::exception_ptr) mutable {
+      try {
+        promise.set_value(self.output<T>(index));
+      } catch (...) {
+        promise.set_exception(std::current_exception());
+      }
+    });
+    return future;
+  }
+
+#ifdef MXPRED_HAS_COROUTINES
+  struct Awaiter;
+  /// `co_await run` gives the finished run, or throws its failure. The coroutine goes on inside the run's callback.
+  Awaiter operator co_await() const noexcept;
+#endif
+
+ private:
+  template <class Callback>
+  static void call_back(MXPredRunHandle, int status, void *data) noexcept {
+    std::unique_ptr<std::pair<Run, Callback>> owned(static_cast<std::pair<Run, Callback> *>(data));
+    owned->second(owned->first, status == 0 ? nullptr : std::make_exception_ptr(Error::last()));
+  }
+
+  std::shared_ptr<void> handle_;
+};
+
+#ifdef MXPRED_HAS_COROUTINES
+struct Run::Awaiter {
+  Run run;
+  std::exception_ptr failure;
+
+  bool await_ready() const noexcept { return false; }
+  void await_suspend(std::coroutine_handle<> coroutine) {
+    run.then([this, coroutine](const Run &, std::exception_ptr error) {
+      failure = std::move(error);
+      coroutine.resume();
+    });
+  }
+  Run await_resume() const {
+    if (failure) std::rethrow_exception(failure);
+    return run;
+  }
+};
+
+inline Run::Awaiter Run::operator co_await() const noexcept { return {*this, nullptr}; }
+#endif
+
 class Predictor;
 
 /// A predictor that someone else owns, as a callback is given it. Its members wait as their C functions do.
@@ -144,6 +297,19 @@ class PredictorView {
   std::vector<TensorInfo> inputs() const { return ports(MXPredGetInputCount, MXPredGetInputInfo); }
   std::vector<TensorInfo> outputs() const { return ports(MXPredGetOutputCount, MXPredGetOutputInfo); }
 
+  /// Copies the inputs and queues a run on them. Threads need no lock around it. It waits for a place in the queue.
+  Run submit(const std::vector<Input> &inputs) const { return submit_within(inputs, -1); }
+  /// Throws if no place is free in time.
+  template <class Rep, class Period>
+  Run submit(const std::vector<Input> &inputs, std::chrono::duration<Rep, Period> limit) const {
+    return submit_within(inputs, detail::timeout_us(limit));
+  }
+
+  /// A standing value with a shape of its own.
+  void set_input(const Input &input) const {
+    const MXPredTensor tensor = input.raw();
+    check(MXPredSetInputTensor(handle_, &tensor));
+  }
   template <class T>
   void set_input(const std::string &name, const T *values, std::size_t size) const {
     detail::check_type<T>(detail::ask<MXPredTensorInfo>(MXPredFindInput, handle_, name.c_str()));
@@ -207,6 +373,13 @@ class PredictorView {
   }
 #endif
 
+  /// In the current run.
+  std::vector<std::uint32_t> output_shape(std::uint32_t index = 0) const {
+    std::uint32_t *shape = nullptr;
+    std::uint32_t ndim = 0;
+    check(MXPredGetOutputShape(handle_, index, &shape, &ndim));
+    return {shape, shape + ndim};
+  }
   template <class T>
   void read_output(std::uint32_t index, T *values, std::size_t size) const {
     detail::check_type<T>(detail::ask<MXPredTensorInfo>(MXPredGetOutputInfo, handle_, index));
@@ -214,7 +387,7 @@ class PredictorView {
   }
   template <class T = float>
   std::vector<T> output(std::uint32_t index = 0) const {
-    std::vector<T> values(detail::copy(detail::ask<MXPredTensorInfo>(MXPredGetOutputInfo, handle_, index)).size());
+    std::vector<T> values(TensorInfo{{}, output_shape(index)}.size());
     read_output(index, values.data(), values.size());
     return values;
   }
@@ -225,18 +398,12 @@ class PredictorView {
   /// Whether the current run finished in time.
   template <class Rep, class Period>
   bool wait_for(std::chrono::duration<Rep, Period> limit) const {
-    const double us = std::chrono::duration<double, std::micro>(limit).count();
-    const std::int64_t timeout = us <= 0 ? 0 : us < 9e18 ? static_cast<std::int64_t>(us) + 1 : -1;
-    return detail::ask<int>(MXPredWait, handle_, timeout) != 0;
+    return detail::ask<int>(MXPredWait, handle_, detail::timeout_us(limit)) != 0;
   }
   int event_fd() const { return detail::ask<int>(MXPredGetEventFd, handle_); }
   void cancel() const { check(MXPredCancel(handle_)); }
 
-  RunTime run_time() const {
-    double queued = 0, compute = 0;
-    check(MXPredGetRunTime(handle_, &queued, &compute));
-    return {decltype(RunTime::queued)(queued), decltype(RunTime::compute)(compute)};
-  }
+  RunTime run_time() const { return detail::run_time(MXPredGetRunTime, handle_); }
   /// Null turns profiling off.
   void set_profiler(const Profiler *profiler) const {
     check(MXPredSetProfiler(handle_, profiler ? profiler->handle() : nullptr));
@@ -250,6 +417,12 @@ class PredictorView {
   PredictorHandle handle_;
 
  private:
+  Run submit_within(const std::vector<Input> &inputs, std::int64_t timeout_us) const {
+    std::vector<MXPredTensor> tensors;
+    for (const Input &input : inputs) tensors.push_back(input.raw());
+    return Run(detail::ask<MXPredRunHandle>(MXPredSubmit, handle_, tensors.data(), tensors.size(), timeout_us));
+  }
+
   template <class Count, class Describe>
   std::vector<TensorInfo> ports(Count count, Describe describe) const {
     std::vector<TensorInfo> found(detail::ask<std::uint32_t>(count, handle_));
@@ -315,6 +488,9 @@ class Predictor : public PredictorView {
     raw.num_output_keys = keys.size();
     raw.lazy_outputs = options.lazy_outputs.data();
     raw.num_lazy_outputs = options.lazy_outputs.size();
+    raw.algorithms = options.algorithms;
+    raw.true_box_count = options.true_box_count;
+    raw.seed = options.seed;
     return Predictor(detail::ask<PredictorHandle>(function, model..., infos.data(), infos.size(), &raw));
   }
 };

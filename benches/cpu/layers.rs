@@ -63,7 +63,7 @@ impl Net {
         let [_, channels, rows, columns] = x.dims()?;
         let [height, width] = kernel.windows.map(|window| window.size);
         let stride = kernel.windows[0].stride;
-        self.builder.enter_layer(&format!("{rows}x{columns}x{channels} {height}x{width}/{stride} {filters}"));
+        self.builder.enter_layer(format!("{rows}x{columns}x{channels} {height}x{width}/{stride} {filters}"));
         let shape = [filters, channels / kernel.groups, height, width];
         let sums = x.conv(&self.weights(&shape, shape[1..].iter().product())?, &kernel.windows, kernel.groups)?;
         let biased = sums.add(&self.weights(&[filters, 1, 1], 100)?)?;
@@ -71,7 +71,7 @@ impl Net {
     }
 
     pub fn pool(&self, x: &Value, kind: PoolKind, kernel: Kernel) -> Result<Value> {
-        self.builder.enter_layer(&format!("pool {:?}", &x.shape()[1..]));
+        self.builder.enter_layer(format!("pool {:?}", &x.shape()[1..]));
         x.pool(kind, &kernel.windows, &x.window_counts(&kernel.windows)?)
     }
 
@@ -82,7 +82,7 @@ impl Net {
 
     pub fn dense(&self, x: &Value, units: usize) -> Result<Value> {
         let inputs = x.size(x.rank() - 1)?;
-        self.builder.enter_layer(&format!("{}x{inputs} dense {units}", x.len() / inputs));
+        self.builder.enter_layer(format!("{}x{inputs} dense {units}", x.len() / inputs));
         x.matmul(&self.weights(&[units, inputs], inputs)?.transposed()?)?.add(&self.weights(&[units], 100)?)
     }
 }

@@ -11,6 +11,7 @@ use crate::graph::Bytes;
 pub struct HostBuffer {
     /// Owns the memory, which is only ever reached through `content`.
     _owner: Bytes,
+    capacity: usize,
     content: NonNull<[u8]>,
 }
 
@@ -22,7 +23,7 @@ unsafe impl Sync for HostBuffer {}
 impl HostBuffer {
     pub fn zeroed(len: usize) -> Result<Self> {
         let mut owner = Bytes::zeroed(len)?;
-        Ok(Self { content: NonNull::from(&mut *owner), _owner: owner })
+        Ok(Self { content: NonNull::from(&mut *owner), capacity: len, _owner: owner })
     }
 
     pub fn of(buffer: &dyn Buffer) -> Result<&Self> {
@@ -41,6 +42,20 @@ impl HostBuffer {
 }
 
 impl Buffer for HostBuffer {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn resize(&mut self, bytes: usize) -> Result<()> {
+        ensure!(bytes <= self.capacity, Internal, "a buffer of {} bytes cannot hold {bytes}", self.capacity);
+        self.content = NonNull::slice_from_raw_parts(self.content.cast(), bytes);
+        Ok(())
+    }
+
+    fn host(&self) -> Option<&[u8]> {
+        Some(self.bytes())
+    }
+
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.host_mut().map(|content| content.copy_from_slice(bytes))
     }

@@ -44,7 +44,7 @@ pub trait Backend: Send + Sync {
 }
 
 /// A compiled network: immutable, and shared by clones.
-pub trait Plan: Send + Sync {
+pub trait Plan: Any + Send + Sync {
     /// What a run does, in order, copies aside.
     fn steps(&self) -> &[Step];
 
@@ -53,6 +53,17 @@ pub trait Plan: Send + Sync {
 
     /// The memory for one run at a time.
     fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>>;
+}
+
+/// The plan as the type that its own back end made it.
+fn own_plan<T: Plan>(plan: &Arc<dyn Plan>) -> Result<Arc<T>> {
+    let plan: Arc<dyn Any + Send + Sync> = plan.clone();
+    plan.downcast().map_err(|_| error!(Internal, "a plan is of another back end"))
+}
+
+/// The size that memory grows to, so that slowly rising needs allocate only now and then.
+pub(crate) fn grown(capacity: usize, needed: usize) -> usize {
+    needed.max(capacity.saturating_add(capacity / 2))
 }
 
 /// One kernel of a plan.
@@ -66,6 +77,10 @@ pub struct Step {
 
 /// Replays a plan on whichever thread calls it, which may have little stack.
 pub trait Executor: Send {
+    /// Has later runs replay another plan of the same back end. All plans share the executor's memory, which grows
+    /// to the largest. After a failure it must be switched again before it runs.
+    fn switch_to(&mut self, plan: &Arc<dyn Plan>) -> Result<()>;
+
     /// Computes one run, and returns its compute time once the device has let go of its buffers.
     /// The runtime recycles a few sets of buffers, and once they have all been seen a run allocates nothing.
     fn run(&mut self, run: Run<'_>) -> Result<Duration>;
@@ -110,6 +125,15 @@ pub trait Observer {
 /// The runtime writes only to a buffer that nothing else refers to, and reads a result only after it is ready. A
 /// result may then be the input of other runs.
 pub trait Buffer: Any + Send + Sync {
+    /// The most bytes that it can be resized to.
+    fn capacity(&self) -> usize;
+
+    /// Gives it another length within its capacity, and arbitrary content.
+    fn resize(&mut self, bytes: usize) -> Result<()>;
+
+    /// The content, if it is in host memory.
+    fn host(&self) -> Option<&[u8]>;
+
     /// Replaces the whole content. It may start an upload, but waits for no run.
     fn write(&mut self, bytes: &[u8]) -> Result<()>;
 

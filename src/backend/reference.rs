@@ -47,6 +47,11 @@ impl Plan for ReferencePlan {
 }
 
 impl Executor for Arc<ReferencePlan> {
+    fn switch_to(&mut self, plan: &Arc<dyn Plan>) -> Result<()> {
+        *self = super::own_plan(plan)?;
+        Ok(())
+    }
+
     fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
         let graph = &self.graph;
         let start = Instant::now();

@@ -7,6 +7,7 @@ use super::arguments::{self, text};
 use super::guard::{guard, last_code};
 use super::predictor::{Entry, PredictorHandle, find, register};
 use crate::Result;
+use crate::runtime::Run;
 
 /// Hears that a run has finished. `status` is 0, or the `MXPRED_ERROR` of its failure.
 ///
@@ -108,7 +109,8 @@ pub unsafe extern "C" fn MXPredClone(handle: PredictorHandle, out: *mut Predicto
 
 /// Makes output `index` of the current run of `source` the input `key` of later runs. Never waits.
 ///
-/// Element count and type must match. On one GPU the value never leaves it. Neither later runs of the source nor
+/// The type must match. An ONNX input with open axes takes the output's shape; for any other the count must match. On
+/// one GPU the value never leaves it. Neither later runs of the source nor
 /// freeing it change the value; if that run fails, so do its readers. The source may be the handle itself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredSetInputFromOutput(
@@ -126,14 +128,19 @@ pub unsafe extern "C" fn MXPredSetInputFromOutput(
 /// Neither depends on when the caller looked. A failed run reports its failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetRunTime(handle: PredictorHandle, queued_us: *mut f64, compute_us: *mut f64) -> c_int {
-    guard(|| {
-        let predictor = find(handle)?;
-        // SAFETY: the caller vouches for the pointers.
-        let (queued, compute) =
-            unsafe { (arguments::out(queued_us, "queued_us")?, arguments::out(compute_us, "compute_us")?) };
-        let time = predictor.current_run()?.time()?;
-        queued.write(time.queued.as_secs_f64() * 1e6);
-        compute.write(time.compute.as_secs_f64() * 1e6);
-        Ok(())
-    })
+    // SAFETY: the caller vouches for the pointers.
+    guard(|| unsafe { write_time(&find(handle)?.current_run()?, queued_us, compute_us) })
+}
+
+/// # Safety
+/// Each pointer is null or writable.
+pub unsafe fn write_time(run: &Run, queued_us: *mut f64, compute_us: *mut f64) -> Result<()> {
+    // SAFETY: the caller vouches for the pointer.
+    let queued = unsafe { arguments::out(queued_us, "queued_us") }?;
+    // SAFETY: as above.
+    let compute = unsafe { arguments::out(compute_us, "compute_us") }?;
+    let time = run.time()?;
+    queued.write(time.queued.as_secs_f64() * 1e6);
+    compute.write(time.compute.as_secs_f64() * 1e6);
+    Ok(())
 }

@@ -154,6 +154,11 @@ pub struct MXPredOptions {
     pub quantize: c_int,
     /// An `MXPRED_CPU_INT8`.
     pub cpu_int8: c_int,
+    /// Not 0 to have an output that comes straight from `NonMaxSuppression` hold only the selected boxes.
+    pub true_box_count: c_int,
+    /// Has the random operators draw the same numbers in each handle's first run, second run and so on. With 0 each
+    /// handle draws its own.
+    pub seed: u64,
 }
 
 /// The size of the first version of `MXPredOptions`.
@@ -198,6 +203,12 @@ impl MXPredOptions {
         }
         if self.queue_depth != 0 {
             builder = builder.queue_depth(self.queue_depth as usize);
+        }
+        if self.true_box_count != 0 {
+            builder = builder.true_box_count();
+        }
+        if self.seed != 0 {
+            builder = builder.seed(self.seed);
         }
         builder = decode(self.precision, "precision", &PRECISIONS)?.into_iter().fold(builder, Builder::precision);
         builder = decode(self.algorithms, "algorithms", &ALGORITHMS)?.into_iter().fold(builder, Builder::algorithms);
@@ -254,8 +265,8 @@ unsafe fn create(
 
 /// Compiles a model from memory, which the caller may then reuse. Waits for no run.
 ///
-/// `param_bytes` holds `.params` or safetensors weights or, if `symbol_json_str` is NULL, an ONNX model. Inputs whose
-/// shapes the file fixes, or that follow from others, need not be listed. `options` may be NULL.
+/// `param_bytes` holds `.params` or safetensors weights or, if `symbol_json_str` is NULL, an ONNX model. An ONNX model needs
+/// no input listed, and an MXNet model none whose shape follows from others. `options` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredCreateWithOptions(
     symbol_json_str: *const c_char,

@@ -126,7 +126,9 @@ pub unsafe extern "C" fn MXPredGetInputCount(handle: PredictorHandle, count: *mu
     unsafe { answer(handle, (count, "count"), |predictor| Ok(predictor.inputs().len() as u32)) }
 }
 
-/// Describes one input. The name and the shape last until the handle is freed. Never waits.
+/// Describes one input as it was at creation; if it had no shape then, each open size is 0. Never waits.
+///
+/// The name and the shape last until the handle is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetInputInfo(handle: PredictorHandle, index: u32, info: *mut MXPredTensorInfo) -> c_int {
     // SAFETY: the caller vouches for the pointer.
@@ -135,7 +137,7 @@ pub unsafe extern "C" fn MXPredGetInputInfo(handle: PredictorHandle, index: u32,
 
 /// Describes what `MXPredSetInput` takes under `key`: an input, or a stored weight. Never waits.
 ///
-/// The name and the shape last until the handle is freed.
+/// The shape is the one that stands. It and the name last until the handle is freed, or this call gives another.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredFindInput(
     handle: PredictorHandle,
@@ -145,7 +147,9 @@ pub unsafe extern "C" fn MXPredFindInput(
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         answer(handle, (info, "info"), |predictor| {
-            predictor.c_ports().with_target(predictor, text(key, "key")?, describe)
+            let port = predictor.input_port(text(key, "key")?)?;
+            let ndim = port.shape.len() as u32;
+            predictor.c_ports().with_target(&port, |found, shape| MXPredTensorInfo { ndim, shape, ..describe(found) })
         })
     }
 }
@@ -157,7 +161,9 @@ pub unsafe extern "C" fn MXPredGetOutputCount(handle: PredictorHandle, count: *m
     unsafe { answer(handle, (count, "count"), |predictor| Ok(predictor.outputs().len() as u32)) }
 }
 
-/// Describes one output. The name and the shape last until the handle is freed. Never waits.
+/// Describes one output for the inputs' shapes at creation; a size that those leave open is 0. Never waits.
+///
+/// The name and the shape last until the handle is freed. `MXPredGetOutputShape` gives the shape in the current run.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetOutputInfo(
     handle: PredictorHandle,
@@ -168,7 +174,8 @@ pub unsafe extern "C" fn MXPredGetOutputInfo(
     unsafe { answer(handle, (info, "info"), |predictor| predictor.c_output(index).map(describe)) }
 }
 
-/// How many kernels a run is made of after fusion, copies aside. Waits for no run.
+/// How many kernels a run is made of after fusion, copies aside, up to the first shape that depends on the data.
+/// Waits for no run.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetStepCount(handle: PredictorHandle, count: *mut u32) -> c_int {
     // SAFETY: the caller vouches for the pointer.

@@ -26,4 +26,5 @@ mod asynchronous;
 mod creation;
 mod introspection;
 mod profiling;
+mod requests;
 mod zero_copy;

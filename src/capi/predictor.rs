@@ -19,7 +19,7 @@ type Callback = unsafe extern "C" fn(PredictorHandle, c_int, *mut c_void);
 pub struct Entry {
     handle: usize,
     predictor: Predictor,
-    ports: Arc<CPorts>,
+    pub ports: Arc<CPorts>,
     /// The input buffers that C is filling.
     pub mapped: Mutex<Vec<MappedInput>>,
 }

@@ -63,7 +63,7 @@ pub unsafe extern "C" fn MXPredBindInput(
         if device_data.is_null() {
             return Err(null("device_data"));
         }
-        predictor.bind_input(key, device_data.addr() as u64, byte_len(size, predictor.input_port(key)?.dtype)?)
+        predictor.bind_input(key, device_data.addr() as u64, byte_len(size, predictor.input_type(key)?)?)
     })
 }
 

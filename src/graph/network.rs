@@ -132,6 +132,8 @@ pub struct Output {
     pub port: Port,
     /// A computed node of the port's type and length, which no other result shares. Later nodes may read it.
     pub node: NodeId,
+    /// Whether it is for a later stage of the model, and so need not leave the device.
+    pub is_carried: bool,
 }
 
 /// A condition on a run's data. To a back end it is one more result.

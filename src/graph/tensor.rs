@@ -187,6 +187,11 @@ impl Tensor {
         *self.data.keeps_small_values.get_or_init(scan)
     }
 
+    /// Whether something else keeps its memory alive too.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.data) > 1 || Arc::strong_count(&self.data.storage) > 1
+    }
+
     /// Lets a mapped file take back its pages, once the elements have been packed into another form.
     pub fn set_aside(&self) {
         self.data.storage.set_aside(self.bytes());

@@ -1,4 +1,4 @@
-//! Bytes to graph. A model is parsed once, and lowered again for each set of shapes.
+//! Bytes to graph. A model is parsed once, opened for a choice of inputs and outputs, and lowered for each set of shapes.
 
 #![forbid(unsafe_code)]
 
@@ -9,10 +9,18 @@ pub mod mxnet;
 #[cfg(feature = "onnx")]
 pub mod onnx;
 mod safetensors;
+mod script;
+mod stage;
+mod tensor_list;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
+
+pub use stage::{
+    Carried, CarriedList, Continuation, InputSpec, Lowerer, Opened, OutputSpec, Question, Sequel, Signature, Stage,
+};
+pub use tensor_list::TensorList;
 
 use crate::graph::{DType, Graph, Tensor};
 use crate::{Result, mapped_file};
@@ -20,14 +28,30 @@ use arrays::Source;
 
 /// A parsed model with its weights. It borrows nothing from the caller.
 pub trait Model: Send + Sync {
-    /// The graph for these shapes. Every operator that we do not run is listed in one error.
-    fn lower(&self, request: &Request) -> Result<Graph>;
+    /// Settles the inputs and outputs. Every operator that we do not run is listed in one error.
+    fn open(self: Arc<Self>, request: &Request) -> Result<Opened>;
 
     /// The stored tensor that the model reads under this name.
     fn weight(&self, name: &str) -> Option<&Tensor>;
 
     /// The inputs and operators that the file declares.
     fn summary(&self) -> Summary;
+
+    /// The name of each axis of an input, where the file gives one.
+    fn axis_names(&self, _input: &str) -> Vec<Option<String>> {
+        Vec::new()
+    }
+}
+
+impl dyn Model {
+    /// The graph of a model that needs only one for these shapes.
+    pub fn lower(self: &Arc<Self>, request: &Request) -> Result<Graph> {
+        match self.clone().open(request)?.first_stage {
+            Some(Stage { graph, sequel: None, .. }) => Ok(graph),
+            Some(_) => bail!(Unsupported, "the model's shapes depend on its data"),
+            None => bail!(InvalidArgument, "an input has no shape"),
+        }
+    }
 }
 
 /// What the caller chose at creation.
@@ -41,6 +65,8 @@ pub struct Request {
     pub outputs: Vec<String>,
     /// Appends the outputs of every layer, in the model's order, after those asked for.
     pub every_layer: bool,
+    /// Whether `NonMaxSuppression` has its true size even where it is an output of the model.
+    pub true_box_count: bool,
     /// Stand in for stored weights of the same name, type and shape.
     pub replaced_weights: HashMap<String, Tensor>,
 }

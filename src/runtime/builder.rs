@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::program::Origin;
+use super::network::Origin;
 use super::settings::Settings;
 use super::{Algorithms, CpuInt8, CpuIsa, Device, Precision, Predictor, Quantize};
 use crate::import::{self, Request};
@@ -16,14 +16,16 @@ pub struct Builder {
     model: Arc<dyn import::Model>,
     request: Request,
     settings: Settings,
+    seed: Option<u64>,
 }
 
 impl Builder {
     pub(super) fn new(model: Arc<dyn import::Model>) -> Self {
-        Self { model, request: Request::default(), settings: Settings::default() }
+        Self { model, request: Request::default(), settings: Settings::default(), seed: None }
     }
 
-    /// Gives an input's shape. Those that the file fixes, or that follow from others, may be left out.
+    /// Gives the shape that an input starts with. An ONNX model needs none, and an MXNet model none that follows from
+    /// others.
     pub fn input(mut self, name: &str, shape: &[usize]) -> Self {
         self.request.shapes.push((name.into(), shape.into()));
         self
@@ -101,14 +103,27 @@ impl Builder {
         self
     }
 
+    /// Has the random operators draw the same numbers in each predictor's first run, second run and so on. Without a
+    /// seed each predictor draws its own.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// Has an output that comes straight from `NonMaxSuppression` hold only the selected boxes, without rows of -1.
+    pub fn true_box_count(mut self) -> Self {
+        self.request.true_box_count = true;
+        self
+    }
+
     /// Compiles the model.
     pub fn build(self) -> Result<Predictor> {
-        let Self { model, request, settings } = self;
+        let Self { model, request, settings, seed } = self;
         let device = settings.device;
         let queue_depth = settings.queue_depth()?;
         let options = settings.backend_options(|name| std::env::var_os(name))?;
         let backend = backend::open(device.kind(), &options)?;
-        let origin = Origin { model, backend, device, threads: options.threads, queue_depth };
+        let origin = Origin { model, backend, device, threads: options.threads, queue_depth, seed };
         let predictor = Predictor::compile(origin, request)?;
         options.lazy_outputs.iter().try_for_each(|&index| predictor.output_port(index).map(drop))?;
         Ok(predictor)

@@ -1,11 +1,14 @@
 //! Predictors, their queues and their completions: the safe Rust API.
 //!
-//! A [`Model`] is a parsed file. Its [`Builder`] compiles it for some shapes and a device into a [`Predictor`], which
-//! queues [`Run`]s. `docs/async.md` gives the rules that they follow.
+//! A [`Model`] is a parsed file. Its [`Builder`] makes a [`Predictor`] of it for a device, which queues [`Run`]s, each
+//! with shapes of its own. `docs/async.md` gives the rules that they follow.
 
 mod builder;
 mod engine;
+mod inputs;
 mod model;
+mod network;
+mod planner;
 mod ports;
 mod predictor;
 mod process;
@@ -15,12 +18,14 @@ mod queue;
 mod record;
 mod run;
 mod settings;
+mod source;
 #[cfg(test)]
 mod tests;
 mod zero_copy;
 
 pub use builder::Builder;
 pub use model::Model;
+pub use ports::TensorRef;
 pub use predictor::Predictor;
 pub use process::wait_for_all;
 pub use profile::{Profiler, Row as ProfileRow};

@@ -26,6 +26,11 @@ impl Model {
         self.0.summary()
     }
 
+    /// The name of each axis of an input, such as `batch`, where the file gives one. Empty for an unknown input.
+    pub fn axis_names(&self, input: &str) -> Vec<Option<String>> {
+        self.0.axis_names(input)
+    }
+
     /// Begins a predictor for this model.
     pub fn predictor(&self) -> Builder {
         Builder::new(self.0.clone())

@@ -1,21 +1,23 @@
 //! The handle through which runs are submitted.
 
-use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::ports::{check_size, check_type};
-use super::program::{Monitor, Network, Origin, Setup};
-use super::queue::{Callback, Listener, Queue, Submission};
-use super::record::{Goal, Source};
-use super::{Device, Element, Port, Profiler, Run, Step, Tensor};
+use super::network::{Network, Origin, Shape};
+use super::planner::{CompiledStage, Key};
+use super::program::{Monitor, Program, Setup};
+use super::queue::{Callback, Listener, Patience, Queue, Submission};
+use super::record::Goal;
+use super::source::Content;
+use super::{Device, Port, Profiler, Run, Step, Tensor};
 use crate::import::Request;
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 /// A compiled network with inputs and a queue of runs. Any method may be called from any thread.
 ///
-/// Its *current run* is its newest or, inside one of its callbacks, that callback's run. Dropping it cancels its runs,
+/// Its *current run* is the newest that [`Self::forward`] or one of its like has queued or, inside one of its callbacks, that callback's run. Dropping it cancels its runs,
 /// except those that another predictor reads from, and waits for its callbacks unless it happens inside one.
 pub struct Predictor {
     pub(super) queue: Arc<Queue>,
@@ -23,13 +25,13 @@ pub struct Predictor {
     is_owner: bool,
 }
 
-fn no_run() -> Error {
+pub(super) fn no_run() -> Error {
     error!(NoRun, "the predictor has no run yet: call forward first")
 }
 
 impl Predictor {
     pub(super) fn compile(origin: Origin, request: Request) -> Result<Self> {
-        let (network, program) = Network::compile(origin, request)?;
+        let (network, program) = Program::create(origin, request)?;
         Self::new(network, Arc::new(program).into())
     }
 
@@ -37,20 +39,18 @@ impl Predictor {
         Ok(Self { queue: Queue::new(network, setup)?, is_owner: true })
     }
 
-    pub(super) fn borrowing(queue: Arc<Queue>) -> Self {
-        Self { queue, is_owner: false }
-    }
-
-    fn network(&self) -> &Network {
+    pub(super) fn network(&self) -> &Network {
         &self.queue.network
     }
 
-    /// The listed inputs in their order, then those whose shapes were inferred.
+    /// The listed inputs in their order, then the others, each with its shape at creation. An input that had none has
+    /// 0 for each open size.
     pub fn inputs(&self) -> &[Port] {
         &self.network().inputs
     }
 
-    /// The outputs, by index.
+    /// The outputs by index, each with its shape for the inputs' shapes at creation. Where that is not known, each open
+    /// size is 0.
     pub fn outputs(&self) -> &[Port] {
         &self.network().outputs
     }
@@ -60,9 +60,38 @@ impl Predictor {
         self.network().output(index)
     }
 
-    /// The input or stored weight with this name.
-    pub fn input_port(&self, name: &str) -> Result<Cow<'_, Port>> {
-        Ok(self.network().target(name)?.port)
+    /// The shape of an output of the current run or, before any run, for the inputs as they stand. It waits only where
+    /// the run alone can tell, and without a run that is the error [`NoRun`](crate::ErrorCode::NoRun).
+    pub fn output_shape(&self, index: usize) -> Result<Vec<usize>> {
+        self.shape_of(index).map(Shape::into_vec)
+    }
+
+    pub(crate) fn shape_of(&self, index: usize) -> Result<Shape> {
+        let name = &self.output_port(index)?.name;
+        if let Some(record) = self.queue.current()? {
+            return Run::new(self.queue.clone(), record).shape_of(index);
+        }
+        let unknown = || error!(NoRun, "the shape of output {name:?} is known only from a run: call forward first");
+        let shapes = self.standing_shapes().map_err(|_| unknown())?;
+        let spec = &self.network().signature.outputs[index];
+        if spec.has_shape && self.network().was_created_for(&shapes) {
+            return Ok(spec.port.shape[..].into());
+        }
+        self.first_stage()?.output_shape(index).map(Shape::from).ok_or_else(unknown)
+    }
+
+    /// The type of an output. Only a run can tell it where neither the file nor the shapes at creation do.
+    pub(crate) fn type_of(&self, index: usize) -> Result<DType> {
+        let declared = self.output_port(index)?.dtype;
+        Ok(self.queue.current()?.and_then(|record| Some(record.outputs.get()?[index].dtype)).unwrap_or(declared))
+    }
+
+    pub(super) fn standing_shapes(&self) -> Result<Vec<Shape>> {
+        (0..self.inputs().len()).map(|index| self.standing_shape(index)).collect()
+    }
+
+    fn first_stage(&self) -> Result<Arc<CompiledStage>> {
+        self.queue.setup().program.planner(self.network())?.first_stage(&self.standing_shapes()?, &mut Key::new())
     }
 
     /// Where it computes.
@@ -70,70 +99,41 @@ impl Predictor {
         self.network().origin.device
     }
 
-    /// The kernels of a run, in order.
+    /// The kernels of a run on the inputs' shapes as they stand, in order. Where shapes depend on the data, they are
+    /// those up to the first such shape.
     pub fn steps(&self) -> Result<Vec<Step>> {
-        Ok(self.queue.setup().program.compiled(self.network())?.plan.steps().to_vec())
+        Ok(self.first_stage()?.plan.as_ref().map(|plan| plan.steps().to_vec()).unwrap_or_default())
     }
 
-    /// The bytes of activations and scratch space that it holds, as does each of its clones.
+    /// The bytes of activations and scratch space that those kernels take, in it and in each of its clones.
     pub fn arena_bytes(&self) -> Result<usize> {
-        Ok(self.queue.setup().program.compiled(self.network())?.plan.arena_bytes())
-    }
-
-    /// Copies `values` as an input of later runs, without waiting for any run. The name of a stored weight replaces
-    /// that weight, in this predictor alone.
-    pub fn set_input<T: Element>(&self, name: &str, values: &[T]) -> Result<()> {
-        check_type("input", &self.network().target(name)?.port, T::DTYPE)?;
-        self.set_input_bytes(name, bytemuck::cast_slice(values))
-    }
-
-    /// As [`Self::set_input`], for any type.
-    pub fn set_input_bytes(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        let target = self.network().target(name)?;
-        check_size("input", &target.port, bytes.len())?;
-        let Some(index) = target.input else {
-            let weight = Tensor::from_bytes(target.port.dtype, &target.port.shape, bytes)?;
-            let replace = |request: &mut Request| drop(request.replaced_weights.insert(name.into(), weight));
-            return self.queue.change_setup(|setup| setup.program = setup.program.variant(replace));
-        };
-        let mut buffer = self.queue.spare_input(index)?;
-        Arc::get_mut(&mut buffer).expect("a spare is unused").write(bytes)?;
-        self.queue.commit_input(index, buffer)
-    }
-
-    /// Makes an output of the current run of `source`, which may be this predictor, an input of later runs. It does
-    /// not wait, and on one GPU the value stays there.
-    pub fn set_input_from_output(&self, name: &str, source: &Self, output: usize) -> Result<()> {
-        let index = self.network().input_index(name)?;
-        let to = &self.inputs()[index];
-        let from = source.output_port(output)?;
-        ensure!(to.dtype == from.dtype, InvalidArgument, "input {name:?} is {}, not {}", to.dtype, from.dtype);
-        check_size("input", to, from.byte_len())?;
-        let record = source.queue.share_current(&self.queue)?.ok_or_else(no_run)?;
-        self.queue.set_input(index, Source::Output(record, output, Arc::downgrade(&source.queue)))
+        Ok(self.first_stage()?.plan.as_ref().map_or(0, |plan| plan.arena_bytes()))
     }
 
     /// Queues a run on the inputs as they stand. It waits only for a place in the queue, and never inside a callback.
     pub fn forward(&self) -> Result<Run> {
-        self.submit(Submission { patient: true, ..Submission::default() })
+        self.enqueue(Submission { patience: Patience::Endless, ..Submission::default() })
     }
 
     /// As [`Self::forward`], but a full queue is the error [`QueueFull`](crate::ErrorCode::QueueFull).
     pub fn try_forward(&self) -> Result<Run> {
-        self.submit(Submission::default())
+        self.enqueue(Submission::default())
     }
 
     /// As [`Self::try_forward`], and calls `callback` on a thread of the library's once the run has finished, well or
     /// badly. A predictor's callbacks come in order and never overlap.
     pub fn forward_then(&self, callback: impl FnOnce(&Self, Run) + Send + 'static) -> Result<Run> {
-        self.submit(Submission { callback: Some(Callback::Closure(Box::new(callback))), ..Submission::default() })
+        let closure = Box::new(|queue: Arc<Queue>, record| {
+            callback(&Self { queue: queue.clone(), is_owner: false }, Run::new(queue, record));
+        });
+        self.enqueue(Submission { callback: Some(Callback::Closure(closure)), ..Submission::default() })
     }
 
     pub(crate) fn forward_for(&self, listener: Arc<dyn Listener>, token: [usize; 2]) -> Result<Run> {
-        self.submit(Submission { callback: Some(Callback::Listener(listener, token)), ..Submission::default() })
+        self.enqueue(Submission { callback: Some(Callback::Listener(listener, token)), ..Submission::default() })
     }
 
-    pub(super) fn submit(&self, submission: Submission) -> Result<Run> {
+    pub(super) fn enqueue(&self, submission: Submission) -> Result<Run> {
         Ok(Run::new(self.queue.clone(), self.queue.submit(submission)?))
     }
 
@@ -187,10 +187,11 @@ impl Predictor {
         let old = Request { every_layer: false, ..self.queue.setup().program.request.clone() };
         let mut keeping = old.clone();
         let mut inferring = Request { shapes: Vec::new(), ..old };
+        let listed: HashMap<String, usize> = keeping.shapes.iter().map(|(name, _)| name.clone()).zip(0..).collect();
         for &(name, shape) in shapes {
             inferring.shapes.push((name.into(), shape.into()));
-            if let Some((_, listed)) = keeping.shapes.iter_mut().find(|(listed, _)| listed == name) {
-                *listed = shape.into();
+            if let Some(&position) = listed.get(name) {
+                keeping.shapes[position].1 = shape.into();
             } else {
                 self.network().target(name)?;
                 keeping.shapes.push((name.into(), shape.into()));
@@ -202,15 +203,15 @@ impl Predictor {
             Err(error) if keeps_some => compile(inferring).map_err(|_| error),
             outcome => outcome,
         }?;
-        for (index, port) in self.inputs().iter().enumerate() {
-            let is_named = shapes.iter().any(|&(name, _)| name == port.name);
-            let twin = reshaped.inputs().iter().position(|other| other == port).filter(|_| !is_named);
-            let Some(twin) = twin else { continue };
+        let named: HashSet<&str> = shapes.iter().map(|&(name, _)| name).collect();
+        for (index, port) in self.inputs().iter().enumerate().filter(|(_, port)| !named.contains(&*port.name)) {
+            let twin = reshaped.network().input_indices.get(&port.name).copied();
+            let Some(twin) = twin.filter(|&twin| reshaped.inputs()[twin] == *port) else { continue };
             let value = self.queue.input(index);
-            if let Source::Output(record, _, source) = &value
-                && let Some(source) = source.upgrade()
+            if let Content::Output(link) = &value.content
+                && let Some(source) = link.queue.upgrade()
             {
-                source.share(record, &reshaped.queue);
+                source.share(&link.record, &reshaped.queue);
             }
             reshaped.queue.set_input(twin, value)?;
         }

@@ -1,31 +1,72 @@
 //! The results of a run, which outlive its place in the queue for as long as anything refers to them.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::program::{Network, Setup};
-use super::queue::Queue;
-use crate::Result;
+use super::network::{Network, Shape};
 use crate::backend::Buffer;
+use crate::graph::Bytes;
+use crate::{DType, Result};
 
 /// Where a run's time went. Neither figure depends on when it is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RunTime {
     /// From submission to the start of the work.
     pub queued: Duration,
-    /// The work itself; on a GPU, as the device measured it.
+    /// The work itself, with the planning of new shapes; on a GPU, as the device measured it.
     pub compute: Duration,
 }
 
+/// One output of a run.
+pub(super) struct Output {
+    pub dtype: DType,
+    pub shape: Shape,
+    /// The record's own memory, which its later runs use again.
+    pub own: Option<Arc<dyn Buffer>>,
+    /// Device memory of the caller's that takes its place.
+    pub bound: Option<Arc<dyn Buffer>>,
+    /// Made for a caller who borrows an output that is not in host memory.
+    pub fetched: OnceLock<Result<Bytes>>,
+}
+
+impl Output {
+    pub fn blank() -> Self {
+        Self { dtype: DType::F32, shape: Shape::new(), own: None, bound: None, fetched: OnceLock::new() }
+    }
+
+    pub fn buffer(&self) -> &Arc<dyn Buffer> {
+        self.bound.as_ref().or(self.own.as_ref()).expect("the engine gave it memory")
+    }
+
+    /// Its elements, once they are ready.
+    pub fn bytes(&self) -> Result<&[u8]> {
+        if let Some(bytes) = self.buffer().host() {
+            return Ok(bytes);
+        }
+        let fetched = self.fetched.get_or_init(|| {
+            let mut bytes = Bytes::for_filling(self.shape.iter().product::<usize>() * self.dtype.size())?;
+            self.buffer().read(&mut bytes)?;
+            Ok(bytes)
+        });
+        fetched.as_deref().map_err(Clone::clone)
+    }
+}
+
+#[derive(Default)]
 pub(super) struct Record {
     /// Counts a handle's runs from 1.
     pub number: u64,
-    /// Where its outputs are: in `own`, or in device memory of the caller's.
-    pub outputs: Vec<Arc<dyn Buffer>>,
-    own: Vec<Arc<dyn Buffer>>,
+    /// Whether it brought its own inputs. Such a run is nobody's current run, and outlives its predictor.
+    pub is_request: bool,
+    /// The shapes of its inputs; fewer than there are inputs if one was still to come from another run.
+    pub input_shapes: Vec<Shape>,
+    /// Set before its last stage starts.
+    pub outputs: OnceLock<Vec<Output>>,
     /// Whether it has been ordered with the caller's stream.
     launched: AtomicBool,
+    /// Whether it was given a callback.
+    pub has_callback: AtomicBool,
     /// Which outputs can be read before the run has finished.
     early: Vec<AtomicBool>,
     /// Set when the run finishes, with its queue locked. A cancelled run finishes before its executor stops.
@@ -33,28 +74,29 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub fn allocate(network: &Network) -> Result<Arc<Self>> {
-        let own = network.outputs.iter().map(|port| network.allocate(port.byte_len())).collect::<Result<Vec<_>>>()?;
-        Ok(Arc::new(Self {
-            number: 0,
-            outputs: own.clone(),
-            own,
-            launched: AtomicBool::new(false),
-            early: network.outputs.iter().map(|_| AtomicBool::new(false)).collect(),
-            outcome: OnceLock::new(),
-        }))
+    /// Makes it that of a new run, and gives the memory of its outputs for that run to fill.
+    pub fn reset(&mut self, number: u64, output_count: usize) -> Vec<Output> {
+        self.number = number;
+        self.input_shapes.clear();
+        *self.launched.get_mut() = false;
+        self.early.clear();
+        self.early.resize_with(output_count, AtomicBool::default);
+        self.outcome.take();
+        self.outputs.take().unwrap_or_default()
     }
 
-    pub fn reset(&mut self, number: u64, setup: &Setup) {
-        self.number = number;
-        for (index, (output, own)) in self.outputs.iter_mut().zip(&self.own).enumerate() {
-            *output = setup.bound_outputs.get(&index).unwrap_or(own).clone();
+    /// The inputs' shapes, if they were known when it was submitted.
+    pub fn known_input_shapes(&self, network: &Network) -> Option<&[Shape]> {
+        (self.input_shapes.len() == network.inputs.len()).then_some(&self.input_shapes)
+    }
+
+    /// An output's shape, if that takes neither planning nor waiting.
+    pub fn known_shape<'a>(&'a self, network: &'a Network, index: usize) -> Option<&'a [usize]> {
+        if let Some(outputs) = self.outputs.get() {
+            return Some(&outputs[index].shape);
         }
-        *self.launched.get_mut() = false;
-        for early in &mut self.early {
-            *early.get_mut() = false;
-        }
-        self.outcome.take();
+        let spec = &network.signature.outputs[index];
+        (spec.has_shape && network.was_created_for(self.known_input_shapes(network)?)).then_some(&spec.port.shape)
     }
 
     pub fn deliver_early(&self, output: usize) {
@@ -91,21 +133,4 @@ impl Record {
 pub(super) enum Goal {
     Output(usize),
     End,
-}
-
-/// The value of an input.
-#[derive(Clone)]
-pub(super) enum Source {
-    Buffer(Arc<dyn Buffer>),
-    /// An output of a run, which may not have finished yet, and the queue of that run.
-    Output(Arc<Record>, usize, Weak<Queue>),
-}
-
-impl Source {
-    pub fn is_settled(&self) -> bool {
-        match self {
-            Self::Buffer(_) => true,
-            Self::Output(record, ..) => record.is_finished(),
-        }
-    }
 }

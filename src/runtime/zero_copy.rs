@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::ports::check_size;
-use super::queue::{Queue, Submission};
-use super::record::Source;
+use super::queue::{Patience, Queue, Submission};
+use super::source::{Content, Source};
 use super::{Port, Predictor, Run, process};
 use crate::Result;
 use crate::backend::Buffer;
@@ -16,6 +16,8 @@ const PER_THREAD_STREAM: usize = 2;
 pub struct MappedInput {
     queue: Arc<Queue>,
     index: usize,
+    /// Where the input stands at another shape than at creation.
+    reshaped: Option<Port>,
     buffer: Arc<dyn Buffer>,
 }
 
@@ -26,10 +28,10 @@ impl MappedInput {
 
     /// The input that it is for.
     pub fn port(&self) -> &Port {
-        &self.queue.network.inputs[self.index]
+        self.reshaped.as_ref().unwrap_or(&self.queue.network.inputs[self.index])
     }
 
-    /// The bytes to fill. They start out as some earlier value of the input, or as zeros.
+    /// The bytes to fill. They start out with arbitrary content.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.buffer().host_mut()
     }
@@ -37,7 +39,7 @@ impl MappedInput {
     /// Makes it the input of later runs, without waiting for any run.
     pub fn commit(mut self) -> Result<()> {
         self.buffer().filled()?;
-        self.queue.commit_input(self.index, self.buffer)
+        self.queue.commit_input(self.index, self.port().shape[..].into(), self.buffer)
     }
 }
 
@@ -45,11 +47,14 @@ impl Predictor {
     /// A buffer to write an input into, which saves the copy that [`Self::set_input`] makes.
     pub fn map_input(&self, name: &str) -> Result<MappedInput> {
         let index = self.queue.network.input_index(name)?;
-        Ok(MappedInput { queue: self.queue.clone(), index, buffer: self.queue.spare_input(index)? })
+        let shape = self.standing_shape(index)?;
+        let port = &self.inputs()[index];
+        let reshaped = (*shape != *port.shape).then(|| Port { shape: shape.to_vec(), ..port.clone() });
+        let buffer = self.queue.spare_input(index, reshaped.as_ref().unwrap_or(port).byte_len())?;
+        Ok(MappedInput { queue: self.queue.clone(), index, reshaped, buffer })
     }
 
     fn bind(&self, side: &str, port: &Port, address: u64, bytes: usize) -> Result<Arc<dyn Buffer>> {
-        check_size(side, port, bytes)?;
         let _no_fork = process::delay_forks();
         let buffer = self.queue.network.origin.backend.bind(address, bytes);
         buffer.map(Arc::from).map_err(|error| error.context(format_args!("{side} {:?}", port.name)))
@@ -62,7 +67,11 @@ impl Predictor {
     /// [`Self::cancel`] that lasts until a later run has finished or the predictor is dropped.
     pub unsafe fn bind_input(&self, name: &str, address: u64, bytes: usize) -> Result<()> {
         let index = self.queue.network.input_index(name)?;
-        self.queue.set_input(index, Source::Buffer(self.bind("input", &self.inputs()[index], address, bytes)?))
+        let port = &self.inputs()[index];
+        let shape = self.standing_shape(index)?;
+        check_size("input", name, port.dtype, &shape, bytes)?;
+        self.queue
+            .set_input(index, Source { shape, content: Content::Buffer(self.bind("input", port, address, bytes)?) })
     }
 
     /// Has later runs write an output straight to device memory, and copy it back only if it is read.
@@ -70,7 +79,13 @@ impl Predictor {
     /// # Safety
     /// As for [`Self::bind_input`]; and the memory must also last for as long as that output of those runs is used.
     pub unsafe fn bind_output(&self, index: usize, address: u64, bytes: usize) -> Result<()> {
-        let buffer = self.bind("output", self.output_port(index)?, address, bytes)?;
+        let port = self.output_port(index)?;
+        // At other shapes than those of creation, each run checks the size.
+        let is_as_created = self.standing_shapes().is_ok_and(|shapes| self.network().was_created_for(&shapes));
+        if is_as_created && self.network().signature.outputs[index].has_shape {
+            check_size("output", &port.name, port.dtype, &port.shape, bytes)?;
+        }
+        let buffer = self.bind("output", port, address, bytes)?;
         self.queue.change_setup(|setup| drop(setup.bound_outputs.insert(index, buffer)))
     }
 
@@ -88,6 +103,6 @@ impl Predictor {
     pub unsafe fn forward_on_stream(&self, stream: usize) -> Result<Run> {
         ensure!(self.device().is_gpu(), Unsupported, "only a predictor on a GPU can run on a CUDA stream");
         ensure!(stream != PER_THREAD_STREAM, Unsupported, "the per-thread default stream cannot be shared: create one");
-        self.submit(Submission { patient: true, callback: None, stream: Some(stream) })
+        self.enqueue(Submission { patience: Patience::Endless, stream: Some(stream), ..Submission::default() })
     }
 }

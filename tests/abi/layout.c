@@ -35,6 +35,14 @@ AT(MXPredOptions, num_lazy_outputs, 5, 24);
 AT(MXPredOptions, algorithms, 6, 24);
 AT(MXPredOptions, quantize, 6, 28);
 AT(MXPredOptions, cpu_int8, 6, 32);
+AT(MXPredOptions, true_box_count, 6, 36);
+AT(MXPredOptions, seed, 6, 40);
+
+AT(MXPredTensor, dtype, 1, 0);
+AT(MXPredTensor, ndim, 1, 4);
+AT(MXPredTensor, shape, 1, 8);
+AT(MXPredTensor, data, 2, 8);
+FIXED(sizeof(MXPredTensor) == 3 * sizeof(void *) + 8);
 
 AT(MXPredTensorInfo, dtype, 1, 0);
 AT(MXPredTensorInfo, ndim, 1, 4);

@@ -115,7 +115,7 @@ impl Net {
 
     /// The graph with these outputs, and its inputs.
     pub fn finish(self, outputs: &[Value]) -> (Graph, Vec<Tensor>) {
-        outputs.iter().try_for_each(|value| self.builder.output("output", value)).unwrap();
+        outputs.iter().try_for_each(|value| self.builder.output("output", value).map(drop)).unwrap();
         (self.builder.finish(), self.inputs.into_inner())
     }
 }

@@ -6,7 +6,7 @@
 
 #include "support.h"
 
-enum { THREADS = 8, SLOTS = 3, WIDTH = 64, SIZE = 2 * WIDTH };
+enum { THREADS = 8, SLOTS = 3, WIDTH = 64, MOST_ROWS = 9, SIZE = 2 * WIDTH };
 static const Tower TOWER = {2, WIDTH, 2, 1};
 
 /* Its lock makes one step of setting an input and submitting. Every other call races freely. */
@@ -119,6 +119,44 @@ static void chain(PredictorHandle reader, PredictorHandle source, uint32_t outpu
   runs += 2;
 }
 
+/* Checks a request's answer, and frees its run. `user_data` holds its rows and its seed. */
+static void on_request_finished(MXPredRunHandle run, int status, void *user_data) {
+  const uintptr_t ticket = (uintptr_t)user_data;
+  const Tower tower = {(uint32_t)(ticket / WIDTH), WIDTH, TOWER.layers, TOWER.early_layer};
+  MXPredTensor output;
+  REQUIRE(status == 0 || status == MXPRED_ERROR_CANCELLED);
+  if (succeeded(MXPredRunGetOutput(run, 1, &output))) {
+    REQUIRE(output.ndim == 2 && output.shape[0] == tower.batch);
+    REQUIRE(tower_holds(tower, output.data, (int)(ticket % WIDTH) + 2));
+    verified++;
+  }
+  CHECK(MXPredRunFree(run));
+  owed--;
+}
+
+/* Submits rows of its own without the slot's lock, and then treats the run in one of several ways. */
+static void request(PredictorHandle handle, int seed, int way) {
+  const Tower tower = {1 + (uint32_t)seed % MOST_ROWS, WIDTH, TOWER.layers, TOWER.early_layer};
+  float input[MOST_ROWS * WIDTH];
+  tower_fill(tower, input, seed);
+  const uint32_t shape[] = {tower.batch, WIDTH};
+  const MXPredTensor tensor = {"data", MXPRED_DTYPE_F32, 2, shape, input};
+  MXPredRunHandle run;
+  int ready;
+  if (!succeeded(MXPredSubmit(handle, &tensor, 1, way % 2 ? -1 : 50, &run))) return;
+  runs++;
+  if (way % 11 == 0) {
+    CHECK(MXPredRunFree(run));
+    return;
+  }
+  if (way % 7 == 0) CHECK(MXPredRunCancel(run));
+  if (way % 5 == 0) CHECK(MXPredRunWait(run, way % 4 ? -1 : 0, &ready));
+  void *ticket = (void *)(uintptr_t)(tower.batch * WIDTH + (uint32_t)seed);
+  owed++;
+  if (way % 3 == 0) CHECK(MXPredRunSetCallback(run, on_request_finished, ticket));
+  else on_request_finished(run, 0, ticket);
+}
+
 static void check_time(PredictorHandle handle) {
   double queued, compute;
   if (succeeded(MXPredGetRunTime(handle, &queued, &compute))) REQUIRE(queued >= 0 && compute > 0);
@@ -135,7 +173,8 @@ static void *work(void *random_state) {
     const uint32_t output = (uint32_t)seed % 2;
     const int64_t timeouts[] = {-1, 0, 20};
     int answer;
-    if (choice < 550) submit(slot, seed, choice < 300);
+    if (choice < 350) submit(slot, seed, choice < 200);
+    else if (choice < 550) request(handle, seed, choice);
     else if (choice < 700) verify(handle, output, -1);
     else if (choice < 780) chain(reader, handle, output);
     else if (choice < 840) succeeded(MXPredWait(handle, timeouts[seed % 3], &answer));

@@ -88,6 +88,35 @@ void futures_and_lambdas(mxpred::Options options) {
   REQUIRE(throws(MXPRED_ERROR_RUN_FAILED, "take", [&] { failing.forward_async().get(); }));
 }
 
+Tower with_rows(std::uint32_t rows) { return {rows, TOWER.width, TOWER.layers, 0}; }
+
+mxpred::Run submit_rows(mxpred::PredictorView p, std::uint32_t rows) {
+  return p.submit({{"data", values(with_rows(rows), 0), {rows, TOWER.width}}});
+}
+
+bool is_answer(const mxpred::Output<float> &output, std::uint32_t rows) {
+  const std::vector<std::uint32_t> shape = {rows, TOWER.width};
+  return output.shape() == shape && std::vector<float>(output.begin(), output.end()) == values(with_rows(rows), 3);
+}
+
+void requests(const mxpred::Options &options) {
+  mxpred::Predictor p = create(options);
+  std::vector<std::future<mxpred::Output<float>>> answers;
+  for (std::uint32_t rows = 1; rows < 12; rows++) answers.push_back(submit_rows(p, rows).future());
+  for (std::uint32_t rows = 1; rows < 12; rows++) REQUIRE(is_answer(answers[rows - 1].get(), rows));
+
+  p.set_input({"data", values(with_rows(5), 0), {5, TOWER.width}});
+  p.forward();
+  REQUIRE(p.output_shape()[0] == 5 && p.output() == values(with_rows(5), 3));
+  REQUIRE(throws(MXPRED_ERROR_INVALID_ARGUMENT, "elements", [&] { p.submit({{"data", values(TOWER, 0), {1}}}); }));
+  REQUIRE(throws(MXPRED_ERROR_INVALID_ARGUMENT, "int32", [&] { p.submit({{"data", std::vector<int>(1), {1}}}); }));
+  REQUIRE(throws(MXPRED_ERROR_INVALID_ARGUMENT, "type flag", [&] { submit_rows(p, 1).output<double>(); }));
+
+  const mxpred::Output<float> kept = submit_rows(p, 7).output();
+  p = mxpred::Predictor();
+  REQUIRE(is_answer(kept, 7));
+}
+
 #if __cplusplus >= 202002L
 struct Task {
   struct promise_type {
@@ -106,6 +135,9 @@ Task count_then_fail(mxpred::PredictorView p, mxpred::PredictorView failing, int
     p.set_input("data", values(TOWER, rounds));
     co_await p.run();
     REQUIRE(p.output() == values(TOWER, rounds + 3));
+    const std::uint32_t rows = 1 + rounds % 5;
+    const mxpred::Run run = co_await submit_rows(p, rows);
+    REQUIRE(is_answer(run.output(), rows));
   }
   co_await failing.run();
 }
@@ -125,6 +157,7 @@ int main(int argc, char **argv) {
   options.dev_type = options_from(argc, argv).dev_type;
   blocking(options);
   futures_and_lambdas(options);
+  requests(options);
 #if __cplusplus >= 202002L
   coroutines(options);
 #endif

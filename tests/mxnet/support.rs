@@ -101,7 +101,7 @@ pub fn run<K>(subject: &Subject, graph: &Graph, inputs: &[(K, Tensor)]) -> Resul
     let mut graph = graph.clone();
     for check in std::mem::take(&mut graph.checks) {
         let port = Port { name: check.message, dtype: DType::Bool, shape: Vec::new() };
-        graph.outputs.push(Output { port, node: check.node });
+        graph.outputs.push(Output { port, node: check.node, is_carried: false });
     }
     let mut outputs = subject.run(&graph, &inputs)?;
     match (count..outputs.len()).find(|&index| outputs[index].get(0).is_true()) {

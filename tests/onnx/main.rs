@@ -2,16 +2,19 @@
 
 #![cfg(feature = "onnx")]
 
+mod control;
 mod damage;
 mod domains;
 mod operators;
+mod random;
 mod refusals;
+mod shapes;
 mod storage;
 mod structure;
 mod widening;
 mod writer;
 
-use mxpred::runtime::{Builder, Model, Predictor, Tensor};
+use mxpred::runtime::{Builder, Model, Predictor, Tensor, TensorRef};
 use mxpred::{Error, ErrorCode, Result};
 use writer::Onnx;
 
@@ -64,4 +67,13 @@ fn assert_fails<T>(result: Result<T>, code: ErrorCode, phrases: &[&str]) -> Erro
     assert_eq!(error.code(), code, "{error}");
     assert!(phrases.iter().all(|phrase| error.message().contains(phrase)), "'{error}' lacks one of {phrases:?}");
     error
+}
+
+/// The outputs of one request, whose inputs are `name=tensor` words.
+fn answer(predictor: &Predictor, inputs: &str) -> Result<Vec<Tensor>> {
+    let words = inputs.split_whitespace().map(|word| word.split_once('=').unwrap());
+    let tensors: Vec<_> = words.map(|(name, word)| (name, writer::tensor(word, 0))).collect();
+    let inputs = tensors.iter().map(|(name, x)| TensorRef::from_bytes(name, x.dtype(), x.shape(), x.bytes()));
+    let run = predictor.submit(&inputs.collect::<Vec<_>>(), None)?;
+    (0..predictor.outputs().len()).map(|index| run.output_tensor(index)).collect()
 }

@@ -46,7 +46,9 @@ fn the_gpu_gives_the_recorded_answers() {
 fn every_operator_has_a_case() {
     let is_used = |name: &str| cases().any(|(_, nodes, _)| nodes.split([' ', '=', ';']).any(|word| word == name));
     let unused: Vec<_> = operator_names().into_iter().filter(|name| !is_used(name)).collect();
-    assert_eq!(unused, ["If"], "`If` needs subgraphs, and is tested with the structure");
+    // Subgraphs and random numbers need tests of their own.
+    let elsewhere = concat!(include_str!("control.rs"), include_str!("random.rs"));
+    assert!(unused.iter().all(|name| elsewhere.contains(&format!("={name} "))), "{unused:?}");
 }
 
 #[test]

@@ -11,23 +11,19 @@ use crate::{assert_fails, assert_outputs, outputs};
 #[test]
 fn one_message_lists_everything_that_is_refused() {
     let model = Onnx::new(18)
-        .subgraph("branch", "z=StringSplit found")
-        .function("Noise", "x", "", "y=RandomNormalLike x")
+        .subgraph("branch", "z=com.vendor.Inner found")
+        .body("body", "i,on,x", "z=Relu x past=1", "on,z")
+        .function("Odd", "x", "", "y=com.vendor.Odd x")
         .field(5, tensor_header("half", 14, &[1]).bytes(9, [0; 8]))
         .graph(
-            "found=NonZero f32(3); a=QuantizeLinear found 1.0; b=QuantizeLinear a 1.0; n=NonZero b; c=Loop n; d=Reshape f32(4) i64(2);
-             e=If bool()[1] then_branch=$branch else_branch=$branch; f=If bool()[1] then_branch=$branch else_branch=$branch;
-             g=local.Noise d; h=com.vendor.Fused g; i=Relu f32(1) future=1; j=Pad f32(1) [1,1] mode='mirror';
-             k=Cast f32(1) to=8; y=Sum c e f h i j k half",
+            "found=NonZero f32(3); c=Loop i64() _ found body=$body; d=Reshape f32(4) i64(2);
+             e=If bool()[1] then_branch=$branch else_branch=$branch; g=local.Odd d; h=com.vendor.Fused g;
+             i=Relu f32(1) future=1; j=Pad f32(1) [1,1] mode='mirror'; k=Cast f32(1) to=8; y=Sum c e h i j k half",
         );
     let phrases = [
-        "NonZero at 'found' and 1 more (the shape of its result depends on the data)",
-        "QuantizeLinear at 'a' and 1 more (quantised",
-        "Loop at 'c' (loops",
-        "Reshape at 'd' (its shape input depends on the data)",
-        "If at 'e' and 1 more (its condition input depends on the data)",
-        "StringSplit at 'z'",
-        "RandomNormalLike",
+        "com.vendor.Inner at 'z' and 1 more (no such operator is built in)",
+        "Relu at 'z' (attribute 'past' is not known)",
+        "com.vendor.Odd",
         "com.vendor.Fused",
         "attribute 'future' is not known",
         "attribute 'mode' is 'mirror'",
@@ -41,11 +37,10 @@ fn one_message_lists_everything_that_is_refused() {
 fn what_has_no_certain_answer_is_refused() {
     for (opset, nodes, phrase) in [
         (30, "y=Relu f32(1)", "opset 30"),
-        (6, "y=PRelu f32(1,2,2) !f32(2)", "opset 6"),
+        (6, "y=PRelu f32(1,2,2) !f32(2)", "too old"),
         (6, "y=Add f32(2,2) f32(2) broadcast=1 axis=0", "'broadcast'"),
         (13, "y=Dropout f32(1) 0.5 !bool()[1]", "training"),
         (9, "y,mean=BatchNormalization f32(1,1) [1.0] [1.0] [1.0] [1.0]", "training"),
-        (13, "i=NonMaxSuppression f32(1,3,4) f32(1,1,3) [2]; j=Identity i; y=Gather f32(3) j", "inner output"),
         (
             19,
             "y=AveragePool f32(1,1,6) kernel_shape=[2] strides=[2] dilations=[2] ceil_mode=1 count_include_pad=1",

@@ -84,7 +84,7 @@ fn weights_can_be_listed_or_replaced() {
 
 #[test]
 fn inner_outputs_need_nothing_that_follows_them() {
-    let model = Onnx::new(13).graph("hidden=Neg f32(2)[1,2]; y=Unique hidden");
+    let model = Onnx::new(13).graph("hidden=Neg f32(2)[1,2]; y=com.vendor.Odd hidden");
     assert_outputs(run(&predictor(&model).unwrap().output("hidden").build().unwrap(), &model.fed), "[-1.0,-2.0]");
     assert_fails(predictor(&model).unwrap().output("other").build(), InvalidArgument, &["'other'"]);
 }
@@ -118,21 +118,22 @@ fn functions_take_attributes_defaults_and_absent_inputs() {
 fn a_branch_is_chosen_by_the_shapes_and_the_other_is_ignored() {
     let model = Onnx::new(18)
         .subgraph("single", "z=Squeeze doubled [0]")
-        .subgraph("loop", "z=Loop doubled")
-        .subgraph("several", "small=Less batch [3]; w=If small then_branch=$loop else_branch=$loop")
+        .subgraph("odd", "z=com.vendor.Odd doubled")
+        .subgraph("several", "small=Less batch [3]; w=If small then_branch=$odd else_branch=$odd")
         .input("x", F32, "batch,2")
         .graph("doubled=Add x x; batch=Shape x end=1; one=Equal batch [1]; y=If one then_branch=$single else_branch=$several");
     let built = predictor(&model).unwrap().input("x", &[1, 2]).build().unwrap();
     assert_outputs(run_on(&built, "x", "f32(1,2)[1,2]"), "[2.0,4.0]");
-    assert_fails(built.reshape(&[("x", &[2, 2])]), mxpred::ErrorCode::Unsupported, &["Loop"]);
+    assert_fails(built.reshape(&[("x", &[2, 2])]), mxpred::ErrorCode::Unsupported, &["Odd"]);
 }
 
 #[test]
 fn a_summary_needs_no_shapes() {
     let model = Onnx::new(18).weight("w", "f32(3)").function("F", "x", "", "y=Relu x").input("x", F32, "n,3");
-    let summary =
-        Model::from_bytes(None, &model.graph("a=local.F x; b=Relu w; y=StringSplit a b").bytes()).unwrap().summary();
+    let summary = Model::from_bytes(None, &model.graph("a=local.F x; b=Relu w future=1; y=com.vendor.Odd a b").bytes())
+        .unwrap()
+        .summary();
     assert_eq!((summary.inputs.len(), summary.weight_bytes, summary.operators["Relu"]), (1, 12, 2));
     assert_eq!(summary.inputs[0].shape, Some(vec![None, Some(3)]));
-    assert_eq!(summary.unsupported, ["StringSplit"]);
+    assert_eq!(summary.unsupported, ["Relu", "com.vendor.Odd"]);
 }

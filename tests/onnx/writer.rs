@@ -163,6 +163,14 @@ impl Onnx {
         self
     }
 
+    /// A subgraph with inputs, and with outputs that need not be its last node's.
+    pub fn body(mut self, name: &str, inputs: &str, nodes: &str, outputs: &str) -> Self {
+        let named = |names| list(names).map(|name| message().bytes(1, name));
+        let graph = message().each(1, self.nodes(nodes).0).each(11, named(inputs)).each(12, named(outputs));
+        self.subgraphs.insert(name.to_owned(), graph);
+        self
+    }
+
     /// Adds the nodes. The last one's outputs are the graph's.
     pub fn graph(mut self, nodes: &str) -> Self {
         let nodes = self.graph_of(nodes);

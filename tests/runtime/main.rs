@@ -1,6 +1,5 @@
 //! The Rust API on real back ends.
 
-mod allocations;
 mod predictors;
 mod profiles;
 

@@ -8,7 +8,7 @@ use super::steps::PreparedStep;
 use super::threads::Team;
 use crate::Result;
 use crate::backend::memory_plan::{ConcatSlot, Lifetime, assign_offsets};
-use crate::backend::{Activity, Executor, HostBuffer, Plan, Run, Span, Step};
+use crate::backend::{Activity, Executor, HostBuffer, Plan, Run, Span, Step, grown, own_plan};
 use crate::graph::{Bytes, Graph, NodeId, Tensor, ensure_fits};
 
 const CACHE_LINE: usize = 64;
@@ -149,15 +149,18 @@ impl Plan for CpuPlan {
     }
 
     fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>> {
+        let memory = self.arena(0)?;
+        Ok(Box::new(CpuExecutor { plan: self, memory, buffers: Vec::new(), operands: Vec::new() }))
+    }
+}
+
+impl CpuPlan {
+    /// Memory for a run, in place of `outgrown` bytes.
+    fn arena(&self, outgrown: usize) -> Result<Bytes> {
         let buffers = self.input_bytes.iter().chain(&self.result_bytes);
         ensure_fits(buffers.fold(self.arena_bytes(), |total, &bytes| total.saturating_add(bytes)))?;
-        let most_inputs = self.instructions.iter().map(|instruction| instruction.inputs.len()).max().unwrap_or(0);
-        Ok(Box::new(CpuExecutor {
-            memory: Bytes::zeroed(self.arena_bytes())?,
-            buffers: Vec::with_capacity(self.input_bytes.len() + self.result_bytes.len()),
-            operands: Vec::with_capacity(most_inputs),
-            plan: self,
-        }))
+        // Pages beyond the need cost nothing until a larger plan touches them.
+        Bytes::zeroed(grown(outgrown, self.arena_bytes())).or_else(|_| Bytes::zeroed(self.arena_bytes()))
     }
 }
 
@@ -173,6 +176,16 @@ struct CpuExecutor {
 unsafe impl Send for CpuExecutor {}
 
 impl Executor for CpuExecutor {
+    fn switch_to(&mut self, plan: &Arc<dyn Plan>) -> Result<()> {
+        let plan: Arc<CpuPlan> = own_plan(plan)?;
+        if self.memory.len() < plan.arena_bytes() {
+            // Fresh pages are not resident yet, so the old arena need not go first.
+            self.memory = plan.arena(self.memory.len())?;
+        }
+        self.plan = plan;
+        Ok(())
+    }
+
     fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
         let plan = &*self.plan;
         let start = Instant::now();

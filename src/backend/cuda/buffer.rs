@@ -63,14 +63,19 @@ struct State {
 pub struct GpuBuffer {
     link: Arc<Link>,
     len: usize,
+    capacity: usize,
     address: u64,
     /// `None` for the caller's own memory.
     owned: Option<DeviceMemory>,
     /// Made when first needed, since a chained result never is on the host.
     host: OnceLock<PinnedMemory>,
-    /// For each slice, or for the whole.
+    /// As many as a content of the full capacity has slices.
     arrivals: Vec<Event>,
     state: Mutex<State>,
+}
+
+fn slice_count(len: usize) -> usize {
+    if len < SLICED_BYTES { 1 } else { SLICES }
 }
 
 impl GpuBuffer {
@@ -79,12 +84,11 @@ impl GpuBuffer {
         Ok(Self {
             link: link.clone(),
             len,
+            capacity: len,
             address,
             owned,
             host: OnceLock::new(),
-            arrivals: (0..if len < SLICED_BYTES { 1 } else { SLICES })
-                .map(|_| Event::new(link.gpu))
-                .collect::<Result<_>>()?,
+            arrivals: (0..slice_count(len)).map(|_| Event::new(link.gpu)).collect::<Result<_>>()?,
             state,
         })
     }
@@ -133,25 +137,34 @@ impl GpuBuffer {
         lock(&self.state)
     }
 
-    fn host(&self) -> Result<&PinnedMemory> {
+    fn pinned(&self) -> Result<&PinnedMemory> {
         if let Some(host) = self.host.get() {
             return Ok(host);
         }
         ensure!(self.owned.is_some(), InvalidArgument, "the caller's device memory has no host side");
-        let host = PinnedMemory::new(self.link.gpu, self.len)?;
+        let host = PinnedMemory::new(self.link.gpu, self.capacity)?;
         // SAFETY: the memory is fresh, and that long.
-        unsafe { host.start().write_bytes(0, self.len) };
+        unsafe { host.start().write_bytes(0, self.capacity) };
         Ok(self.host.get_or_init(|| host))
     }
 
     /// The end of the last upload.
     pub fn arrival(&self) -> &Event {
-        &self.arrivals[self.arrivals.len() - 1]
+        &self.arrivals[slice_count(self.len) - 1]
+    }
+
+    /// For each slice of the content.
+    fn arrivals(&self) -> &[Event] {
+        &self.arrivals[..slice_count(self.len)]
     }
 
     /// Has later work in `stream` wait until the slices up to this one are on the device.
     pub fn await_slice(&self, stream: &Stream, slice: usize) -> Result<()> {
-        if self.state().arriving { stream.wait_for(self.arrivals.get(slice).unwrap_or(self.arrival())) } else { Ok(()) }
+        if self.state().arriving {
+            stream.wait_for(self.arrivals().get(slice).unwrap_or(self.arrival()))
+        } else {
+            Ok(())
+        }
     }
 
     /// The host side if a run that reads it must copy that, and when an upload began that no run has seen.
@@ -162,7 +175,7 @@ impl GpuBuffer {
 
     /// Readies it for a run in `stream` to fill. Returns the host side if the run is to fill that too.
     pub fn open_result(&self, stream: &Stream, downloads: bool) -> Result<Option<&PinnedMemory>> {
-        let host = if downloads && self.owned.is_some() { Some(self.host()?) } else { None };
+        let host = if downloads && self.owned.is_some() { Some(self.pinned()?) } else { None };
         self.await_slice(stream, SLICES)?;
         *self.state() = State { on_host: host.is_some(), on_device: true, arriving: false, upload_start: None };
         Ok(host)
@@ -173,15 +186,15 @@ impl GpuBuffer {
         if self.state().arriving {
             self.arrival().wait()?;
         }
-        Ok(self.host()?.start())
+        Ok(self.pinned()?.start())
     }
 
     /// Uploads a stretch of the host side, and marks the slices that it completes.
     fn send(&self, stretch: Range<usize>) -> Result<()> {
-        let host = self.host()?.start();
+        let host = self.pinned()?.start();
         let mut start = stretch.start;
-        for (slice, arrival) in self.arrivals.iter().enumerate() {
-            let slice_end = (self.len * (slice + 1)).div_ceil(self.arrivals.len());
+        for (slice, arrival) in self.arrivals().iter().enumerate() {
+            let slice_end = (self.len * (slice + 1)).div_ceil(self.arrivals().len());
             let end = slice_end.min(stretch.end);
             if start < end {
                 // SAFETY: both sides hold the range, and the last arrival guards them until the copy is done.
@@ -217,6 +230,29 @@ impl GpuBuffer {
 }
 
 impl Buffer for GpuBuffer {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn resize(&mut self, bytes: usize) -> Result<()> {
+        ensure!(bytes <= self.capacity, Internal, "a buffer of {} bytes cannot hold {bytes}", self.capacity);
+        if bytes != self.len {
+            // Another length may have other slices.
+            if self.state().arriving {
+                self.arrival().wait()?;
+            }
+            *self.state() = State { on_host: false, on_device: true, arriving: false, upload_start: None };
+            self.len = bytes;
+        }
+        Ok(())
+    }
+
+    fn host(&self) -> Option<&[u8]> {
+        let host = self.host.get().filter(|_| self.state().on_host)?;
+        // SAFETY: the memory is that long, and nothing writes to a buffer that is being read.
+        Some(unsafe { std::slice::from_raw_parts(host.start(), self.len) })
+    }
+
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         ensure!(bytes.len() == self.len, Internal, "{} bytes were written to a buffer of {}", bytes.len(), self.len);
         self.publish(Some(bytes))
@@ -224,16 +260,13 @@ impl Buffer for GpuBuffer {
 
     fn read(&self, bytes: &mut [u8]) -> Result<()> {
         ensure!(bytes.len() == self.len, Internal, "{} bytes were read from a buffer of {}", bytes.len(), self.len);
-        let state = *self.state();
-        if let Some(host) = self.host.get().filter(|_| state.on_host) {
-            // SAFETY: the memory is that long, and nothing writes to a buffer that is being read.
-            let source = unsafe { std::slice::from_raw_parts(host.start(), self.len) };
+        if let Some(source) = self.host() {
             return staging::from_pinned(bytes, source, self.link.threads);
         }
-        if state.arriving {
+        if self.state().arriving {
             self.arrival().wait()?;
         }
-        // SAFETY: as above.
+        // SAFETY: the memory is that long, and nothing writes to a buffer that is being read.
         if bytes.is_empty() { Ok(()) } else { unsafe { self.link.fetch(bytes, self.address) } }
     }
 

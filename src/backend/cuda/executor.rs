@@ -5,27 +5,33 @@ use std::time::{Duration, Instant};
 
 use super::buffer::{GpuBuffer, SLICES, SMALL_BYTES};
 use super::driver::{DeviceMemory, Event, Stream};
-use super::plan::GpuPlan;
-use super::replays::{Binding, Replays};
+use super::plan::{GpuPlan, IoSlot};
+use super::replays::{Arena, Binding, Replays};
 use crate::Result;
-use crate::backend::{Activity, Buffer, Executor, Run, Span};
+use crate::backend::{Activity, Buffer, Executor, Plan, Run, Span, grown, own_plan};
+
+/// Beyond this many plans, the graphs of the one that ran longest ago are dropped.
+const MOST_PLANS: usize = 256;
 
 /// The large results of an executor, which the copy engine brings while later segments compute.
 struct Downloads {
     stream: Stream,
     /// For each result, when its copy began and ended.
-    marks: Vec<Option<[Event; 2]>>,
+    marks: Vec<[Event; 2]>,
 }
 
 pub struct GpuExecutor {
     plan: Arc<GpuPlan>,
     stream: Stream,
-    replays: Replays,
+    /// Absent only after growing has failed.
+    arena: Option<Arc<Arena>>,
+    /// For the plans that have run in the arena; the current one's are last.
+    replays: Vec<Replays>,
     downloads: Option<Downloads>,
     /// Orders the run after the caller's stream.
     cue: Event,
     start: Event,
-    /// For each segment.
+    /// For each segment, and more if an earlier plan had more.
     ends: Vec<Event>,
     /// Of the run in progress, for each slot.
     bindings: Vec<Binding>,
@@ -34,28 +40,75 @@ pub struct GpuExecutor {
     times: Option<DeviceMemory>,
 }
 
+fn is_downloaded_apart(slot: &IoSlot) -> bool {
+    slot.crosses && slot.bytes > SMALL_BYTES
+}
+
 impl GpuExecutor {
     pub fn new(plan: Arc<GpuPlan>) -> Result<Self> {
         let gpu = plan.link.gpu;
-        let marks = plan.slots[plan.input_count..].iter().map(|slot| {
-            (slot.crosses && slot.bytes > SMALL_BYTES).then(|| Ok([Event::new(gpu)?, Event::new(gpu)?])).transpose()
-        });
-        let marks = marks.collect::<Result<Vec<_>>>()?;
-        let stream = Stream::new(gpu)?;
-        let downloads =
-            if marks.iter().any(Option::is_some) { Some(Downloads { stream: Stream::new(gpu)?, marks }) } else { None };
-        Ok(Self {
-            replays: Replays::new(plan.clone(), &stream)?,
-            stream,
-            downloads,
+        let mut executor = Self {
+            plan: plan.clone(),
+            stream: Stream::new(gpu)?,
+            arena: None,
+            replays: Vec::new(),
+            downloads: None,
             cue: Event::new(gpu)?,
             start: Event::new(gpu)?,
-            ends: plan.segments.iter().map(|_| Event::new(gpu)).collect::<Result<_>>()?,
-            bindings: vec![[0; 2]; plan.slots.len()],
-            upload_starts: vec![None; plan.input_count],
+            ends: Vec::new(),
+            bindings: Vec::new(),
+            upload_starts: Vec::new(),
             times: None,
-            plan,
-        })
+        };
+        executor.load(plan)?;
+        Ok(executor)
+    }
+
+    fn arena_for(&mut self, plan: &GpuPlan) -> Result<Arc<Arena>> {
+        let needed = plan.arena_bytes();
+        let arena = match self.arena.take() {
+            Some(arena) if arena.bytes >= needed => arena,
+            outgrown => {
+                // Device memory is scarce, so the old arena goes first, with the graphs that point into it.
+                self.replays.clear();
+                let roomy = grown(outgrown.map_or(0, |arena| arena.bytes), needed);
+                let allocate = |bytes| Arena::new(plan.link.gpu, bytes, &self.stream);
+                Arc::new(allocate(roomy).or_else(|_| allocate(needed))?)
+            }
+        };
+        Ok(self.arena.insert(arena).clone())
+    }
+
+    fn load(&mut self, plan: Arc<GpuPlan>) -> Result<()> {
+        let gpu = plan.link.gpu;
+        while self.ends.len() < plan.segments.len() {
+            self.ends.push(Event::new(gpu)?);
+        }
+        if let Some(last) = plan.slots[plan.input_count..].iter().rposition(is_downloaded_apart) {
+            let downloads = match &mut self.downloads {
+                Some(downloads) => downloads,
+                none => none.insert(Downloads { stream: Stream::new(gpu)?, marks: Vec::new() }),
+            };
+            while downloads.marks.len() <= last {
+                downloads.marks.push([Event::new(gpu)?, Event::new(gpu)?]);
+            }
+        }
+        let arena = self.arena_for(&plan)?;
+        let replays = match self.replays.iter().rposition(|replays| Arc::ptr_eq(&replays.plan, &plan)) {
+            Some(known) => self.replays.remove(known),
+            None => Replays::new(plan.clone(), arena),
+        };
+        if self.replays.len() == MOST_PLANS {
+            self.replays.remove(0);
+        }
+        self.replays.push(replays);
+        self.bindings.clear();
+        self.bindings.resize(plan.slots.len(), [0; 2]);
+        self.upload_starts.clear();
+        self.upload_starts.resize(plan.input_count, None);
+        self.times = None;
+        self.plan = plan;
+        Ok(())
     }
 
     fn buffer<'a>(&self, buffer: &'a Arc<dyn Buffer>, slot: usize) -> Result<&'a GpuBuffer> {
@@ -92,8 +145,9 @@ impl GpuExecutor {
 
     /// The events around a result's download, if the run in progress makes one.
     fn download_marks(&self, result: usize) -> Option<&[Event; 2]> {
-        let has_host = self.bindings[self.plan.input_count + result][1] != 0;
-        self.downloads.as_ref()?.marks[result].as_ref().filter(|_| has_host)
+        let slot = self.plan.input_count + result;
+        let is_downloaded = self.bindings[slot][1] != 0 && is_downloaded_apart(&self.plan.slots[slot]);
+        self.downloads.as_ref()?.marks.get(result).filter(|_| is_downloaded)
     }
 
     fn enqueue(&mut self, run: &Run<'_>) -> Result<()> {
@@ -104,7 +158,8 @@ impl GpuExecutor {
         }
         let times = self.times.as_ref().filter(|_| run.spans.is_some()).map_or(0, DeviceMemory::address);
         let sliced = self.plan.sliced_input.map(|slot| self.buffer(&run.inputs[slot], slot)).transpose()?;
-        let replays = self.replays.select(&self.bindings, times)?;
+        let replays = self.replays.last_mut().ok_or_else(|| error!(Internal, "an executor has no memory"))?;
+        let replays = replays.select(&self.bindings, times)?;
         if let Some(callers) = run.observer.stream() {
             // SAFETY: the observer vouches for the stream until `launched`.
             unsafe { self.stream.follow(callers, &self.cue) }?;
@@ -150,7 +205,7 @@ impl GpuExecutor {
     }
 
     fn last_end(&self) -> &Event {
-        &self.ends[self.ends.len() - 1]
+        &self.ends[self.plan.segments.len() - 1]
     }
 
     fn follow(&self, run: &Run<'_>) -> Result<()> {
@@ -211,6 +266,10 @@ impl GpuExecutor {
 }
 
 impl Executor for GpuExecutor {
+    fn switch_to(&mut self, plan: &Arc<dyn Plan>) -> Result<()> {
+        self.load(own_plan(plan)?)
+    }
+
     fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
         let entered = Instant::now();
         run.observer.ensure_wanted()?;

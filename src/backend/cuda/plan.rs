@@ -76,8 +76,10 @@ fn slots_of(graph: &Graph, lazy_outputs: &[usize]) -> Vec<IoSlot> {
         graph.inputs.iter().map(|input| IoSlot { bytes: input.port.byte_len(), crosses: readers[input.node] > 0 });
     let checks = graph.checks.iter().map(|_| IoSlot { bytes: 1, crosses: true });
     let outputs = graph.outputs.iter().enumerate();
-    let outputs = outputs
-        .map(|(index, output)| IoSlot { bytes: output.port.byte_len(), crosses: !lazy_outputs.contains(&index) });
+    let outputs = outputs.map(|(index, output)| IoSlot {
+        bytes: output.port.byte_len(),
+        crosses: !output.is_carried && !lazy_outputs.contains(&index),
+    });
     inputs.chain(checks).chain(outputs).collect()
 }
 

@@ -1,8 +1,8 @@
-//! An executor's memory, and its graphs for the few sets of buffers that runs bring.
+//! An executor's memory, and a plan's graphs for the few sets of buffers that runs bring.
 
 use std::sync::Arc;
 
-use super::driver::{CudaGraph, DeviceMemory, KernelNode, Stream};
+use super::driver::{CudaGraph, DeviceMemory, Gpu, KernelNode, Stream};
 use super::launch::{COUNTERS, Space};
 use super::plan::{GpuPlan, Item};
 use crate::Result;
@@ -22,10 +22,25 @@ struct Set {
     replays: Vec<Option<CudaGraph>>,
 }
 
-pub struct Replays {
-    plan: Arc<GpuPlan>,
-    /// The counters, the activations, and the scratch space.
+/// The counters, the activations, and the scratch space, for one plan at a time.
+pub struct Arena {
     memory: DeviceMemory,
+    pub bytes: usize,
+}
+
+impl Arena {
+    /// The memory is ready for work that is put into `stream`.
+    pub fn new(gpu: &'static Gpu, bytes: usize, stream: &Stream) -> Result<Self> {
+        let memory = DeviceMemory::new(gpu, COUNTER_BYTES + bytes)?;
+        // SAFETY: the range is within the memory, which waits for the GPU before it is freed.
+        unsafe { stream.fill(memory.address(), 0, COUNTER_BYTES) }?;
+        Ok(Self { memory, bytes })
+    }
+}
+
+pub struct Replays {
+    pub plan: Arc<GpuPlan>,
+    arena: Arc<Arena>,
     /// The segment and index of each launch that names a slot.
     exposed: Vec<(usize, usize)>,
     /// The most recently used last.
@@ -33,24 +48,22 @@ pub struct Replays {
 }
 
 impl Replays {
-    /// The memory is ready for work that is put into `stream`.
-    pub fn new(plan: Arc<GpuPlan>, stream: &Stream) -> Result<Self> {
-        let memory = DeviceMemory::new(plan.link.gpu, COUNTER_BYTES + plan.activation_bytes + plan.scratch_bytes)?;
-        // SAFETY: the range is within the memory, which waits for the GPU before it is freed.
-        unsafe { stream.fill(memory.address(), 0, COUNTER_BYTES) }?;
+    /// The arena is at least as large as the plan needs.
+    pub fn new(plan: Arc<GpuPlan>, arena: Arc<Arena>) -> Self {
         let names_slot =
             |item: &Item| item.launch.spaces().any(|space| matches!(space, Space::Io(_) | Space::HostIo(_)));
         let places = plan.segments.iter().enumerate().flat_map(|(number, segment)| {
             segment.items.iter().enumerate().filter(|(_, item)| names_slot(item)).map(move |(index, _)| (number, index))
         });
-        Ok(Self { exposed: places.collect(), plan, memory, sets: Vec::new() })
+        Self { exposed: places.collect(), plan, arena, sets: Vec::new() }
     }
 
     fn node(&self, item: &Item, bindings: &[Binding]) -> Result<KernelNode> {
+        let arena = self.arena.memory.address();
         let base = |space| match space {
-            Space::Counters => self.memory.address(),
-            Space::Arena => self.memory.address() + COUNTER_BYTES as u64,
-            Space::Scratch => self.memory.address() + (COUNTER_BYTES + self.plan.activation_bytes) as u64,
+            Space::Counters => arena,
+            Space::Arena => arena + COUNTER_BYTES as u64,
+            Space::Scratch => arena + (COUNTER_BYTES + self.plan.activation_bytes) as u64,
             Space::Constant(index) => self.plan.constants[index].address(),
             Space::Io(slot) => bindings[slot][0],
             Space::HostIo(slot) => bindings[slot][1],

@@ -24,8 +24,8 @@ pub unsafe extern "C" fn MXPredGetOutputShape(
         let predictor = find(handle)?;
         // SAFETY: the caller vouches for the pointers.
         let (data, ndim) = unsafe { (out(shape_data, "shape_data")?, out(shape_ndim, "shape_ndim")?) };
-        let shape = &predictor.c_output(index)?.shape;
-        data.write(shape.as_ptr());
+        let shape = predictor.shape_of(index as usize)?;
+        data.write(predictor.c_ports().lend_output_shape(index as usize, &shape)?);
         ndim.write(shape.len() as u32);
         Ok(())
     })
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn MXPredGetOutputShape(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetOutputType(handle: PredictorHandle, index: u32, out_dtype: *mut c_int) -> c_int {
     guard(|| {
-        let dtype = find(handle)?.output_port(index as usize)?.dtype.flag();
+        let dtype = find(handle)?.type_of(index as usize)?.flag();
         // SAFETY: the caller vouches for the pointer.
         unsafe { out(out_dtype, "out_dtype") }?.write(dtype);
         Ok(())
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn MXPredSetInput(
     guard(|| unsafe {
         let predictor = find(handle)?;
         let key = text(key, "key")?;
-        predictor.set_input_bytes(key, array(data, byte_len(size as usize, predictor.input_port(key)?.dtype)?, "data")?)
+        predictor.set_input_bytes(key, array(data, byte_len(size as usize, predictor.input_type(key)?)?, "data")?)
     })
 }
 
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn MXPredGetOutput(handle: PredictorHandle, index: u32, da
     guard(|| {
         let predictor = find(handle)?;
         let index = index as usize;
-        let len = byte_len(size as usize, predictor.output_port(index)?.dtype)?;
+        let len = byte_len(size as usize, predictor.type_of(index)?)?;
         // SAFETY: the caller vouches for `size` elements of the output's type.
         let bytes = unsafe { array_mut(data, len, "data") }?;
         predictor.current_run()?.read_output_bytes(index, bytes)

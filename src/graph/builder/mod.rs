@@ -3,6 +3,7 @@
 //! A result keeps the memory order of its operands. Convolutions write channels last, so that order spreads through a
 //! network by itself, and a copy appears only where a primitive cannot read a view as it is.
 
+mod carrying;
 mod convolution;
 mod detection;
 mod einsum;
@@ -13,6 +14,7 @@ mod linear;
 mod map;
 mod normalize;
 mod pooling;
+mod random;
 mod recurrent;
 mod reduce;
 mod sampling;
@@ -56,7 +58,7 @@ impl Builder {
     }
 
     /// Names the layer of the model that the following operations belong to.
-    pub fn enter_layer(&self, name: &str) {
+    pub fn enter_layer(&self, name: impl Into<Arc<str>>) {
         self.0.borrow_mut().layer = Some(name.into());
     }
 
@@ -96,14 +98,14 @@ impl Builder {
         self.tabulate(dtype, &[len], |index| index as i64)?.along(axis, rank)
     }
 
-    /// The graph's next output.
-    pub fn output(&self, name: &str, value: &Value) -> Result<()> {
+    /// The graph's next output. Gives its index.
+    pub fn output(&self, name: &str, value: &Value) -> Result<usize> {
         let node = value.store(value.dtype())?.view.node;
         let port = Port { name: name.to_owned(), dtype: value.dtype(), shape: value.shape().to_vec() };
         let graph = &mut self.0.borrow_mut().graph;
         graph[node].layers = graph[value.view.node].layers.clone();
-        graph.outputs.push(Output { port, node });
-        Ok(())
+        graph.outputs.push(Output { port, node, is_carried: false });
+        Ok(graph.outputs.len() - 1)
     }
 
     /// Fails any run in which an element of `violated` is not zero. The message should name the operator and layer.

@@ -1,7 +1,7 @@
 //! Lowers the nodes of a symbol in order. A node whose shape is still open waits, with its readers, until a later
 //! layer settles that shape.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use super::inference::{self, Shapes};
 use super::layer::Layer;
@@ -18,7 +18,9 @@ const DESCRIBED_INPUTS: usize = 6;
 pub fn lower(selection: &Selection, request: &Request) -> Result<Graph> {
     let nodes = &selection.network.symbol.nodes[..];
     let states = nodes.iter().map(|_| State::default()).collect();
-    let mut lowering = Lowering { selection, request, nodes, builder: Builder::new(), states, queue: BTreeSet::new() };
+    let dtypes = request.dtypes.iter().rev().map(|(name, dtype)| (name.as_str(), *dtype)).collect();
+    let mut lowering =
+        Lowering { selection, request, dtypes, nodes, builder: Builder::new(), states, queue: BTreeSet::new() };
     lowering.add_listed_inputs()?;
     for id in (0..nodes.len()).filter(|&id| selection.roles[id] != Role::Unused) {
         lowering.visit(id)?;
@@ -31,6 +33,8 @@ pub fn lower(selection: &Selection, request: &Request) -> Result<Graph> {
 struct Lowering<'a> {
     selection: &'a Selection<'a>,
     request: &'a Request,
+    /// The types that the caller chose for inputs.
+    dtypes: HashMap<&'a str, DType>,
     nodes: &'a [Node],
     builder: Builder,
     states: Vec<State>,
@@ -74,7 +78,7 @@ impl Lowering<'_> {
     /// As in MXNet an input is float32 unless the caller says otherwise, whatever type the symbol declares.
     fn input(&self, name: &str, shape: &[usize]) -> Result<Value> {
         let stored = self.stored(name);
-        let chosen = self.request.dtypes.iter().find(|(other, _)| other == name).map(|&(_, dtype)| dtype);
+        let chosen = self.dtypes.get(name).copied();
         let dtype = chosen.or(stored.map(|tensor| tensor.dtype())).unwrap_or(DType::F32);
         let initial = stored.map(|tensor| tensor.reshaped(shape)?.cast(dtype)).transpose();
         let initial = initial.map_err(|error| error.context(format_args!("the stored value of input {name:?}")))?;
@@ -93,7 +97,7 @@ impl Lowering<'_> {
             }
             None => match self.stored(&node.name) {
                 Some(tensor) => {
-                    self.builder.enter_layer(&node.name);
+                    self.builder.enter_layer(node.name.clone());
                     self.states[id].outputs = Some(vec![self.builder.constant(tensor.clone())?]);
                     return Ok(());
                 }
@@ -143,7 +147,7 @@ impl Lowering<'_> {
     fn lower_layer(&self, id: usize, operator: &Operator, read: &[Entry]) -> Result<Vec<Value>> {
         let node = &self.nodes[id];
         let inputs = read.iter().map(|&entry| self.value(entry).cloned()).collect::<Result<Vec<_>>>()?;
-        self.builder.enter_layer(&node.name);
+        self.builder.enter_layer(node.name.clone());
         operator.lower(&Layer {
             builder: &self.builder,
             name: &node.name,
@@ -240,7 +244,7 @@ impl Lowering<'_> {
                 Some(operator) => format!("{}_{}", node.name, operator.output_name(entry.output, count)),
                 None => node.name.to_string(),
             };
-            self.builder.enter_layer(&node.name);
+            self.builder.enter_layer(node.name.clone());
             self.builder.output(&name, value)?;
         }
         Ok(())

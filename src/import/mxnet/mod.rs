@@ -5,18 +5,21 @@ mod inference;
 pub(super) mod json_extent;
 mod layer;
 mod lowering;
+mod opening;
 mod operators;
 pub(super) mod params;
 mod selection;
 mod symbol;
 mod weights;
 
+use std::sync::Arc;
+
 pub use operators::{Family, Operator, families};
 
 use super::arrays::Source;
-use super::{DeclaredInput, Model, Request, Summary};
+use super::{DeclaredInput, Model, Opened, Request, Summary};
 use crate::Result;
-use crate::graph::{Graph, Tensor};
+use crate::graph::Tensor;
 use selection::{Role, Selection};
 use symbol::Symbol;
 use weights::Weights;
@@ -38,11 +41,8 @@ impl Network {
 }
 
 impl Model for Network {
-    fn lower(&self, request: &Request) -> Result<Graph> {
-        let selection = Selection::new(self, &request.outputs)?;
-        selection.ensure_supported()?;
-        selection.ensure_weights(request)?;
-        lowering::lower(&selection, request)
+    fn open(self: Arc<Self>, request: &Request) -> Result<Opened> {
+        opening::open(self, request)
     }
 
     fn weight(&self, name: &str) -> Option<&Tensor> {

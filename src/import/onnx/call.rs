@@ -1,8 +1,7 @@
 //! One node as an operator's lowering sees it: its inputs as values, and typed access to its attributes.
 
 use std::any::Any;
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::source::{Attribute, Body, Node};
@@ -11,20 +10,7 @@ use crate::Result;
 use crate::graph::limits::RANK;
 use crate::graph::{Builder, DType, Scalar, Tensor, Value};
 use crate::import::limits;
-
-/// What a name in a graph stands for.
-#[derive(Clone)]
-pub enum Item {
-    Tensor(Value),
-    /// Its length is known at creation.
-    Sequence(Rc<[Value]>),
-    /// An optional input that was left out.
-    Absent,
-    /// It would come from an operator that we do not run.
-    Refused,
-}
-
-pub type Attributes<'a> = Vec<(&'a str, &'a Attribute)>;
+use crate::import::script::{Item, Sequence};
 
 /// A Rust type that an attribute can be read as.
 pub trait FromAttribute<'a>: Sized {
@@ -64,15 +50,26 @@ pub struct Call<'a> {
     pub builder: Builder,
     node: &'a Node,
     inputs: Vec<Item>,
-    attributes: Attributes<'a>,
     unread: RefCell<Vec<&'a str>>,
+    needed_input: Cell<Option<usize>>,
 }
 
 impl<'a> Call<'a> {
-    pub fn new(builder: Builder, node: &'a Node, inputs: Vec<Item>, attributes: Attributes<'a>) -> Self {
+    pub fn new(builder: Builder, node: &'a Node, inputs: Vec<Item>) -> Self {
         // Tools leave notes of their own under names that start with an underscore.
-        let unread = attributes.iter().map(|&(name, _)| name).filter(|name| !name.starts_with('_')).collect();
-        Self { builder, node, inputs, attributes, unread: RefCell::new(unread) }
+        let unread = node.attributes.iter().map(|(name, _)| name.as_str()).filter(|name| !name.starts_with('_'));
+        Self { builder, node, inputs, unread: RefCell::new(unread.collect()), needed_input: Cell::new(None) }
+    }
+
+    /// The input that the lowering could not do without, and that only a run can tell.
+    pub fn needed_input(&self) -> Option<usize> {
+        self.needed_input.get()
+    }
+
+    /// Ends the lowering, which starts again once a run has told that input.
+    fn ask_for(&self, index: usize, role: &str) -> crate::Error {
+        self.needed_input.set(self.needed_input.get().or(Some(index)));
+        error!(Internal, "its {role} input is not known yet")
     }
 
     /// The version of the standard that the node follows.
@@ -111,14 +108,18 @@ impl<'a> Call<'a> {
     }
 
     pub fn sequence(&self, index: usize) -> Result<&[Value]> {
-        let Item::Sequence(values) = self.item(index) else { bail!(InvalidModel, "input {index} is not a sequence") };
-        Ok(values)
+        match self.item(index) {
+            Item::Sequence(Sequence { list: None, parts }) => Ok(parts),
+            Item::Sequence(_) => Err(self.ask_for(index, "sequence")),
+            _ => bail!(InvalidModel, "input {index} is not a sequence"),
+        }
     }
 
-    /// An input that has to be known at creation; `role` is its name in messages.
+    /// The elements of an input; `role` is its name in messages. If they depend on the data, the model's stage ends
+    /// here, and there is a plan for each value that they take.
     pub fn known(&self, index: usize, role: &str) -> Result<Option<Tensor>> {
         let Some(value) = self.optional_input(index)? else { return Ok(None) };
-        value.to_tensor()?.map(Some).ok_or_else(|| error!(Unsupported, "its {role} input depends on the data"))
+        value.to_tensor()?.map(Some).ok_or_else(|| self.ask_for(index, role))
     }
 
     /// A known input that lists axes, sizes or the like.
@@ -160,7 +161,7 @@ impl<'a> Call<'a> {
 
     pub fn attribute<T: FromAttribute<'a>>(&self, name: &str) -> Result<Option<T>> {
         self.ignore(&[name]);
-        let Some((_, value)) = self.attributes.iter().find(|(key, _)| *key == name) else { return Ok(None) };
+        let Some((_, value)) = self.node.attributes.iter().find(|(key, _)| key == name) else { return Ok(None) };
         T::from_attribute(value).map(Some).ok_or_else(|| error!(InvalidModel, "attribute '{name}' must be {}", T::KIND))
     }
 
@@ -200,10 +201,7 @@ impl<'a> Call<'a> {
         }
         let tables = Arc::new(build()?);
         self.expect_all_read()?;
-        // Within a function, each call may bring other attributes.
-        if !self.node.attributes.iter().any(|(_, value)| matches!(value, Attribute::Reference(_))) {
-            self.node.tables.get_or_init(|| tables.clone());
-        }
+        self.node.tables.get_or_init(|| tables.clone());
         Ok(tables)
     }
 
@@ -217,7 +215,7 @@ impl<'a> Call<'a> {
         self.unread.borrow().first().map_or(Ok(()), |name| bail!(Unsupported, "attribute '{name}' is not known"))
     }
 
-    /// Fails now if `violated` is known at creation and anywhere true, and else fails each run in which it is.
+    /// Fails now if `violated` is a constant and anywhere true, and else fails each run in which it is.
     pub fn forbid(&self, violated: &Value, message: &str) -> Result<()> {
         if let Some(known) = violated.to_tensor()? {
             ensure!(!known.scalars().any(Scalar::is_true), InvalidModel, "{message}");

@@ -1,23 +1,24 @@
-//! ONNX models. `decode` and `source` read the file once; `inputs`, `lower` and `operators` make a graph of it for
-//! each set of shapes.
+//! ONNX models. `decode` and `source` read the file once, `translate` writes its script, and `operators` lowers each
+//! node for each set of shapes.
 
 mod call;
 mod decode;
 mod external;
 mod inputs;
-mod lower;
+mod opening;
 mod operators;
 mod proto;
-mod refusals;
 mod source;
 mod tensor_message;
 mod tensors;
+mod translate;
 mod widening;
 
 use std::path::Path;
+use std::sync::Arc;
 
-use super::{DeclaredInput, Model, Request, Summary, mixups};
-use crate::graph::{Graph, Storage, Tensor};
+use super::{DeclaredInput, Model, Opened, Request, Summary, mixups};
+use crate::graph::{Storage, Tensor};
 use crate::{ErrorCode, Result};
 use source::{Dim, Source};
 use tensors::{ModelFile, TensorReader};
@@ -51,8 +52,14 @@ fn parse(file: &[u8], model: Result<proto::Model>, origin: Option<ModelFile>) ->
 }
 
 impl Model for Source {
-    fn lower(&self, request: &Request) -> Result<Graph> {
-        lower::graph(self, request)
+    fn open(self: Arc<Self>, request: &Request) -> Result<Opened> {
+        opening::open(&self, request)
+    }
+
+    fn axis_names(&self, input: &str) -> Vec<Option<String>> {
+        let declared = self.inputs.iter().find(|declared| declared.name == input);
+        let dims = declared.and_then(|input| input.shape.as_deref()).unwrap_or_default();
+        dims.iter().map(|dim| dim.name().map(str::to_owned)).collect()
     }
 
     fn weight(&self, name: &str) -> Option<&Tensor> {
@@ -60,11 +67,10 @@ impl Model for Source {
     }
 
     fn summary(&self) -> Summary {
-        let size = |dim: &Dim| if let Dim::Fixed(size) = dim { Some(*size) } else { None };
         let inputs = self.needed_inputs().map(|input| DeclaredInput {
             name: input.name.clone(),
             dtype: input.dtype.as_ref().ok().copied(),
-            shape: input.shape.as_ref().map(|dims| dims.iter().map(size).collect()),
+            shape: input.shape.as_ref().map(|dims| dims.iter().map(Dim::fixed).collect()),
         });
         let mut summary = Summary { inputs: inputs.collect(), ..Summary::default() };
         let mut bodies: Vec<_> = self.functions.values().map(|function| &function.body).chain([&self.main]).collect();
@@ -76,7 +82,13 @@ impl Model for Source {
             }
         }
         let is_known = |name: &str| operators::find(name).is_some() || self.functions.contains_key(name);
-        summary.unsupported = summary.operators.keys().filter(|name| !is_known(name)).cloned().collect();
+        let unknown = || summary.operators.keys().filter(|name| !is_known(name)).cloned().collect();
+        summary.unsupported = match opening::refused_operators(self) {
+            Ok(refused) => refused,
+            // Such as an input that is no tensor, which ends the look at the nodes.
+            Err(error) if error.code() == ErrorCode::Unsupported => [unknown(), vec![error.to_string()]].concat(),
+            Err(_) => unknown(),
+        };
         summary
     }
 }

@@ -32,7 +32,11 @@ pub struct Body {
     pub weights: HashMap<String, Stored>,
     /// The weights that the file has in a narrower type.
     pub widened_weights: Vec<(String, Widened)>,
+    /// Those of a loop's body.
+    pub inputs: Vec<String>,
     pub outputs: Vec<String>,
+    /// What the file says of the outputs; nothing for a function.
+    pub declared_outputs: Vec<Input>,
     /// The names that it reads from the graphs around it.
     captures: BTreeSet<String>,
 }
@@ -84,6 +88,32 @@ pub enum Attribute {
     Reference(String),
     /// A kind that none of our operators takes.
     Other,
+}
+
+impl Attribute {
+    /// A copy for an operation to keep. Graphs are translated, and need none.
+    pub fn copy(&self) -> Self {
+        match self {
+            Self::Float(value) => Self::Float(*value),
+            Self::Int(value) => Self::Int(*value),
+            Self::Text(value) => Self::Text(value.clone()),
+            Self::Tensor(value) => Self::Tensor(value.clone()),
+            Self::Floats(values) => Self::Floats(values.clone()),
+            Self::Ints(values) => Self::Ints(values.clone()),
+            Self::Texts(values) => Self::Texts(values.clone()),
+            Self::Graph(_) | Self::Reference(_) | Self::Other => Self::Other,
+        }
+    }
+
+    /// How many list entries a copy takes.
+    pub fn entries(&self) -> usize {
+        match self {
+            Self::Floats(values) => values.len(),
+            Self::Ints(values) => values.len(),
+            Self::Texts(values) => values.len(),
+            _ => 1,
+        }
+    }
 }
 
 impl Node {
@@ -141,17 +171,27 @@ impl Input {
     }
 
     /// A size that the file fixes must be kept: exporters bake it into constants, where another would go unnoticed.
-    pub fn accepts(&self, shape: &[usize]) -> bool {
-        let fits = |(dim, size): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
-        match self.shape.as_deref() {
-            // No axes mean a scalar, but some converters write that for a shape that they do not know.
-            None | Some([]) => true,
-            Some(dims) => dims.len() == shape.len() && dims.iter().zip(shape).all(fits),
-        }
+    pub fn fixed_sizes(&self) -> Option<Vec<Option<usize>>> {
+        // No axes mean a scalar, but some converters write that for a shape that they do not know.
+        let dims = self.shape.as_ref().filter(|dims| !dims.is_empty())?;
+        Some(dims.iter().map(Dim::fixed).collect())
+    }
+
+    /// With 0 for each open size.
+    pub fn outline(&self) -> Vec<usize> {
+        self.shape.iter().flatten().map(|dim| dim.fixed().unwrap_or(0)).collect()
     }
 }
 
 impl Dim {
+    pub fn fixed(&self) -> Option<usize> {
+        if let Self::Fixed(size) = self { Some(*size) } else { None }
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        if let Self::Free(name) = self { Some(name.as_str()).filter(|name| !name.is_empty()) } else { None }
+    }
+
     fn new(declared: proto::Dim) -> Self {
         let symbol = text(declared.symbol);
         match declared.size.map(usize::try_from) {
@@ -215,11 +255,14 @@ impl Converter<'_> {
             let tensor = stored(&name, self.tensors.sparse(tensor))?;
             weights.insert(name, tensor);
         }
-        let outputs = graph.outputs.into_iter().map(|output| text(output.name)).collect();
+        let declared_outputs: Vec<Input> = graph.outputs.into_iter().map(Input::new).collect();
+        let outputs = declared_outputs.iter().map(|output| output.name.clone()).collect();
         let mut body = self.body(graph.nodes, weights, outputs)?;
         body.widened_weights = widened_weights;
-        for input in graph.inputs {
-            body.captures.remove(&text(input.name));
+        body.declared_outputs = declared_outputs;
+        body.inputs = graph.inputs.into_iter().map(|input| text(input.name)).collect();
+        for input in &body.inputs {
+            body.captures.remove(input);
         }
         Ok(body)
     }
@@ -242,7 +285,15 @@ impl Converter<'_> {
         let read = nodes.iter().flat_map(Node::reads).chain(outputs.iter().map(String::as_str));
         let captures = read.filter(|&name| !written.contains(name) && !weights.contains_key(name));
         let captures = captures.map(str::to_owned).collect();
-        Ok(Body { nodes, weights, widened_weights: Vec::new(), outputs, captures })
+        Ok(Body {
+            nodes,
+            weights,
+            widened_weights: Vec::new(),
+            inputs: Vec::new(),
+            outputs,
+            declared_outputs: Vec::new(),
+            captures,
+        })
     }
 
     fn node(&mut self, node: proto::Node) -> Result<Node> {

@@ -3,20 +3,24 @@
 mod table;
 mod trace;
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 pub use table::Row;
 
+use super::planner::CompiledStage;
 use super::process::delay_forks;
-use super::program::{Compiled, Network};
 use super::{Device, Step};
-use crate::backend::{Activity, Plan, Span};
+use crate::backend::{Activity, Span};
 use crate::lock::lock;
 
 /// A trace stops growing at this many spans; the table goes on.
 const TRACE_SPANS: usize = 1 << 20;
+
+/// Stages whose rows a profile finds without looking at their steps again.
+const REMEMBERED_STAGES: usize = 64;
 
 static GLOBAL: Mutex<Option<Profiler>> = Mutex::new(None);
 /// Spares unprofiled runs the lock.
@@ -26,10 +30,10 @@ static HAS_GLOBAL: AtomicBool = AtomicBool::new(false);
 #[derive(Clone, Default)]
 pub struct Profiler(Arc<Mutex<Log>>);
 
-/// One run, as the engine reports it.
+/// One stage of a run, as the engine reports it.
 pub(super) struct Sample<'a> {
-    pub network: &'a Network,
-    pub compiled: &'a Compiled,
+    pub device: Device,
+    pub stage: &'a Arc<CompiledStage>,
     pub handle: u64,
     pub run: u64,
     pub start: Instant,
@@ -43,48 +47,71 @@ struct Log {
     spans: usize,
 }
 
-/// A plan as run by one handle. It holds names only, so that a profile keeps no model alive.
+/// A step's kernel and layers, and how many steps of its plan before it have the same.
+type RowKey = (String, Vec<Arc<str>>, usize);
+
+/// The runs of one handle. It holds names only, so that a profile keeps no model alive.
 struct Subject {
     handle: u64,
-    plan: Weak<dyn Plan>,
     device: Device,
-    /// The uploads, then the steps, then the downloads.
+    /// A step has one row for all shapes and all trips of a loop.
     rows: Vec<Row>,
-    first_step: usize,
-    first_download: usize,
+    row_indices: HashMap<RowKey, usize>,
+    /// For the stages that ran lately: the rows of their uploads, steps and downloads.
+    stages: Vec<(Weak<CompiledStage>, Vec<usize>)>,
 }
 
 struct Timeline {
     subject: usize,
     run: u64,
     start: Instant,
-    spans: Vec<Span>,
+    /// Each with its row.
+    spans: Vec<(Span, usize)>,
 }
 
 impl Subject {
-    fn new(sample: &Sample) -> Self {
-        let Sample { network, compiled, handle, .. } = *sample;
+    fn add_rows(&mut self, stage: &CompiledStage) -> Vec<usize> {
         let copy = |kernel: &str, name: &str| Step { kernel: kernel.into(), layers: vec![name.into()] };
-        let uploads = network.inputs.iter().map(|port| copy("upload", &port.name));
-        let results = compiled.checks.iter().map(|_| "check").chain(compiled.outputs.iter().map(|port| &*port.name));
-        let steps =
-            uploads.chain(compiled.plan.steps().iter().cloned()).chain(results.map(|name| copy("download", name)));
-        Self {
-            handle,
-            plan: Arc::downgrade(&compiled.plan),
-            device: network.origin.device,
-            rows: steps.map(|step| Row::new(handle, step)).collect(),
-            first_step: network.inputs.len(),
-            first_download: network.inputs.len() + compiled.plan.steps().len(),
+        let uploads = stage.inputs.iter().map(|port| copy("upload", &port.name));
+        let results = stage.checks.iter().map(|_| "check").chain(stage.outputs.iter().map(|port| &*port.name));
+        let steps = stage.plan.iter().flat_map(|plan| plan.steps()).cloned();
+        let mut repeats = HashMap::new();
+        let mut rows = Vec::new();
+        for step in uploads.chain(steps).chain(results.map(|name| copy("download", name))) {
+            let repeat = repeats.entry((step.kernel.clone(), step.layers.clone(), 0)).or_insert(0);
+            let key = (step.kernel.clone(), step.layers.clone(), *repeat);
+            *repeat += 1;
+            let row = *self.row_indices.entry(key).or_insert(self.rows.len());
+            if row == self.rows.len() {
+                self.rows.push(Row::new(self.handle, step));
+            }
+            rows.push(row);
         }
+        rows
     }
 
-    fn row_of(&self, activity: Activity) -> usize {
-        match activity {
-            Activity::Upload(input) => input,
-            Activity::Step(step) => self.first_step + step,
-            Activity::Download(result) => self.first_download + result,
+    /// Counts the sample's spans, and gives each with its row.
+    fn add(&mut self, sample: &Sample) -> Vec<(Span, usize)> {
+        let stage = sample.stage;
+        let known = self.stages.iter().position(|(other, _)| other.as_ptr() == Arc::as_ptr(stage));
+        let position = known.unwrap_or_else(|| {
+            let rows = self.add_rows(stage);
+            self.stages.truncate(REMEMBERED_STAGES - 1);
+            self.stages.insert(0, (Arc::downgrade(stage), rows));
+            0
+        });
+        let rows = &self.stages[position].1;
+        let first_download = rows.len() - stage.checks.len() - stage.outputs.len();
+        let row_of = |span: &Span| match span.activity {
+            Activity::Upload(input) => rows[input],
+            Activity::Step(step) => rows[stage.inputs.len() + step],
+            Activity::Download(result) => rows[first_download + result],
+        };
+        let spans: Vec<_> = sample.spans.iter().map(|span| (*span, row_of(span))).collect();
+        for (span, row) in &spans {
+            self.rows[*row].add(sample.run, span.duration_us);
         }
+        spans
     }
 }
 
@@ -120,26 +147,16 @@ impl Profiler {
 
     pub(super) fn add(&self, sample: Sample) {
         self.with_log(|log| {
-            let plan = Arc::downgrade(&sample.compiled.plan);
-            let known =
-                log.subjects.iter().rposition(|other| other.handle == sample.handle && other.plan.ptr_eq(&plan));
-            let index = known.unwrap_or_else(|| {
-                log.subjects.push(Subject::new(&sample));
-                log.subjects.len() - 1
-            });
-            let subject = &mut log.subjects[index];
-            for span in &sample.spans {
-                let row = subject.row_of(span.activity);
-                subject.rows[row].add(sample.run, span.duration_us);
+            let Sample { handle, device, run, start, .. } = sample;
+            let subject = log.subjects.iter().rposition(|other| other.handle == handle).unwrap_or(log.subjects.len());
+            if subject == log.subjects.len() {
+                let (rows, row_indices, stages) = Default::default();
+                log.subjects.push(Subject { handle, device, rows, row_indices, stages });
             }
+            let spans = log.subjects[subject].add(&sample);
             if log.spans < TRACE_SPANS {
-                log.spans += sample.spans.len().max(1);
-                log.timelines.push(Timeline {
-                    subject: index,
-                    run: sample.run,
-                    start: sample.start,
-                    spans: sample.spans,
-                });
+                log.spans += spans.len().max(1);
+                log.timelines.push(Timeline { subject, run, start, spans });
             }
         });
     }

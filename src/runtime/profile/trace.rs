@@ -41,7 +41,7 @@ pub(super) fn render(log: &Log) -> String {
     let mut spans = Vec::with_capacity(log.spans);
     for timeline in &log.timelines {
         let offset_us = (timeline.start - origin.unwrap_or(timeline.start)).as_secs_f64() * 1e6;
-        spans.extend(timeline.spans.iter().map(|span| (offset_us + span.start_us, timeline, span)));
+        spans.extend(timeline.spans.iter().map(|(span, row)| (offset_us + span.start_us, timeline, span, *row)));
     }
     let spans = sorting::sorted(spans, |a, b| a.0.total_cmp(&b.0));
     let first_us = spans.first().map_or(0.0, |span| span.0);
@@ -56,11 +56,11 @@ pub(super) fn render(log: &Log) -> String {
         emit(json!({"ph": "M", "name": "process_name", "pid": subject.handle, "args": {"name": name}}));
     }
     let mut tracks: HashMap<_, Lanes> = HashMap::new();
-    for (start_us, timeline, span) in spans {
+    for (start_us, timeline, span, row) in spans {
         let subject = &log.subjects[timeline.subject];
         let pid = subject.handle;
         let kind = kind_of(span.activity);
-        let step = &subject.rows[subject.row_of(span.activity)].step;
+        let step = &subject.rows[row].step;
         // Whole nanoseconds, so that rounding cannot make neighbours overlap.
         let [start, end] = [start_us, start_us + span.duration_us].map(|us| ((us - first_us) * 1e3).round() / 1e3);
         let (lane, is_new) = tracks.entry((pid, kind)).or_default().place(start, end);

@@ -56,7 +56,7 @@ impl Locked<'_> {
 
     #[inline]
     fn release(&mut self) {
-        if self.rung == [false; 3] && !self.has_wakers() {
+        if self.rung == [false; 3] && !self.has_due_wakers() {
             self.guard = None;
         } else {
             self.release_and_wake();

@@ -13,6 +13,7 @@ mod state;
 mod sync;
 mod workers;
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Wake, Waker};
@@ -21,12 +22,14 @@ use std::time::Instant;
 #[cfg(all(unix, not(loom)))]
 pub(super) use locked::Frozen;
 pub(crate) use state::Listener;
-pub(super) use state::{Callback, Submission};
+pub(super) use state::{Callback, OwnInput, Patience, Submission};
 
-use super::engine::Engine;
+use super::engine::{Engine, fit_outputs};
+use super::network::{Network, Shape};
 use super::process;
-use super::program::{Network, Setup};
-use super::record::{Goal, Record, Source};
+use super::program::Setup;
+use super::record::{Goal, Record};
+use super::source::{Content, Source};
 use crate::backend::Buffer;
 use crate::{Error, Result};
 use context::Context;
@@ -37,6 +40,8 @@ pub(super) struct Queue {
     pub network: Arc<Network>,
     /// Unique in the process.
     id: u64,
+    /// Odd, as the generator of random numbers wants it.
+    random_key: u64,
     state: sync::Mutex<State>,
     bells: Bells,
 }
@@ -50,10 +55,20 @@ impl Queue {
     pub fn new(network: Arc<Network>, setup: Setup) -> Result<Arc<Self>> {
         static IDS: AtomicU64 = AtomicU64::new(1);
         let mut engine = Box::<Engine>::default();
-        engine.load(&network, &setup.program)?;
-        let state = sync::Mutex::new(State::new(&network, setup, engine, Record::allocate(&network)?));
+        let mut record = Record::default();
+        if let Some(stage) = setup.program.planner(&network)?.at_creation() {
+            engine.load(&network, stage)?;
+            if stage.sequel.is_none() {
+                let mut outputs = Vec::new();
+                fit_outputs(&network, &setup, stage, &mut outputs)?;
+                record.outputs = outputs.into();
+            }
+        }
+        let state = sync::Mutex::new(State::new(&network, setup, engine, record));
         let id = IDS.fetch_add(1, Ordering::Relaxed);
-        let queue = Arc::new(Self { network, id, state, bells: Bells::default() });
+        let seed = network.origin.seed.unwrap_or_else(|| RandomState::new().hash_one(id));
+        let random_key = xxhash_rust::xxh3::xxh3_64(&seed.to_le_bytes()) | 1;
+        let queue = Arc::new(Self { network, id, random_key, state, bells: Bells::default() });
         process::register(&queue);
         Ok(queue)
     }
@@ -99,32 +114,29 @@ impl Queue {
         Ok(())
     }
 
-    /// A buffer for this input that nothing else refers to, for [`Self::commit_input`].
-    pub fn spare_input(&self, index: usize) -> Result<Arc<dyn Buffer>> {
-        let spare = self.lock_open()?.input_buffers[index].take_unused();
-        spare.map_or_else(|| self.network.allocate(self.network.inputs[index].byte_len()), Ok)
+    /// The shape that the input stands at; `None` if it has none, or is to take one from a run that is under way.
+    pub fn input_shape(&self, index: usize) -> Option<Shape> {
+        let state = self.lock();
+        state.inputs[index].known_shape(&self.network.signature.inputs[index]).ok()?.map(Shape::from)
     }
 
-    pub fn commit_input(&self, index: usize, buffer: Arc<dyn Buffer>) -> Result<()> {
+    /// A buffer of this length that nothing else refers to, for [`Self::commit_input`] or for a request.
+    pub fn spare_input(&self, index: usize, bytes: usize) -> Result<Arc<dyn Buffer>> {
+        let mut spare = self.lock_open()?.input_buffers[index].take_unused();
+        self.network.origin.fit(&mut spare, bytes)?;
+        Ok(spare.expect("it has just been fitted"))
+    }
+
+    pub fn commit_input(&self, index: usize, shape: Shape, buffer: Arc<dyn Buffer>) -> Result<()> {
         let mut state = self.lock_open()?;
         state.input_buffers[index].keep(buffer.clone());
-        let old = std::mem::replace(&mut state.inputs[index], Source::Buffer(buffer));
+        let old = std::mem::replace(&mut state.inputs[index], Source { shape, content: Content::Buffer(buffer) });
         drop(state);
         drop(old);
         Ok(())
     }
 
-    /// Hands the current run to `reader`, which is woken when it finishes.
-    pub fn share_current(&self, reader: &Arc<Self>) -> Result<Option<Arc<Record>>> {
-        let mut state = self.lock();
-        let record = self.current_in(&state)?.cloned();
-        if let Some(record) = record.as_ref().filter(|_| reader.id != self.id) {
-            state.hand_out(record, &Waker::from(reader.clone()));
-        }
-        Ok(record)
-    }
-
-    /// As [`Self::share_current`], for any of its runs and another queue.
+    /// Keeps one of its runs going for another queue, which is woken when that run finishes.
     pub fn share(&self, record: &Record, reader: &Arc<Self>) {
         self.lock().hand_out(record, &Waker::from(reader.clone()));
     }
@@ -157,22 +169,32 @@ impl Queue {
             if state.closed {
                 return Err(freed());
             }
-            if state.places_taken() >= depth {
-                let may_wait = submission.patient && Context::current() == Context::Caller;
-                ensure!(may_wait, QueueFull, "queue full: all {depth} places of the handle are taken");
-                state.hurry();
-                state.sleep(Role::Caller, None);
-                continue;
+            state.ensure_inputs(&self.network, submission.inputs)?;
+            if state.places_taken() < depth {
+                break;
             }
-            self.start_workers(&mut state, submission.callback.is_some())?;
-            match state.take_record() {
-                Some(record) => return Ok(state.enqueue(record, submission)),
-                None => {
-                    let record = state.unlocked(|| Record::allocate(&self.network))?;
-                    state.records.keep(record);
-                }
-            }
+            let deadline = match submission.patience {
+                Patience::Endless if Context::current() == Context::Caller => None,
+                Patience::Until(end) if Context::current() == Context::Caller && Instant::now() < end => Some(end),
+                _ => bail!(QueueFull, "queue full: all {depth} places of the handle are taken"),
+            };
+            state.hurry();
+            state.sleep(Role::Caller, deadline);
         }
+        self.start_driver(&mut state)?;
+        if submission.callback.is_some() {
+            self.start_notifier(&mut state)?;
+        }
+        Ok(state.enqueue(&self.network, submission))
+    }
+
+    /// Gives a run its one callback. That works after the run's end too, and after the handle's.
+    pub fn add_callback(self: &Arc<Self>, record: &Arc<Record>, callback: Callback) -> Result<()> {
+        let mut state = self.lock();
+        ensure!(!record.has_callback.load(Ordering::Relaxed), InvalidArgument, "the run has a callback already");
+        self.start_notifier(&mut state)?;
+        state.add_callback(record, callback);
+        Ok(())
     }
 
     /// Whether the current run has reached the goal. Asking for the end also clears the descriptor.
@@ -207,7 +229,7 @@ impl Queue {
         }
         let mut may_spin = true;
         let reached = loop {
-            if state.closed {
+            if state.closed && !record.is_request {
                 break Err(freed());
             }
             if record.has_reached(goal) {
@@ -227,11 +249,14 @@ impl Queue {
         reached
     }
 
-    /// Waits for the newest run, whatever becomes of it.
+    /// Waits for the runs that are queued now, whatever becomes of them.
     pub fn drain(&self, deadline: Option<Instant>) {
-        let newest = self.lock().newest.clone();
-        if let Some(record) = newest {
-            let _ = self.wait(&record, Goal::End, deadline);
+        let last = self.lock().last_submitted;
+        loop {
+            let Some(record) = self.lock().unfinished_through(last) else { return };
+            if self.wait(&record, Goal::End, deadline) != Ok(true) {
+                return;
+            }
         }
     }
 
@@ -247,6 +272,12 @@ impl Queue {
         Ok(())
     }
 
+    pub fn cancel_run(&self, record: &Record) {
+        if !record.is_finished() {
+            self.lock().cancel(record);
+        }
+    }
+
     /// Frees the handle. Outside callbacks it returns once no code of the caller's can be called any more.
     pub fn close(&self) {
         let Ok(mut state) = self.lock_open() else { return };
@@ -258,8 +289,8 @@ impl Queue {
             state.sleep(Role::Caller, None);
         }
         // Runs that another handle took keep the driver going without us.
-        let driver = state.driver.take().filter(|_| state.is_empty());
-        let notifier = state.notifier.take();
+        let driver = state.driver.thread.take().filter(|_| state.is_empty());
+        let notifier = state.notifier.thread.take();
         drop(state);
         for thread in driver.into_iter().chain(notifier) {
             drop(thread.join());

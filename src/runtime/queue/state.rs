@@ -3,17 +3,21 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::Queue;
 use super::descriptor::News;
 use super::pool::Pool;
 use super::sync::JoinHandle;
 use crate::backend::Buffer;
+use crate::runtime::RunTime;
 use crate::runtime::engine::Engine;
-use crate::runtime::program::{Network, Setup};
-use crate::runtime::record::{Record, Source};
-use crate::runtime::{Predictor, Run, RunTime};
+use crate::runtime::network::{Network, Shape};
+use crate::runtime::program::Setup;
+use crate::runtime::record::{Output, Record};
+use crate::runtime::source::{Content, Source};
 use crate::{Error, Result};
 
 /// A caller that waits for a run this soon after submitting it had nothing else to do meanwhile.
@@ -25,21 +29,45 @@ pub(crate) trait Listener: Send + Sync {
     fn finished(self: Arc<Self>, status: Result<()>, token: [usize; 2]);
 }
 
-type Closure = Box<dyn FnOnce(&Predictor, Run) + Send>;
+type Closure = Box<dyn FnOnce(Arc<Queue>, Arc<Record>) + Send>;
 
 pub(in crate::runtime) enum Callback {
     Closure(Closure),
     Listener(Arc<dyn Listener>, [usize; 2]),
 }
 
-/// How a run's submitter wants it followed up.
+/// How long submitting waits for a place in a full queue. It never does inside a callback.
+#[derive(Clone, Copy, Default)]
+pub(in crate::runtime) enum Patience {
+    #[default]
+    None,
+    Until(Instant),
+    Endless,
+}
+
+/// What a run's submitter brings, and how it wants the run followed up.
 #[derive(Default)]
-pub(in crate::runtime) struct Submission {
-    /// Whether to wait for a place in a full queue, which is never done inside a callback.
-    pub patient: bool,
+pub(in crate::runtime) struct Submission<'a> {
+    pub patience: Patience,
     pub callback: Option<Callback>,
     /// A CUDA stream to order the run with. Submitting then returns only once that is done.
     pub stream: Option<usize>,
+    /// For a request: the inputs that are its own, in the order of their indices.
+    pub inputs: Option<&'a [OwnInput]>,
+}
+
+pub(in crate::runtime) struct OwnInput {
+    pub index: usize,
+    pub shape: Shape,
+    pub buffer: Arc<dyn Buffer>,
+}
+
+/// One of a queue's threads.
+#[derive(Default)]
+pub(super) struct Worker {
+    /// It may have ended by itself.
+    pub thread: Option<JoinHandle<()>>,
+    pub is_running: bool,
 }
 
 /// The kinds of thread that sleep on a queue.
@@ -58,8 +86,10 @@ impl Role {
 struct Job {
     record: Arc<Record>,
     inputs: Vec<Source>,
+    outputs: Vec<Output>,
     setup: Arc<Setup>,
-    submission: Submission,
+    callback: Option<Callback>,
+    stream: Option<usize>,
     submitted: Instant,
 }
 
@@ -68,6 +98,7 @@ pub(super) struct Claim {
     pub engine: Box<Engine>,
     pub record: Arc<Record>,
     pub inputs: Vec<Source>,
+    pub outputs: Vec<Output>,
     pub setup: Arc<Setup>,
     pub stream: Option<usize>,
     pub queued: Duration,
@@ -83,6 +114,8 @@ pub(super) struct State {
     /// Absent while a thread computes.
     engine: Option<Box<Engine>>,
     last_claimed: u64,
+    pub last_submitted: u64,
+    /// The current run: the newest that is no request.
     pub newest: Option<Arc<Record>>,
     /// The number of the last run that another handle reads from.
     pub taken_through: u64,
@@ -92,14 +125,16 @@ pub(super) struct State {
     pub calling_back: Option<Arc<Record>>,
     /// Each with the number of the run that it waits for.
     wakers: Vec<(u64, Waker)>,
+    /// Those whose runs have finished.
+    due_wakers: Vec<Waker>,
     pub news: News,
 
     pub input_buffers: Vec<Pool<dyn Buffer>>,
     pub records: Pool<Record>,
     spare_lists: Vec<Vec<Source>>,
 
-    pub driver: Option<JoinHandle<()>>,
-    pub notifier: Option<JoinHandle<()>>,
+    pub driver: Worker,
+    pub notifier: Worker,
     /// How many forks lie behind this copy of the state. Workers of an earlier generation stop.
     pub generation: u32,
     /// Since the driver last looked, a caller came at once to compute its own run.
@@ -112,27 +147,30 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(network: &Network, setup: Setup, engine: Box<Engine>, record: Arc<Record>) -> Self {
-        let mut records = Pool::default();
-        records.keep(record);
+    pub fn new(network: &Network, setup: Setup, engine: Box<Engine>, record: Record) -> Self {
+        let depth = network.origin.queue_depth;
+        let mut records = Pool::for_queue_depth(depth);
+        records.keep(Arc::new(record));
         Self {
-            inputs: network.initial_inputs.iter().cloned().map(Source::Buffer).collect(),
+            inputs: (0..network.inputs.len()).map(|index| Source::initial(network, index)).collect(),
             setup: Arc::new(setup),
             closed: false,
             unfinished: VecDeque::new(),
             engine: Some(engine),
             last_claimed: 0,
+            last_submitted: 0,
             newest: None,
             taken_through: 0,
             callbacks: VecDeque::new(),
             calling_back: None,
             wakers: Vec::new(),
+            due_wakers: Vec::new(),
             news: News::default(),
-            input_buffers: network.inputs.iter().map(|_| Pool::default()).collect(),
+            input_buffers: network.inputs.iter().map(|_| Pool::for_queue_depth(depth)).collect(),
             records,
             spare_lists: Vec::new(),
-            driver: None,
-            notifier: None,
+            driver: Worker::default(),
+            notifier: Worker::default(),
             generation: 0,
             caller_is_prompt: false,
             driver_naps: false,
@@ -153,30 +191,78 @@ impl State {
         self.unfinished.len() + self.callbacks.len()
     }
 
-    /// A blank record for the next run, which must then be enqueued.
-    pub fn take_record(&mut self) -> Option<Arc<Record>> {
-        let number = self.newest.as_ref().map_or(0, |record| record.number) + 1;
-        // If only the pool holds the newest record besides, the next run can take its place and its memory.
-        self.newest.take_if(|record| Arc::strong_count(record) == 2);
-        let mut record = self.records.take_unused()?;
-        Arc::get_mut(&mut record).expect("it is unused").reset(number, &self.setup);
-        Some(record)
+    /// Refuses a run that would lack an input. A request does not settle for the zeros that an input starts with.
+    pub fn ensure_inputs(&self, network: &Network, own: Option<&[OwnInput]>) -> Result<()> {
+        for (index, (source, input)) in self.inputs.iter().zip(&network.signature.inputs).enumerate() {
+            let is_lacking = match source.content {
+                Content::Missing => true,
+                Content::Initial(_) => own.is_some() && input.is_read && input.initial.is_none(),
+                _ => false,
+            };
+            let is_brought = || own.is_some_and(|own| own.binary_search_by_key(&index, |input| input.index).is_ok());
+            ensure!(!is_lacking || is_brought(), InvalidArgument, "input '{}' has never been set", input.port.name);
+        }
+        Ok(())
     }
 
-    pub fn enqueue(&mut self, record: Arc<Record>, submission: Submission) -> Arc<Record> {
-        // Waking the driver takes a system call, which is wasted if the caller computes the run as it did the last.
-        let caller_may_come =
-            self.driver_naps && self.is_empty() && submission.callback.is_none() && !self.news.is_watched();
+    /// The standing inputs, with a request's own in their places.
+    fn inputs_for(&mut self, own: &[OwnInput]) -> Vec<Source> {
         let mut inputs = self.spare_lists.pop().unwrap_or_default();
         inputs.extend_from_slice(&self.inputs);
+        for OwnInput { index, shape, buffer } in own {
+            self.input_buffers[*index].keep(buffer.clone());
+            inputs[*index] = Source { shape: shape.clone(), content: Content::Buffer(buffer.clone()) };
+        }
+        inputs
+    }
+
+    pub fn enqueue(&mut self, network: &Network, submission: Submission) -> Arc<Record> {
+        let Submission { callback, stream, inputs: own, .. } = submission;
+        // Waking the driver takes a system call, which is wasted if the caller computes the run as it did the last.
+        let caller_may_come = self.driver_naps && self.is_empty() && callback.is_none() && !self.news.is_watched();
+        let inputs = self.inputs_for(own.unwrap_or_default());
+        // A current run that nothing else refers to leaves its memory to the run that takes its place.
+        self.newest.take_if(|newest| own.is_none() && self.records.would_reuse(newest));
+        let mut record = self.records.take_unused().unwrap_or_default();
+        let blank = Arc::get_mut(&mut record).expect("it is unused");
+        self.last_submitted += 1;
+        let outputs = blank.reset(self.last_submitted, network.outputs.len());
+        blank.is_request = own.is_some();
+        *blank.has_callback.get_mut() = callback.is_some();
+        let shapes = inputs.iter().zip(&network.signature.inputs).map(|(source, input)| source.known_shape(input));
+        blank.input_shapes.extend(shapes.map_while(|shape| shape.ok()?.map(Shape::from)));
+
         let setup = self.setup.clone();
-        self.unfinished.push_back(Job { record: record.clone(), inputs, setup, submission, submitted: Instant::now() });
+        let job = Job { record: record.clone(), inputs, outputs, setup, callback, stream, submitted: Instant::now() };
+        self.unfinished.push_back(job);
         self.records.keep(record.clone());
-        self.newest = Some(record.clone());
+        if own.is_none() {
+            self.newest = Some(record.clone());
+        }
         if !caller_may_come {
             self.hurry();
         }
         record
+    }
+
+    fn position_of(&self, record: &Record) -> Option<usize> {
+        self.unfinished.binary_search_by_key(&record.number, |job| job.record.number).ok()
+    }
+
+    /// The newest unfinished run up to this number.
+    pub fn unfinished_through(&self, number: u64) -> Option<Arc<Record>> {
+        self.unfinished.iter().rev().map(|job| &job.record).find(|record| record.number <= number).cloned()
+    }
+
+    /// Gives a run that has none its callback, which is due at once if the run has finished.
+    pub fn add_callback(&mut self, record: &Arc<Record>, callback: Callback) {
+        record.has_callback.store(true, Ordering::Relaxed);
+        match self.position_of(record) {
+            Some(position) => self.unfinished[position].callback = Some(callback),
+            None => self.callbacks.push_back((record.clone(), callback)),
+        }
+        self.ring(Role::Notifier);
+        self.hurry();
     }
 
     fn can_start(&self) -> bool {
@@ -209,8 +295,9 @@ impl State {
             engine: self.engine.take()?,
             record: job.record.clone(),
             inputs: mem::take(&mut job.inputs),
+            outputs: mem::take(&mut job.outputs),
             setup: job.setup.clone(),
-            stream: job.submission.stream,
+            stream: job.stream,
             queued: job.submitted.elapsed(),
         })
     }
@@ -225,7 +312,7 @@ impl State {
         self.recycle(claim.inputs);
         self.ring(Role::Caller);
         if !claim.record.is_finished() {
-            self.finish_oldest(compute.map(|compute| RunTime { queued: claim.queued, compute }));
+            self.finish(0, compute.map(|compute| RunTime { queued: claim.queued, compute }));
         }
         if self.closed {
             self.wind_down();
@@ -239,14 +326,16 @@ impl State {
         }
     }
 
-    fn finish_oldest(&mut self, outcome: Result<RunTime>) {
-        let job = self.unfinished.pop_front().expect("a run is unfinished");
+    fn finish(&mut self, position: usize, outcome: Result<RunTime>) {
+        let job = self.unfinished.remove(position).expect("the run is unfinished");
         self.recycle(job.inputs);
         // First, since whoever sees the outcome may look at the descriptor without taking the lock.
         self.news.raise();
         job.record.outcome.set(outcome).expect("a run finishes once");
         self.ring(Role::Caller);
-        if let Some(callback) = job.submission.callback {
+        let waiting = self.wakers.extract_if(.., |(number, _)| *number == job.record.number);
+        self.due_wakers.extend(waiting.map(|(_, waker)| waker));
+        if let Some(callback) = job.callback {
             self.callbacks.push_back((job.record, callback));
             self.ring(Role::Notifier);
         }
@@ -254,7 +343,18 @@ impl State {
 
     pub fn cancel_all(&mut self) {
         while !self.is_empty() {
-            self.finish_oldest(Err(Error::cancelled()));
+            self.finish(0, Err(Error::cancelled()));
+        }
+    }
+
+    pub fn cancel(&mut self, record: &Record) {
+        if let Some(position) = self.position_of(record) {
+            self.finish(position, Err(Error::cancelled()));
+            // It may have held up the next one by waiting for its sources.
+            self.hurry();
+            if self.closed {
+                self.wind_down();
+            }
         }
     }
 
@@ -275,7 +375,7 @@ impl State {
     }
 
     pub fn owes_callbacks(&self) -> bool {
-        !self.callbacks.is_empty() || self.unfinished.iter().any(|job| job.submission.callback.is_some())
+        !self.callbacks.is_empty() || self.unfinished.iter().any(|job| job.callback.is_some())
     }
 
     /// Whether no callback or monitor is left to call, and no work goes on but for other handles.
@@ -307,22 +407,17 @@ impl State {
         self.wake_when_finished(record, reader);
     }
 
-    pub fn has_wakers(&self) -> bool {
-        !self.wakers.is_empty()
-    }
-
-    fn due_waker(&self) -> Option<usize> {
-        let oldest = self.unfinished.front().map_or(u64::MAX, |job| job.record.number);
-        self.wakers.iter().position(|&(number, _)| number < oldest)
+    pub fn has_due_wakers(&self) -> bool {
+        !self.due_wakers.is_empty()
     }
 
     pub fn take_due_waker(&mut self) -> Option<Waker> {
-        self.due_waker().map(|due| self.wakers.swap_remove(due).1)
+        self.due_wakers.pop()
     }
 
     /// Whether a sleeping thread or a waker has yet to be woken.
     pub fn owes_a_wake(&self) -> bool {
-        self.due_waker().is_some() || self.rung.iter().zip(self.asleep).any(|(&rung, asleep)| rung && asleep)
+        self.has_due_wakers() || self.rung.iter().zip(self.asleep).any(|(&rung, asleep)| rung && asleep)
     }
 
     /// Starts afresh in a forked child. What belongs to the parent's threads is leaked, never run or dropped.
@@ -333,9 +428,12 @@ impl State {
         for (_, callback) in self.callbacks.drain(..) {
             mem::forget(callback);
         }
-        mem::forget((self.driver.take(), self.notifier.take(), mem::take(&mut self.wakers)));
+        mem::forget((mem::take(&mut self.driver), mem::take(&mut self.notifier), mem::take(&mut self.due_wakers)));
         self.engine.get_or_insert_default();
         self.generation += 1;
-        (self.calling_back, self.driver_naps, self.rung, self.asleep) = (None, false, [false; 3], [false; 3]);
+        self.calling_back = None;
+        self.driver_naps = false;
+        self.rung = [false; 3];
+        self.asleep = [false; 3];
     }
 }

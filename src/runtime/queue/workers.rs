@@ -1,4 +1,4 @@
-//! A queue's two threads, each started by the first run that needs it.
+//! A queue's two threads, each started by a run that needs it and gone after a short rest.
 
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::context::Context;
 use super::locked::Locked;
-use super::state::{Callback, Role};
+use super::state::{Callback, Role, Worker};
 use super::{Queue, spin, sync};
 use crate::Result;
 use crate::runtime::engine::Task;
 use crate::runtime::record::Record;
-use crate::runtime::{Predictor, Run};
 
 /// Callbacks and monitors get the stack that a C program expects of a thread.
 const STACK_BYTES: usize = 8 << 20;
@@ -20,18 +19,45 @@ const STACK_BYTES: usize = 8 << 20;
 /// The longest that a run waits to start when a caller breaks its habit of computing its own runs.
 const NAP: Duration = Duration::from_millis(1);
 
-impl Queue {
-    pub(super) fn start_workers(self: &Arc<Self>, state: &mut Locked, with_notifier: bool) -> Result<()> {
-        let generation = state.generation;
-        if state.driver.is_none() {
-            let queue = self.clone();
-            state.driver = Some(sync::spawn("mxpred-driver", STACK_BYTES, move || queue.drive(generation))?);
-        }
-        if with_notifier && state.notifier.is_none() {
-            let queue = self.clone();
-            state.notifier = Some(sync::spawn("mxpred-notifier", STACK_BYTES, move || queue.notify(generation))?);
-        }
+/// A thread that has had no work for this long ends, so that an idle handle holds none.
+const REST: Duration = Duration::from_secs(2);
+
+impl Worker {
+    fn start(&mut self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.thread = Some(sync::spawn(name, STACK_BYTES, work)?);
+        self.is_running = true;
         Ok(())
+    }
+}
+
+/// Waits for work as [`Locked::pause`] does. False once the thread has slept through its rest since `idle_since`.
+fn await_work(state: &mut Locked, role: Role, idle_since: &mut Option<Instant>, may_spin: &mut bool) -> bool {
+    let end = *idle_since.get_or_insert_with(Instant::now) + REST;
+    let has_rested = !cfg!(loom) && Instant::now() >= end;
+    if has_rested && state.is_empty() {
+        return false;
+    }
+    state.pause(role, Some(if has_rested { Instant::now() + REST } else { end }), may_spin);
+    true
+}
+
+impl Queue {
+    pub(super) fn start_driver(self: &Arc<Self>, state: &mut Locked) -> Result<()> {
+        if state.driver.is_running {
+            return Ok(());
+        }
+        let queue = self.clone();
+        let generation = state.generation;
+        state.driver.start("mxpred-driver", move || queue.drive(generation))
+    }
+
+    pub(super) fn start_notifier(self: &Arc<Self>, state: &mut Locked) -> Result<()> {
+        if state.notifier.is_running {
+            return Ok(());
+        }
+        let queue = self.clone();
+        let generation = state.generation;
+        state.notifier.start("mxpred-notifier", move || queue.notify(generation))
     }
 
     /// Computes the oldest run on this thread, if it can start.
@@ -41,15 +67,17 @@ impl Queue {
             let origin = &self.network.origin;
             let _cores = spin::Occupied::new(if origin.device.is_gpu() { 1 } else { origin.threads });
             let _context = Context::Monitor(self.id).enter();
-            claim.engine.run(&Task {
+            let task = Task {
                 network: &self.network,
                 handle: self.id,
+                random_key: self.random_key,
                 setup: &claim.setup,
                 inputs: &claim.inputs,
                 record: &claim.record,
                 stream: claim.stream,
                 announce: &|| self.lock().ring(Role::Caller),
-            })
+            };
+            claim.engine.run(&task, mem::take(&mut claim.outputs))
         });
         state.complete(claim, compute);
         true
@@ -62,19 +90,32 @@ impl Queue {
         }
         let mut state = self.lock();
         let mut may_spin = false;
+        let mut idle_since = None;
+        let mut seen = state.last_submitted;
         while state.generation == generation && !(state.closed && state.is_empty()) {
+            // Runs that their callers compute count as work too, or each would start a driver anew.
+            if mem::replace(&mut seen, state.last_submitted) != seen {
+                idle_since = None;
+            }
             if self.compute_next(&mut state) {
                 may_spin = true;
+                idle_since = None;
             } else if !on_gpu && mem::take(&mut state.caller_is_prompt) {
-                (state.driver_naps, may_spin) = (true, false);
+                may_spin = false;
+                state.driver_naps = true;
                 state.sleep(Role::Driver, Some(Instant::now() + NAP));
                 state.driver_naps = false;
             } else {
                 // A GPU's driver stays awake for the next run even if a caller was quicker to take this one.
-                let stay_awake = on_gpu && !may_spin;
-                state.pause(Role::Driver, None, &mut may_spin);
+                let stay_awake = on_gpu && !may_spin && idle_since.is_none();
                 may_spin |= stay_awake;
+                if !await_work(&mut state, Role::Driver, &mut idle_since, &mut may_spin) {
+                    break;
+                }
             }
+        }
+        if state.generation == generation {
+            state.driver.is_running = false;
         }
     }
 
@@ -82,6 +123,7 @@ impl Queue {
         let _context = Context::Callback(self.id).enter();
         let mut state = self.lock();
         let mut may_spin = false;
+        let mut idle_since = None;
         while state.generation == generation && (!state.closed || state.owes_callbacks()) {
             if let Some((record, callback)) = state.start_callback() {
                 // The callback's panic is its author's business, and must not cost later runs their callbacks.
@@ -91,15 +133,19 @@ impl Queue {
                     state.ring(Role::Caller);
                 }
                 may_spin = true;
-            } else {
-                state.pause(Role::Notifier, None, &mut may_spin);
+                idle_since = None;
+            } else if !await_work(&mut state, Role::Notifier, &mut idle_since, &mut may_spin) {
+                break;
             }
+        }
+        if state.generation == generation {
+            state.notifier.is_running = false;
         }
     }
 
     fn call_back(self: &Arc<Self>, record: Arc<Record>, callback: Callback) {
         match callback {
-            Callback::Closure(closure) => closure(&Predictor::borrowing(self.clone()), Run::new(self.clone(), record)),
+            Callback::Closure(closure) => closure(self.clone(), record),
             Callback::Listener(listener, token) => listener.finished(record.status(), token),
         }
     }

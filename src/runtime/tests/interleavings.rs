@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use loom::thread;
 
-use super::mock::{FORBIDDEN, instant, read, set};
+use super::mock::{FORBIDDEN, instant, read, request, set};
 use crate::runtime::{Predictor, Run};
 use crate::{ErrorCode, Result};
 
@@ -147,5 +147,47 @@ fn an_awaited_run_finishes_after_the_caller_computed_the_last() {
         p.forward().unwrap().wait().unwrap();
         let run = loom::future::block_on(set(&p, 1).forward().unwrap()).unwrap();
         assert_eq!(late(&run), Ok(3));
+    });
+}
+
+#[test]
+fn cancelling_one_request_leaves_those_around_it() {
+    check(3, || {
+        let p = instant(4);
+        let [first, second, third] = [10, 20, 30].map(|x| request(&p, x));
+        let canceller = second.clone();
+        let canceller = thread::spawn(move || canceller.cancel());
+        assert_eq!(late(&third), Ok(32));
+        assert_eq!(late(&first), Ok(12));
+        canceller.join().unwrap();
+        assert!(matches!(late(&second), Ok(22) | Err(ErrorCode::Cancelled)));
+    });
+}
+
+#[test]
+fn a_late_callback_comes_once_whenever_the_predictor_goes() {
+    check(2, || {
+        let p = instant(4);
+        let run = request(&p, 10);
+        let freer = thread::spawn(move || drop(p));
+        let (sender, heard) = loom::sync::mpsc::channel();
+        run.then(move |run| sender.send(late(&run)).unwrap()).unwrap();
+        let result = heard.recv().unwrap();
+        assert!(matches!(result, Ok(12) | Err(ErrorCode::Cancelled)));
+        assert_eq!(late(&run), result);
+        assert!(run.then(drop).is_err());
+        freer.join().unwrap();
+    });
+}
+
+#[test]
+fn requests_leave_the_standing_input_and_the_current_run() {
+    check(3, || {
+        let p = Arc::new(instant(1));
+        let other = p.clone();
+        let other = thread::spawn(move || late(&request(&other, 20)));
+        set(&p, 1).forward().unwrap();
+        assert_eq!(other.join().unwrap(), Ok(22));
+        assert_eq!(late(&p.current_run().unwrap()), Ok(3));
     });
 }

@@ -1,4 +1,4 @@
-//! A network of single bytes: input `x` gives the outputs `x + 1`, early, and `x + 2`.
+//! A network of single bytes: input `x` gives the outputs `x + 1`, early, and `x + 2`. Its shape may be any of one element.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::backend::{self, Backend, Buffer, Executor, Observer, Plan, Step};
-use crate::graph::Graph;
-use crate::import::{self, Request};
-use crate::runtime::program::{Compiled, Network, Origin, Program};
-use crate::runtime::{Device, Port, Predictor, Run, Summary, Tensor};
+use crate::graph::{Builder, Graph};
+use crate::import::{self, InputSpec, Lowerer, Opened, OutputSpec, Request, Signature, Stage};
+use crate::runtime::network::Origin;
+use crate::runtime::{Device, Port, Predictor, Run, Summary, Tensor, TensorRef};
 use crate::{DType, Result};
 
 /// The input that fails the network's check.
@@ -28,6 +28,18 @@ fn cell(buffer: &Arc<dyn Buffer>) -> &AtomicU8 {
 }
 
 impl Buffer for Byte {
+    fn capacity(&self) -> usize {
+        1
+    }
+
+    fn resize(&mut self, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn host(&self) -> Option<&[u8]> {
+        None
+    }
+
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.0.store(bytes[0], Relaxed);
         Ok(())
@@ -40,6 +52,10 @@ impl Buffer for Byte {
 }
 
 impl Executor for Mock {
+    fn switch_to(&mut self, _: &Arc<dyn Plan>) -> Result<()> {
+        Ok(())
+    }
+
     fn run(&mut self, run: backend::Run<'_>) -> Result<Duration> {
         let x = || cell(&run.inputs[0]).load(Relaxed);
         for (index, value) in [u8::from(x() == FORBIDDEN), x() + 1].into_iter().enumerate() {
@@ -71,7 +87,7 @@ impl Plan for Mock {
 
 impl Backend for Mock {
     fn compile(&self, _: &Graph) -> Result<Arc<dyn Plan>> {
-        unreachable!("the mock's plan is made by hand")
+        Ok(Arc::new(self.clone()))
     }
 
     fn allocate(&self, _: usize) -> Result<Box<dyn Buffer>> {
@@ -93,9 +109,32 @@ impl Backend for Mock {
     }
 }
 
+impl Lowerer for Mock {
+    /// Only the graph's ports count, since the mock's plan is made by hand.
+    fn first_stage(self: Arc<Self>, shapes: &[&[usize]]) -> Result<Stage> {
+        let builder = Builder::new();
+        let x = builder.input("x", DType::U8, shapes[0], None)?;
+        builder.check(&x, "forbidden")?;
+        builder.output("early", &x)?;
+        builder.output("late", &x)?;
+        Ok(Stage { graph: builder.finish(), layer_count: 0, sequel: None })
+    }
+}
+
 impl import::Model for Mock {
-    fn lower(&self, _: &Request) -> Result<Graph> {
-        unreachable!("the mock's plan is made by hand")
+    fn open(self: Arc<Self>, _: &Request) -> Result<Opened> {
+        let port = |name: &str| Port { name: name.into(), dtype: DType::U8, shape: vec![1] };
+        let input = InputSpec {
+            port: port("x"),
+            has_shape: true,
+            fixed_sizes: None,
+            follows_source: true,
+            is_read: true,
+            initial: None,
+        };
+        let outputs = ["early", "late"].map(|name| OutputSpec { port: port(name), has_shape: true });
+        let signature = Signature { inputs: vec![input], outputs: outputs.into(), draws_random_numbers: false };
+        Ok(Opened { signature, first_stage: Some(self.clone().first_stage(&[&[1]])?), lowerer: self })
     }
 
     fn weight(&self, _: &str) -> Option<&Tensor> {
@@ -109,17 +148,8 @@ impl import::Model for Mock {
 
 pub fn predictor(device: Device, depth: usize, midway: impl Fn(&dyn Observer) + Send + Sync + 'static) -> Predictor {
     let mock = Arc::new(Mock(Arc::new(midway)));
-    let port = |name: &str| Port { name: name.into(), dtype: DType::U8, shape: vec![1] };
-    let outputs = vec![port("early"), port("late")];
-    let network = Network {
-        origin: Origin { model: mock.clone(), backend: mock.clone(), device, threads: 1, queue_depth: depth },
-        inputs: vec![port("x")],
-        outputs: outputs.clone(),
-        initial_inputs: vec![mock.allocate(1).unwrap().into()],
-        final_output: Some(1),
-    };
-    let program = Program::new(Request::default(), Compiled { plan: mock, checks: vec!["forbidden".into()], outputs });
-    Predictor::new(Arc::new(network), Arc::new(program).into()).unwrap()
+    let origin = Origin { model: mock.clone(), backend: mock, device, threads: 1, queue_depth: depth, seed: None };
+    Predictor::compile(origin, Request::default()).unwrap()
 }
 
 /// A predictor whose runs take no time.
@@ -130,6 +160,10 @@ pub fn instant(depth: usize) -> Predictor {
 pub fn set(predictor: &Predictor, x: u8) -> &Predictor {
     predictor.set_input("x", &[x]).unwrap();
     predictor
+}
+
+pub fn request(predictor: &Predictor, x: u8) -> Run {
+    predictor.submit(&[TensorRef::new("x", &[1], &[x])], None).unwrap()
 }
 
 pub fn read(run: &Run, output: usize) -> Result<u8> {

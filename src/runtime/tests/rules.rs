@@ -8,8 +8,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::Duration;
 
-use super::mock::{FORBIDDEN, instant, predictor, read, set};
-use crate::runtime::{Device, Predictor};
+use super::mock::{FORBIDDEN, instant, predictor, read, request, set};
+use crate::runtime::{Device, Predictor, TensorRef};
 use crate::{ErrorCode, Result};
 
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -218,4 +218,43 @@ fn the_hosts_signals_stay_off_our_threads() {
     let p = instant(1);
     p.forward_then(move |_, _| done.send([libc::SIGTERM, libc::SIGSEGV].map(blocks)).unwrap()).unwrap();
     assert_eq!((masks.recv_timeout(PATIENCE), blocks(libc::SIGTERM)), (Ok([true, false]), false));
+}
+
+#[test]
+fn a_cancelled_request_gives_up_its_place_and_leaves_the_others() {
+    let (p, gate) = gated(Device::Cpu, 3);
+    let [first, second, third] = [10, 20, 30].map(|x| request(&p, x));
+    gate.await_run();
+    let fourth = || p.submit(&[TensorRef::new("x", &[1], &[40u8])], Some(Duration::from_millis(5)));
+    assert_eq!(code(fourth()), ErrorCode::QueueFull);
+    second.cancel();
+    let fourth = fourth().unwrap();
+    assert_eq!(code(read(&second, 1)), ErrorCode::Cancelled);
+    gate.pass(3);
+    assert_eq!([first, third, fourth].map(|run| read(&run, 1).unwrap()), [12, 32, 42]);
+    assert_eq!(code(p.current_run()), ErrorCode::NoRun);
+}
+
+#[test]
+fn a_request_outlives_its_predictor_and_still_calls_back() {
+    let p = instant(4);
+    let run = request(&p, 5);
+    run.wait().unwrap();
+    drop(p);
+    let (sender, heard) = channel();
+    run.then(move |run| sender.send((thread::current().id(), run.output_bytes(1).unwrap().2.to_vec())).unwrap())
+        .unwrap();
+    let (thread, bytes) = heard.recv_timeout(PATIENCE).unwrap();
+    assert!(thread != thread::current().id() && bytes == [7]);
+    assert_eq!(code(run.then(drop)), ErrorCode::InvalidArgument);
+}
+
+#[test]
+fn the_shape_of_a_queued_run_is_known_without_waiting() {
+    let (p, gate) = gated(Device::Cpu, 3);
+    let held = request(&p, 1);
+    gate.await_run();
+    let queued = p.submit(&[TensorRef::new("x", &[1, 1, 1], &[2u8])], None).unwrap();
+    assert_eq!(queued.output_shape(1).unwrap(), [1, 1, 1]);
+    assert!(!held.is_ready());
 }

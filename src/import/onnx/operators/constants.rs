@@ -1,4 +1,4 @@
-//! Operators whose results are known at creation: the start of all shape arithmetic.
+//! Operators whose results follow from attributes and shapes: the start of all shape arithmetic.
 
 use super::Lowering::One;
 use super::Table;
@@ -10,7 +10,6 @@ pub const OPERATORS: Table = &[
     ("Constant", One(|call| call.builder.constant(constant(call)?))),
     ("ConstantOfShape", One(constant_of_shape)),
     ("EyeLike", One(eye_like)),
-    ("NonZero", One(non_zero)),
     ("Range", One(range)),
     ("Shape", One(shape)),
     ("Size", One(|call| call.builder.full(DType::I64, &[], call.input(0)?.len() as i64))),
@@ -75,23 +74,4 @@ fn eye_like(call: &Call) -> Result<Value> {
     x.dims::<2>()?;
     let on_diagonal = super::shapes::diagonal_offsets(x)?.equal(call.attribute_or("k", 0_i64)?)?;
     on_diagonal.cast(call.dtype("dtype")?.unwrap_or(x.dtype()))
-}
-
-/// The flat positions at which a known input is not zero.
-pub fn true_positions(call: &Call, index: usize, role: &str) -> Result<Tensor> {
-    let tensor = present(call.known(index, role)?, role)?;
-    let positions = || tensor.scalars().enumerate().filter(|(_, element)| element.is_true());
-    let mut next = positions();
-    Tensor::from_fn(DType::I64, &[positions().count()], |_| next.next().map_or(0, |(position, _)| position as i64))
-}
-
-fn non_zero(call: &Call) -> Result<Value> {
-    let shape = call.input(0)?.shape();
-    let positions = true_positions(call, 0, "only")?;
-    let positions = positions.elements::<i64>();
-    call.builder.tabulate(DType::I64, &[shape.len(), positions.len()], |index| {
-        let axis = index / positions.len();
-        let position = positions[index % positions.len()] as usize;
-        (position / shape[axis + 1..].iter().product::<usize>() % shape[axis]) as i64
-    })
 }

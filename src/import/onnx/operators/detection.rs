@@ -7,7 +7,7 @@ use crate::Result;
 use crate::graph::{DType, Nms, RegionMode, Scalar, Value};
 use crate::import::onnx::call::Call;
 
-pub const OPERATORS: Table = &[("NonMaxSuppression", One(padded_selection)), ("RoiAlign", One(roi_align))];
+pub const OPERATORS: Table = &[("RoiAlign", One(roi_align))];
 
 fn roi_align(call: &Call) -> Result<Value> {
     let x = call.input(0)?;

@@ -8,7 +8,6 @@ use crate::import::onnx::call::Call;
 use crate::import::onnx::tensors::sizes;
 
 pub const OPERATORS: Table = &[
-    ("Compress", One(compress)),
     ("Gather", One(gather)),
     ("GatherElements", One(gather_elements)),
     ("GatherND", One(gather_nd)),
@@ -57,15 +56,6 @@ fn gather(call: &Call) -> Result<Value> {
         return slice.reshape_axes(axis..axis + 1, indices.shape());
     }
     x.take(axis, &indices)
-}
-
-fn compress(call: &Call) -> Result<Value> {
-    let (x, axis) = match call.attribute("axis")? {
-        Some(axis) => (call.input(0)?.clone(), call.input(0)?.axis(axis)?),
-        None => (call.input(0)?.flatten()?, 0),
-    };
-    let positions = call.builder.constant(super::constants::true_positions(call, 1, "condition")?)?;
-    x.take(axis, &checked(call, &positions, x.size(axis)?)?)
 }
 
 /// The indices of an element-wise gather or scatter, with their axis. They may cover only part of the other axes.

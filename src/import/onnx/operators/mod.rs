@@ -4,6 +4,7 @@ mod attention;
 mod bits;
 mod constants;
 mod control;
+mod data_shapes;
 mod detection;
 mod elementwise;
 mod grids;
@@ -15,9 +16,11 @@ mod microsoft;
 mod ml;
 mod ngrams;
 mod normalize;
+mod random;
 mod recurrent;
 mod reduce;
 mod resize;
+mod sequences;
 mod shapes;
 mod signal;
 mod windows;
@@ -26,20 +29,23 @@ mod withdrawn;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use super::call::{Call, Item};
-use super::source::Body;
+use super::call::Call;
+use super::translate::{Site, Translator};
 use crate::Result;
 use crate::graph::Value;
+use crate::import::script::{Item, Register};
 
 #[derive(Clone, Copy)]
 pub enum Lowering {
     One(fn(&Call) -> Result<Value>),
     /// May leave off trailing outputs that the model does not take.
     Many(fn(&Call) -> Result<Vec<Value>>),
-    /// One result that need not be a tensor.
-    Item(fn(&Call) -> Result<Item>),
-    /// The results are those of the subgraph that it picks.
-    Branch(for<'a> fn(&Call<'a>) -> Result<&'a Body>),
+    /// Results that need not be tensors, or whose sizes depend on the data.
+    Items(fn(&Call) -> Result<Vec<Item>>),
+    /// Gets a key and a counter as its first input, before those of the node.
+    Random(fn(&Call) -> Result<Value>),
+    /// Writes its own part of the script, once for all shapes.
+    Control(fn(&mut Translator, &Site) -> Result<Vec<Register>>),
 }
 
 type Table = &'static [(&'static str, Lowering)];
@@ -49,6 +55,7 @@ const FAMILIES: &[Table] = &[
     bits::OPERATORS,
     constants::OPERATORS,
     control::OPERATORS,
+    data_shapes::OPERATORS,
     detection::OPERATORS,
     elementwise::OPERATORS,
     grids::OPERATORS,
@@ -65,9 +72,11 @@ const FAMILIES: &[Table] = &[
     ml::trees::OPERATORS,
     ngrams::OPERATORS,
     normalize::OPERATORS,
+    random::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,
     resize::OPERATORS,
+    sequences::OPERATORS,
     shapes::OPERATORS,
     signal::OPERATORS,
     windows::OPERATORS,
@@ -82,6 +91,7 @@ pub fn is_superseded(name: &str, opset: i64) -> bool {
         "Reshape" => 5,
         "Cast" | "Selu" | "Tile" => 6,
         "BatchNormalization" | "Dropout" | "GRU" | "LSTM" | "PRelu" | "RNN" | "Upsample" => 7,
+        "Scan" => 9,
         _ => 1,
     };
     opset < first_followed
