@@ -7,6 +7,8 @@
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
 // The sequences that share each load of a weight, and the elements of their states that are staged at a time.
 constexpr int MOST_ROWS = 8, STAGED = 512;
+// Nanoseconds. On an H100 a step takes 2.5 us for one sequence, and about 0.7 us more for each further one of a tile.
+constexpr u64 LEAST_PATIENCE = 200000, PATIENCE_PER_ROW = 700;
 
 enum Kind { SIMPLE, LSTM, PROJECTED_LSTM, GRU_RESET_AFTER, GRU_RESET_BEFORE };
 enum Function {
@@ -227,7 +229,8 @@ KERNEL(THREADS, 2) {
     __shared__ REAL staged[MOST_ROWS][STAGED];
     const Turn turn{cue};
     turn.begin();
-    Team team(p.counters);
+    // Waiting for about as long as a like loop takes to leave the card beats running with a few blocks.
+    Team team(p.counters, LEAST_PATIENCE + p.steps * (p.part_rows + MOST_ROWS) * PATIENCE_PER_ROW);
     if (!team.is_member()) return;
     const i32 warp = threadIdx.x / 32, unit = min(i32(team.seat) / p.row_parts * WARPS + warp, p.hidden - 1);
     REAL* held = all_held + warp * FIRST_GATES * p.held;

@@ -11,7 +11,6 @@ struct TeamCounters { u32 enrolled, members, arrivals, departures; };
 
 struct Team {
     static constexpr u32 CLOSED = 1u << 31;
-    static constexpr u64 PATIENCE_NANOSECONDS = 200000;
 
     TeamCounters* counters;
     u32 seat, members, awaited = 0;
@@ -19,13 +18,13 @@ struct Team {
     static INLINE u32 peek(const u32* counter) { return *(const volatile u32*)counter; }
 
     // All threads of the block call this and the other methods together.
-    INLINE Team(TeamCounters* counters) : counters(counters) {
+    INLINE Team(TeamCounters* counters, u64 patience_nanoseconds) : counters(counters) {
         __shared__ u32 found[2];
         if (threadIdx.x == 0) {
             found[0] = atomicAdd(&counters->enrolled, 1);
             if (found[0] == 0) {
                 const u64 start = nanoseconds();
-                while (peek(&counters->enrolled) < gridDim.x && nanoseconds() - start < PATIENCE_NANOSECONDS) {}
+                while (peek(&counters->enrolled) < gridDim.x && nanoseconds() - start < patience_nanoseconds) {}
                 atomicExch(&counters->members, atomicOr(&counters->enrolled, CLOSED));
             }
             while (!(found[1] = peek(&counters->members))) {}

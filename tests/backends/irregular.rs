@@ -2,7 +2,7 @@
 
 use mxpred::graph::{DType, Nms, RegionMode, ScatterOp, Value};
 
-use crate::harness::{Subject, check};
+use crate::harness::{Net, Subject, assert_close, check, optimized};
 
 on_every_backend!(sorts, scatters, running_sums, suppression, box_selection, regions);
 
@@ -26,6 +26,27 @@ fn scatters(subjects: &[Subject]) {
         let rows = net.fed(net.uniform(DType::I32, &[60, net.pick(&[1, 5])], -5.0, 45.0));
         Ok(vec![base.scatter(&[(0, &rows)], &updates, op)?])
     });
+}
+
+#[test]
+fn whole_slices_are_replaced_as_their_elements_would_be() {
+    for seed in 0..20 {
+        let net = Net::new(seed);
+        let dtype = net.pick(&[DType::F32, DType::F16, DType::I32, DType::Bool]);
+        let axis = net.between(0, 2);
+        let mut shape = [5, 4, 6];
+        let base = net.fed(net.uniform(dtype, &shape, -3.0, 3.0));
+        shape[axis] = net.between(1, 9);
+        let updates = net.fed(net.uniform(dtype, &shape, -3.0, 3.0));
+        let slices = net.fed(net.uniform(DType::I64, &[shape[axis]], -2.0, 8.0)).along(axis, 3).unwrap();
+        let elements = slices.add(net.fed(net.uniform(DType::I64, &shape, 0.0, 0.0))).unwrap();
+        let both =
+            [slices, elements].map(|index| base.scatter(&[(axis, &index)], &updates, ScatterOp::Replace).unwrap());
+        let (graph, inputs) = net.finish(&both);
+        assert!(graph.nodes.iter().any(|node| node.op.name() == "scatter" && node.len() <= 6));
+        let results = Subject::cpus()[0].run(&optimized(graph), &inputs).unwrap();
+        assert_close(&results[0], &results[1], &format!("seed {seed}"));
+    }
 }
 
 fn running_sums(subjects: &[Subject]) {

@@ -6,6 +6,10 @@ use super::views::inverse;
 use crate::Result;
 use crate::graph::{DType, Instr, Layout, Op, Scalar, ScatterOp, element_count};
 
+/// A scatter of whole slices becomes a gather if each has so many elements, and one slice in so many is replaced.
+const LEAST_SLICE: usize = 16;
+const LEAST_REPLACED_SHARE: usize = 8;
+
 /// What lies beyond the ends of an axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PadMode {
@@ -150,6 +154,11 @@ impl Value {
         if updates.is_empty() {
             return Ok(self.clone());
         }
+        if let ([(axis, index)], ScatterOp::Replace) = (indices, op)
+            && let Some(slices) = self.replaced_slices(*axis, index, updates)?
+        {
+            return self.replace_slices(*axis, &slices, updates);
+        }
         let mut position = self.builder.full(DType::I64, &[], 0)?;
         let mut valid = self.builder.full(DType::Bool, &[], 1)?;
         for (axis, (size, stride)) in Layout::dense(self.shape()).axes().enumerate() {
@@ -167,5 +176,34 @@ impl Value {
         let updates = flat(updates)?;
         let result = self.builder.compute(Op::Scatter(op), &[&base, &position, &updates], base.dtype, base.shape())?;
         result.convert(self.dtype)?.reshape(self.shape())
+    }
+
+    /// The position along `axis` of each update, if the updates are whole slices, and large and many enough.
+    fn replaced_slices(&self, axis: usize, index: &Value, updates: &Value) -> Result<Option<Value>> {
+        let count = updates.shape()[axis];
+        let size = self.shape()[axis];
+        let index = index.broadcast_to(updates.shape())?;
+        let is_whole = |other: usize| {
+            let (len, stride) = (index.shape()[other], index.layout().strides[other]);
+            len == self.shape()[other] && (len == 1 || stride == 0)
+        };
+        let pays = updates.len() / count >= LEAST_SLICE && size > 0 && count >= size / LEAST_REPLACED_SHARE;
+        if !pays || !(0..self.rank()).all(|other| other == axis || is_whole(other)) {
+            return Ok(None);
+        }
+        let layout = index.layout();
+        Ok(Some(index.viewed(Layout {
+            shape: vec![count],
+            strides: vec![layout.strides[axis]],
+            offset: layout.offset,
+        })))
+    }
+
+    /// Scatters only the slices' numbers, and then gathers, so that no element needs a position of its own.
+    fn replace_slices(&self, axis: usize, slices: &Value, updates: &Value) -> Result<Value> {
+        let numbers = self.builder.iota(DType::I64, slices.len(), 0, 1)?;
+        let unwritten = self.builder.full(DType::I64, &[self.shape()[axis]], -1)?;
+        let sources = unwritten.scatter(&[(0, slices)], &numbers, ScatterOp::Replace)?.along(axis, self.rank())?;
+        updates.gather(&[(axis, &sources)])?.keep_where(&sources.greater_equal(0)?, self)
     }
 }
