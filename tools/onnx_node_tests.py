@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from compare_onnx import DEVICES, DTYPES, Inputs, Library, LibraryError
+from binding import DEVICES, DTYPES, Inputs, Library, LibraryError
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 

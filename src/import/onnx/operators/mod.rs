@@ -16,6 +16,7 @@ mod microsoft;
 mod ml;
 mod ngrams;
 mod normalize;
+mod packing;
 mod random;
 mod recurrent;
 mod reduce;
@@ -73,6 +74,7 @@ const FAMILIES: &[Table] = &[
     ngrams::OPERATORS,
     normalize::OPERATORS,
     random::OPERATORS,
+    packing::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,
     resize::OPERATORS,

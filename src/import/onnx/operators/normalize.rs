@@ -32,6 +32,9 @@ fn over_classes(call: &Call, operation: fn(&Value, usize) -> Result<Value>) -> R
 }
 
 fn hardmax(x: &Value, axis: usize) -> Result<Value> {
+    if x.is_empty() {
+        return Ok(x.clone());
+    }
     let classes = x.builder().iota(DType::I64, x.size(axis)?, axis, x.rank())?;
     x.reduce(ReduceOp::ArgMax, &[axis], true)?.equal(classes)?.convert(x.dtype())
 }

@@ -18,7 +18,7 @@ pub const OPERATORS: Table = &[
     ("ReduceLogSum", One(|call| reduce(call, 18, |x, axes| x.sum(axes, true)?.log()))),
     ("ReduceLogSumExp", One(|call| reduce(call, 18, log_sum_exp))),
     ("ReduceMax", One(|call| reduce(call, 18, |x, axes| x.reduce(ReduceOp::Max, axes, true)))),
-    ("ReduceMean", One(|call| reduce(call, 18, |x, axes| x.mean(axes, true)))),
+    ("ReduceMean", One(|call| reduce(call, 18, mean))),
     ("ReduceMin", One(|call| reduce(call, 18, |x, axes| x.reduce(ReduceOp::Min, axes, true)))),
     ("ReduceProd", One(|call| reduce(call, 18, |x, axes| x.reduce(ReduceOp::Product, axes, true)))),
     ("ReduceSum", One(|call| reduce(call, 13, |x, axes| x.sum(axes, true)))),
@@ -51,6 +51,11 @@ pub fn power_sum_root(x: &Value, p: usize, sum: impl FnOnce(&Value) -> Result<Va
 
 pub fn lp_norm(x: &Value, axes: &[usize], p: usize) -> Result<Value> {
     power_sum_root(x, p, |powers| powers.sum(axes, true))
+}
+
+/// The standard leaves the mean of nothing undefined, and ONNX Runtime gives 0.
+fn mean(x: &Value, axes: &[usize]) -> Result<Value> {
+    if x.is_empty() { x.sum(axes, true) } else { x.mean(axes, true) }
 }
 
 fn log_sum_exp(x: &Value, axes: &[usize]) -> Result<Value> {

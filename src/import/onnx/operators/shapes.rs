@@ -43,8 +43,14 @@ fn reshape(call: &Call) -> Result<Value> {
     };
     let mut shape = wanted.iter().enumerate().map(size).collect::<Option<Vec<_>>>().ok_or_else(mismatch)?;
     if let Some(axis) = free {
-        let others = element_count(&shape)?;
-        shape[axis] = x.len().checked_div(others).filter(|size| size * others == x.len()).ok_or_else(mismatch)?;
+        // If both shapes have empty axes, the other axes tell the size: `[0, 8]` to `[0, -1, 4]` gives 2.
+        let has_empty_axis = shape.contains(&0);
+        let count = |sizes: &[usize]| {
+            element_count(&sizes.iter().map(|&size| size.max(usize::from(has_empty_axis))).collect::<Vec<_>>())
+        };
+        let total = count(x.shape())?;
+        let others = count(&shape)?;
+        shape[axis] = total.checked_div(others).filter(|size| size * others == total).ok_or_else(mismatch)?;
     }
     x.reshape(&shape)
 }
@@ -93,11 +99,11 @@ fn tile(call: &Call) -> Result<Value> {
 
 fn concat(call: &Call) -> Result<Value> {
     let mut parts = call.inputs()?;
-    // PyTorch lets a tensor of shape [0] join anything, and exports it as it is.
-    if parts.iter().any(|part| part.rank() > 1) {
-        parts.retain(|part| part.shape() != [0]);
-    }
-    Value::concat(&parts, parts[0].axis(call.required("axis")?)?)
+    let widest = parts.iter().rev().max_by_key(|part| (!part.is_empty(), part.rank())).unwrap_or(&parts[0]).clone();
+    let axis = widest.axis(call.required("axis")?)?;
+    // A part that adds nothing may have any other sizes, as in ONNX Runtime. PyTorch also exports one of shape [0].
+    parts.retain(|part| part.shape() != [0] && part.shape().get(axis) != Some(&0));
+    if parts.is_empty() { Ok(widest) } else { Value::concat(&parts, axis) }
 }
 
 /// `count` lengths that add up to `size`: each is `length`, as long as that much is left.

@@ -133,7 +133,7 @@ fn causal_conv(call: &Call) -> Result<Vec<Value>> {
 
 /// The length that `count` windows cover, with their padding.
 fn covered(window: &Window, count: usize) -> usize {
-    count.saturating_sub(1).saturating_mul(window.stride).saturating_add(window.span())
+    count.saturating_mul(window.stride).saturating_add(window.span()).saturating_sub(window.stride)
 }
 
 fn conv_transpose(call: &Call) -> Result<Value> {
