@@ -21,7 +21,14 @@ class TensorInfo(c.Structure):
 class Options(c.Structure):
     """MXPredOptions. Zeros ask for the defaults."""
 
-    _fields_ = (("struct_size", c.c_size_t), ("dev_type", c.c_int), ("other_fields", c.c_int * 15))
+    _fields_ = (
+        ("struct_size", c.c_size_t),
+        ("dev_type", c.c_int),
+        ("dev_id_to_cpu_isa", c.c_int * 5),
+        ("cache_dir_to_num_lazy_outputs", c.c_size_t * 5),
+        ("algorithms_to_cpu_int8", c.c_int * 3),
+        ("true_box_count", c.c_int),
+    )
 
 
 class LibraryError(Exception):
@@ -46,7 +53,7 @@ class Library:
             TensorInfo(key.encode(), DTYPES.index(x.dtype.name), x.ndim, array(c.c_uint32, x.shape))
             for key, x in inputs.items()
         ]
-        options = Options(c.sizeof(Options), DEVICES[device])
+        options = Options(c.sizeof(Options), DEVICES[device], true_box_count=1)
         handle = c.c_void_p()
         listed = array(TensorInfo, infos), c.c_size_t(len(infos))
         self.call("MXPredCreateFromFiles", None, bytes(model), *listed, c.byref(options), c.byref(handle))
@@ -64,6 +71,8 @@ class Library:
         for key, x in inputs.items():
             self.call("MXPredSetInput", handle, key.encode(), c.c_void_p(x.ctypes.data), x.size)
         self.call("MXPredForward", handle)
+        # Some shapes are only known once the run has finished.
+        self.call("MXPredWait", handle, c.c_int64(-1), c.byref(c.c_int()))
         outputs = []
         info = TensorInfo()
         for index in range(self.count("MXPredGetOutputCount", handle)):

@@ -151,6 +151,9 @@ impl Translator<'_> {
         let Some(lowering) = operators::find(&node.operator) else {
             return match self.source.functions.get(&node.operator) {
                 Some(function) => self.call(function, site),
+                None if node.operator.starts_with("com.microsoft.nchwc.") => {
+                    Ok(self.apply(site, Err("it is laid out for one kind of CPU: save with ORT_ENABLE_EXTENDED")))
+                }
                 None => Ok(self.apply(site, Err("no such operator is built in"))),
             };
         };

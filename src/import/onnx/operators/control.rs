@@ -18,11 +18,11 @@ pub const OPERATORS: Table = &[
 ];
 
 impl<'a> Site<'a> {
-    fn input(&self, index: usize) -> Register {
+    pub fn input(&self, index: usize) -> Register {
         self.inputs.get(index).copied().unwrap_or(ABSENT)
     }
 
-    fn attribute<T: FromAttribute<'a>>(&self, name: &str) -> Result<Option<T>> {
+    pub fn attribute<T: FromAttribute<'a>>(&self, name: &str) -> Result<Option<T>> {
         let Some((_, value)) = self.attributes.iter().find(|(key, _)| *key == name) else { return Ok(None) };
         T::from_attribute(value).map(Some).ok_or_else(|| error!(InvalidModel, "attribute '{name}' must be {}", T::KIND))
     }
@@ -38,7 +38,7 @@ impl<'a> Site<'a> {
         Ok(list)
     }
 
-    fn expect_attributes(&self, known: &[&str]) -> Result<()> {
+    pub fn expect_attributes(&self, known: &[&str]) -> Result<()> {
         let unknown = self.attributes.iter().find(|(name, _)| !known.contains(name) && !name.starts_with('_'));
         unknown.map_or(Ok(()), |(name, _)| bail!(Unsupported, "attribute '{name}' is not known"))
     }

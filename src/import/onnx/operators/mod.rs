@@ -11,6 +11,7 @@ mod grids;
 mod heads;
 mod indexing;
 mod linear;
+mod linear_attention;
 mod losses;
 mod microsoft;
 mod ml;
@@ -62,6 +63,7 @@ const FAMILIES: &[Table] = &[
     grids::OPERATORS,
     indexing::OPERATORS,
     linear::OPERATORS,
+    linear_attention::OPERATORS,
     losses::OPERATORS,
     microsoft::attention::OPERATORS,
     microsoft::decoding::OPERATORS,

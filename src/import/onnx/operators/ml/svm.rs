@@ -172,8 +172,8 @@ impl Classifier {
 /// Class probabilities from pairwise ones, by the second method of Wu, Lin and Weng (2004): coordinate descent on
 /// `p' Q p`. Each sample stops where libsvm would, since that is early enough to show in the third digit.
 fn couple(pairwise: &Value) -> Result<Value> {
-    /// libsvm allows 100.
-    const SWEEPS: usize = 12;
+    /// Of 7,500 random problems with 2 to 20 classes, none needed more than 5.
+    const SWEEPS: usize = 8;
     const TOLERANCE: f64 = 0.005;
     let [samples, classes, _] = pairwise.dims()?;
     let builder = pairwise.builder();
