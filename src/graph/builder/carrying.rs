@@ -2,7 +2,7 @@
 
 use super::{Builder, Value};
 use crate::Result;
-use crate::graph::{DType, Layout, Op, Tensor, View};
+use crate::graph::{DType, Layout, Tensor, View};
 
 /// A computed constant up to this size may be a shape or a list of axes, so later graphs get it as a constant too.
 const SMALL_CONSTANT_ELEMENTS: usize = 1024;
@@ -32,9 +32,9 @@ impl Value {
         (self.is_constant() && is_cheap).then(|| self.builder.evaluate(self.view.node)).transpose()
     }
 
-    /// Whether it views an input of the graph.
-    pub fn is_input(&self) -> bool {
-        matches!(self.builder.0.borrow().graph[self.view.node].op, Op::Input)
+    /// Which of the graph's inputs it views, if any.
+    pub fn input_index(&self) -> Option<usize> {
+        self.builder.0.borrow().graph.inputs.binary_search_by_key(&self.view.node, |input| input.node).ok()
     }
 
     /// The same elements as all of a row-major buffer, and not a stored constant.

@@ -82,9 +82,10 @@ impl Luggage {
         let index = *self.input_of_node.entry(node).or_insert(self.tensors.len());
         if index == self.tensors.len() {
             let buffer = value.buffer();
-            // A graph's inputs are its first nodes.
-            let place =
-                if value.is_input() { Carried::Input(node) } else { Carried::Output(value.builder().carry(&buffer)?) };
+            let place = match value.input_index() {
+                Some(input) => Carried::Input(input),
+                None => Carried::Output(value.builder().carry(&buffer)?),
+            };
             self.tensors.push(place);
             self.inputs.push((buffer.dtype(), buffer.len()));
         }
