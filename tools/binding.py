@@ -71,13 +71,15 @@ class Library:
         for key, x in inputs.items():
             self.call("MXPredSetInput", handle, key.encode(), c.c_void_p(x.ctypes.data), x.size)
         self.call("MXPredForward", handle)
-        # Some shapes are only known once the run has finished.
-        self.call("MXPredWait", handle, c.c_int64(-1), c.byref(c.c_int()))
         outputs = []
         info = TensorInfo()
+        sizes = c.POINTER(c.c_uint32)()
+        rank = c.c_uint32()
         for index in range(self.count("MXPredGetOutputCount", handle)):
             self.call("MXPredGetOutputInfo", handle, index, c.byref(info))
-            outputs.append(np.empty(info.shape[: info.ndim], DTYPES[info.dtype]))
+            # Some shapes only a run can tell.
+            self.call("MXPredGetOutputShape", handle, index, c.byref(sizes), c.byref(rank))
+            outputs.append(np.empty(sizes[: rank.value], DTYPES[info.dtype]))
             self.call("MXPredGetOutput", handle, index, c.c_void_p(outputs[-1].ctypes.data), outputs[-1].size)
         return outputs
 
