@@ -4,9 +4,9 @@
 
 mod commands;
 mod data;
+mod input_files;
 mod model;
 mod report;
-mod sources;
 
 use std::process::ExitCode;
 
@@ -30,7 +30,7 @@ struct Arguments {
 enum Command {
     /// Show a model's inputs, outputs, operators and memory, and what it uses that is unsupported
     Inspect(inspect::Arguments),
-    /// Run a model on .npy files, on JPEG or PNG images, or on a folder of them
+    /// Run a model on .npy or .npz files, on JPEG or PNG images, or on a folder of them
     Run(run::Arguments),
     /// Time a model on random inputs
     Bench(bench::Arguments),

@@ -1,12 +1,13 @@
 //! The arguments that name a model and say how to compile it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use mxpred::runtime::{Builder, Device, Model, Precision, Predictor};
+use mxpred::runtime::{Builder, Device, Model, Precision, Predictor, Tensor};
 use mxpred::{DType, ErrorCode};
 
 #[derive(Args)]
@@ -37,22 +38,20 @@ pub struct ModelArguments {
 }
 
 /// Splits `NAME=REST`, where the name is optional.
-pub fn named(text: &str) -> (Option<String>, &str) {
+pub fn split_name(text: &str) -> (Option<String>, &str) {
     text.split_once('=').map_or((None, text), |(name, rest)| (Some(name.to_owned()), rest))
 }
 
 fn named_shape(text: &str) -> Result<(Option<String>, Vec<usize>)> {
-    let (name, sizes) = named(text);
+    let (name, sizes) = split_name(text);
     let sizes =
         sizes.trim_matches(['(', ')', '[', ']']).split([',', 'x']).map(str::trim).filter(|size| !size.is_empty());
-    Ok((
-        name,
-        sizes.map(|size| size.parse().with_context(|| format!("'{size}' is not a size"))).collect::<Result<_>>()?,
-    ))
+    let sizes = sizes.map(|size| size.parse().with_context(|| format!("'{size}' is not a size")));
+    Ok((name, sizes.collect::<Result<_>>()?))
 }
 
 fn named_type(text: &str) -> Result<(Option<String>, DType)> {
-    let (name, dtype) = named(text);
+    let (name, dtype) = split_name(text);
     let known = DType::ALL.map(DType::name).join(", ");
     Ok((name, DType::from_name(dtype).with_context(|| format!("the types are {known}"))?))
 }
@@ -75,17 +74,24 @@ fn precision(name: String) -> Precision {
 }
 
 /// An input that the model needs, with what the arguments or else the file say of it.
-pub struct Wanted {
+pub struct Input {
     pub name: String,
     pub dtype: Option<DType>,
     pub shape: Option<Vec<Option<usize>>>,
     shape_is_given: bool,
 }
 
-impl Wanted {
+impl Input {
     /// The shape from `--shape`.
     pub fn given_shape(&self) -> Option<Vec<usize>> {
         self.shape.as_ref().filter(|_| self.shape_is_given)?.iter().copied().collect()
+    }
+
+    /// Whether this shape agrees with all that is known of the input's.
+    pub fn accepts(&self, shape: &[usize]) -> bool {
+        self.shape.as_ref().is_none_or(|own| {
+            own.len() == shape.len() && own.iter().zip(shape).all(|(own, &size)| own.is_none_or(|own| own == size))
+        })
     }
 
     /// The shape of one sample, if the file leaves only the batch open.
@@ -95,17 +101,17 @@ impl Wanted {
     }
 }
 
-/// The index of an input, with the type and shape of the data at hand for it.
-pub type Supplied = (usize, DType, Vec<usize>);
+/// Tensors by the index of their input.
+pub type InputValues = BTreeMap<usize, Tensor>;
 
-pub struct Loaded {
+pub struct LoadedModel {
     pub model: Model,
-    pub inputs: Vec<Wanted>,
+    pub inputs: Vec<Input>,
     options: Builder,
 }
 
 impl ModelArguments {
-    pub fn load(&self) -> Result<Loaded> {
+    pub fn load(&self) -> Result<LoadedModel> {
         let model = match &self.weights {
             Some(weights) => Model::from_files(Some(&self.model), weights)?,
             None if self.model.extension().is_some_and(|extension| extension == "json") => {
@@ -116,18 +122,24 @@ impl ModelArguments {
             }
             None => Model::from_files(None, &self.model)?,
         };
-        let mut options =
-            self.layers.iter().fold(model.predictor().device(self.device), |options, layer| options.output(layer));
-        options = self.threads.iter().fold(options, |options, &threads| options.threads(threads.into()));
-        options = self.precision.into_iter().fold(options, Builder::precision);
+        let mut options = model.predictor().device(self.device);
+        for layer in &self.layers {
+            options = options.output(layer);
+        }
+        if let Some(threads) = self.threads {
+            options = options.threads(threads.into());
+        }
+        if let Some(precision) = self.precision {
+            options = options.precision(precision);
+        }
         let declared = model.summary().inputs.into_iter();
-        let inputs = declared.map(|input| Wanted {
+        let inputs = declared.map(|input| Input {
             name: input.name,
             dtype: input.dtype,
             shape: input.shape,
             shape_is_given: false,
         });
-        let mut loaded = Loaded { inputs: inputs.collect(), model, options };
+        let mut loaded = LoadedModel { inputs: inputs.collect(), model, options };
         for (name, shape) in &self.shapes {
             let index = loaded.input_index(name.as_deref())?;
             loaded.inputs[index].shape = Some(shape.iter().copied().map(Some).collect());
@@ -158,34 +170,39 @@ fn weights_beside(symbol: &Path) -> Result<PathBuf> {
     last.with_context(|| format!("there is no {prefix}-*.params beside {}: give --weights", symbol.display()))
 }
 
-impl Loaded {
+impl LoadedModel {
     /// The input with this name, or the first.
     pub fn input_index(&self, name: Option<&str>) -> Result<usize> {
-        let names: Vec<&str> = self.inputs.iter().map(|input| &input.name[..]).collect();
-        let index = names.iter().position(|&own| name.is_none_or(|name| name == own));
-        index.with_context(|| format!("the model has no input '{}'; it has: {}", name.unwrap_or(""), names.join(", ")))
+        let index = self.inputs.iter().position(|input| name.is_none_or(|name| name == input.name));
+        index
+            .with_context(|| format!("the model has no input '{}'; it has: {}", name.unwrap_or(""), self.input_names()))
     }
 
-    /// Compiles the model. Each input's shape and type come from `data` where it has them, else from the arguments.
-    pub fn compile(&self, data: &[Supplied]) -> Result<Predictor> {
-        self.builder(data).build().map_err(|error| match error.code() {
-            ErrorCode::InvalidArgument if error.message().contains("shape") => anyhow!("{error} (see --shape)"),
-            _ => error.into(),
+    pub fn input_names(&self) -> String {
+        self.inputs.iter().map(|input| &input.name[..]).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Compiles the model. An input's shape and type come from its value if it has one, else from the arguments.
+    pub fn compile(&self, values: &InputValues) -> Result<Predictor> {
+        self.builder(values).build().map_err(|error| {
+            let is_about_shapes = error.code() == ErrorCode::InvalidArgument && error.message().contains("shape");
+            if is_about_shapes && values.is_empty() { anyhow!("{error} (see --shape)") } else { error.into() }
         })
     }
 
-    fn builder(&self, data: &[Supplied]) -> Builder {
+    fn builder(&self, values: &InputValues) -> Builder {
         let mut builder = self.options.clone();
-        let knows_no_shape = data.is_empty() && !self.inputs.iter().any(|input| input.shape_is_given);
+        let knows_no_shape = values.is_empty() && !self.inputs.iter().any(|input| input.shape_is_given);
         for (index, input) in self.inputs.iter().enumerate() {
-            let found = data.iter().find(|(own, ..)| *own == index);
+            let value = values.get(&index);
             // Where another input has a shape, the batch may follow from that.
             let assumed = || input.single_sample().filter(|_| knows_no_shape);
-            if let Some(shape) = found.map(|(.., shape)| shape.clone()).or_else(|| input.given_shape()).or_else(assumed)
+            if let Some(shape) =
+                value.map(|value| value.shape().to_vec()).or_else(|| input.given_shape()).or_else(assumed)
             {
                 builder = builder.input(&input.name, &shape);
             }
-            if let Some(dtype) = found.map(|&(_, dtype, _)| dtype).or(input.dtype) {
+            if let Some(dtype) = value.map(Tensor::dtype).or(input.dtype) {
                 builder = builder.input_type(&input.name, dtype);
             }
         }

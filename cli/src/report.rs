@@ -17,12 +17,17 @@ impl Reporter {
     }
 
     pub fn failure(self, error: &Error) {
-        let message = format!("{error:#}");
-        let text = if self.json {
-            json!({ "error": message }).to_string()
-        } else {
-            printable(&[format!("mxpred: {message}")])
-        };
+        self.diagnose("error", &format!("{error:#}"));
+    }
+
+    /// Tells of something that was left out, without failing.
+    pub fn warning(self, message: &str) {
+        self.diagnose("warning", message);
+    }
+
+    fn diagnose(self, kind: &str, message: &str) {
+        let text =
+            if self.json { json!({ kind: message }).to_string() } else { printable(&[format!("mxpred: {message}")]) };
         // With nowhere to report to, the exit status has to do.
         let _ = writeln!(io::stderr(), "{text}");
     }

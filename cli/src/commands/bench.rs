@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{Args, value_parser};
-use mxpred::runtime::{Predictor, Tensor};
+use mxpred::runtime::{Predictor, Run, Tensor};
 use serde_json::json;
 
 use crate::data;
-use crate::model::ModelArguments;
+use crate::model::{InputValues, ModelArguments};
 use crate::report::Reporter;
 
 const PERCENTILES: [(&str, f64); 5] = [("min", 0.0), ("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
@@ -32,7 +32,7 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
-    let mut predictors = vec![arguments.model.load()?.compile(&[])?];
+    let mut predictors = vec![arguments.model.load()?.compile(&InputValues::new())?];
     for _ in 1..arguments.in_flight {
         predictors.push(predictors[0].try_clone()?);
     }
@@ -62,29 +62,50 @@ pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     reporter.result(&lines, &data)
 }
 
+/// A request that was submitted and has not been read.
+struct Request<'a> {
+    predictor: &'a Predictor,
+    run: Run,
+    began: Instant,
+    set_input: Duration,
+    submit: Duration,
+}
+
+impl<'a> Request<'a> {
+    fn submit(predictor: &'a Predictor, inputs: &[(String, Tensor)]) -> Result<Self> {
+        let began = Instant::now();
+        data::feed(predictor, inputs)?;
+        let set_input = began.elapsed();
+        let run = predictor.forward()?;
+        Ok(Self { predictor, run, began, set_input, submit: began.elapsed() - set_input })
+    }
+
+    /// Copies the outputs, and gives the times of the [`PHASES`]. The next run can then reuse this one's buffers.
+    fn finish(self, outputs: &mut [Vec<u8>]) -> Result<[Duration; 5]> {
+        for (index, bytes) in outputs.iter_mut().enumerate() {
+            self.run.read_output_bytes(index, bytes)?;
+        }
+        let latency = self.began.elapsed();
+        let time = self.run.time()?;
+        Ok([self.set_input, self.submit, time.queued, time.compute, latency])
+    }
+}
+
 /// Keeps every predictor busy from one thread, caller's memory to caller's memory. Gives each request's [`PHASES`].
 fn measure(predictors: &[Predictor], inputs: &[(String, Tensor)], period: Duration) -> Result<Vec<[Duration; 5]>> {
-    let submit = |index: usize| -> Result<_> {
-        let began = Instant::now();
-        data::feed(&predictors[index], inputs)?;
-        let set = began.elapsed();
-        let run = predictors[index].forward()?;
-        Ok((index, run, began, set, began.elapsed() - set))
-    };
     let mut outputs: Vec<Vec<u8>> = predictors[0].outputs().iter().map(|port| vec![0; port.byte_len()]).collect();
     let start = Instant::now();
-    let mut requests = Vec::new();
-    let mut in_flight = (0..predictors.len()).map(submit).collect::<Result<VecDeque<_>>>()?;
-    while let Some((index, run, began, set, submitted)) = in_flight.pop_front() {
-        outputs.iter_mut().enumerate().try_for_each(|(output, bytes)| run.read_output_bytes(output, bytes))?;
-        let latency = began.elapsed();
-        let time = run.time()?;
-        requests.push([set, submitted, time.queued, time.compute, latency]);
-        // Letting go of the run lets the next one reuse its buffers.
-        drop(run);
+    let mut in_flight = VecDeque::new();
+    for predictor in predictors {
+        in_flight.push_back(Request::submit(predictor, inputs)?);
+    }
+    let mut times = Vec::new();
+    while let Some(request) = in_flight.pop_front() {
+        let predictor = request.predictor;
+        times.push(request.finish(&mut outputs)?);
         if start.elapsed() < period {
-            in_flight.push_back(submit(index)?);
+            in_flight.push_back(Request::submit(predictor, inputs)?);
         }
     }
-    Ok(requests)
+    Ok(times)
 }

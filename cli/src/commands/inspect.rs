@@ -6,7 +6,7 @@ use mxpred::DType;
 use mxpred::runtime::Port;
 use serde_json::{Value, json};
 
-use crate::model::ModelArguments;
+use crate::model::{InputValues, ModelArguments};
 use crate::report::{Reporter, megabytes};
 
 #[derive(Args)]
@@ -31,7 +31,7 @@ fn describe_ports(ports: &[Port]) -> (Vec<String>, Vec<Value>) {
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
     let loaded = arguments.model.load()?;
     let summary = loaded.model.summary();
-    let predictor = loaded.compile(&[]);
+    let predictor = loaded.compile(&InputValues::new());
     let (input_lines, inputs): (Vec<String>, Vec<Value>) = match &predictor {
         Ok(predictor) => describe_ports(predictor.inputs()),
         Err(_) => loaded.inputs.iter().map(|input| describe(&input.name, input.dtype, input.shape.clone())).unzip(),
@@ -50,7 +50,8 @@ pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
             let arena = predictor.arena_bytes()?;
             lines.extend(["Outputs".into()].into_iter().chain(output_lines));
             memory.push(format!("  activations: {} for each predictor", megabytes(arena as u64)));
-            (data["outputs"], data["activation_bytes"]) = (json!(outputs), json!(arena));
+            data["outputs"] = json!(outputs);
+            data["activation_bytes"] = json!(arena);
             data["steps"] = json!(predictor.steps()?.len());
         }
         Err(error) => {

@@ -9,7 +9,7 @@ use mxpred::runtime::Profiler;
 use serde_json::{Value, json};
 
 use crate::data;
-use crate::model::ModelArguments;
+use crate::model::{InputValues, ModelArguments};
 use crate::report::Reporter;
 
 const WARM_UP_RUNS: u32 = 3;
@@ -27,7 +27,7 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
-    let predictor = arguments.model.load()?.compile(&[])?;
+    let predictor = arguments.model.load()?.compile(&InputValues::new())?;
     let inputs = data::synthetic(&predictor)?;
     let profiler = Profiler::new();
     predictor.set_profiler(Some(&profiler))?;

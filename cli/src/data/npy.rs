@@ -1,103 +1,156 @@
-//! NumPy's `.npy` format, for the element types that the library has.
+//! NumPy's `.npy` format.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mxpred::DType;
-use mxpred::graph::Layout;
+use mxpred::graph::{Layout, Scalar};
 use mxpred::runtime::Tensor;
+use npyz::{Endianness, NpyHeader, Order, TypeChar, TypeStr, WriteOptions, WriterBuilder};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
+/// The magic, the version and the header's length take up to this many bytes, any of which may be a line feed.
+const PREAMBLE_BYTES: usize = 12;
 
-fn type_code(dtype: DType) -> String {
-    let kind = match dtype {
+/// The array in `file`, converted to `dtype`. A value that an integer type cannot hold is an error.
+pub fn decode(file: &[u8], dtype: DType) -> Result<Tensor> {
+    let (header, data) = split_header(file)?;
+    let npyz::DType::Plain(element) = header.dtype() else { bail!("the array holds records, not numbers") };
+    let is_number = match element.type_char() {
+        TypeChar::Bool | TypeChar::Int | TypeChar::Uint => true,
+        TypeChar::Float => element.size_field() <= 8,
+        _ => false,
+    };
+    ensure!(is_number, "the element type '{element}' is not supported");
+    let size = element.size_field() as usize;
+    let shape = header.shape().iter().map(|&size| usize::try_from(size)).collect::<Result<Vec<_>, _>>()?;
+    let expected = Tensor::byte_count(DType::U8, &shape)?.saturating_mul(size);
+    let actual = data.len();
+    ensure!(expected == actual, "'{element}' of shape {shape:?} needs {expected} bytes, and the file has {actual}");
+
+    let value = |index: usize| scalar(&element, &data[index * size..][..size]);
+    if !dtype.is_float() && dtype != DType::Bool {
+        if let Some(index) = (0..actual / size).find(|&index| !fits_integer_type(value(index), dtype)) {
+            bail!("the input is {dtype}, which cannot hold the array's value {}", value(index).as_f64());
+        }
+    }
+    if header.order() == Order::C {
+        return Ok(Tensor::from_fn(dtype, &shape, value)?);
+    }
+    let stored_shape: Vec<usize> = shape.iter().rev().copied().collect();
+    let reversed_axes: Vec<usize> = (0..shape.len()).rev().collect();
+    Ok(Tensor::from_fn(dtype, &stored_shape, value)?.select(&Layout::dense(&stored_shape).permuted(&reversed_axes))?)
+}
+
+/// The header, which is one line, and the elements after it.
+fn split_header(file: &[u8]) -> Result<(NpyHeader, &[u8])> {
+    ensure!(file.starts_with(MAGIC), "this is not a .npy file");
+    let line_feed = (PREAMBLE_BYTES..file.len()).find(|&at| file[at] == b'\n');
+    let (header, data) = file.split_at(line_feed.context("the .npy header is cut short")? + 1);
+    let mut header = header.to_vec();
+    let text = &mut header[PREAMBLE_BYTES..];
+    // The parser's time doubles with each level of nesting.
+    ensure!(text.iter().filter(|byte| b"([{".contains(byte)).count() <= 2, "the array holds records, not numbers");
+    // Python 2 wrote sizes as `3L`.
+    for at in 1..text.len() {
+        if text[at] == b'L' && text[at - 1].is_ascii_digit() {
+            text[at] = b' ';
+        }
+    }
+    Ok((NpyHeader::from_reader(&header[..]).context("the .npy header is damaged")?, data))
+}
+
+/// One element, from its up to eight bytes.
+fn scalar(element: &TypeStr, bytes: &[u8]) -> Scalar {
+    let size = bytes.len();
+    let mut little_endian = [0; 8];
+    little_endian[..size].copy_from_slice(bytes);
+    if element.endianness() == Endianness::Big {
+        little_endian[..size].reverse();
+    }
+    let bits = u64::from_le_bytes(little_endian);
+    let unused_bits = 64 - 8 * size;
+    match (element.type_char(), size) {
+        (TypeChar::Float, 2) => Scalar::read(DType::F16, &little_endian, 0),
+        (TypeChar::Float, 4) => Scalar::Float(f32::from_bits(bits as u32).into()),
+        (TypeChar::Float, _) => Scalar::Float(f64::from_bits(bits)),
+        (TypeChar::Int, _) => Scalar::Int((bits as i64) << unused_bits >> unused_bits),
+        (TypeChar::Bool, _) => Scalar::Int((bits != 0).into()),
+        _ => i64::try_from(bits).map_or(Scalar::Float(bits as f64), Scalar::Int),
+    }
+}
+
+fn fits_integer_type(value: Scalar, dtype: DType) -> bool {
+    let converted = value.cast(dtype).as_i64();
+    match value {
+        Scalar::Int(value) => value == converted,
+        Scalar::Float(value) => value.fract() == 0.0 && value as i128 == converted.into(),
+    }
+}
+
+pub fn encode(tensor: &Tensor) -> Result<Vec<u8>> {
+    let kind = match tensor.dtype() {
         DType::Bool => 'b',
         DType::U8 => 'u',
-        _ if dtype.is_float() => 'f',
+        dtype if dtype.is_float() => 'f',
         _ => 'i',
     };
-    format!("{kind}{}", dtype.size())
-}
-
-pub fn decode(bytes: &[u8]) -> Result<Tensor> {
-    let cut = "the .npy header is cut short";
-    let (length, rest) = match bytes.strip_prefix(MAGIC).context("this is not a .npy file")? {
-        [1, _, a, b, rest @ ..] => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
-        [2 | 3, _, a, b, c, d, rest @ ..] => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
-        _ => return None.context("the .npy header is cut short, or of a version after 3"),
-    };
-    let (header, data) = rest.split_at_checked(length as usize).context(cut)?;
-    let header = String::from_utf8_lossy(header).replace('"', "'").replace(char::is_whitespace, "");
-    let field = |key: &str| Some(header.split_once(&format!("'{key}':"))?.1);
-    let between = |key: &str, open: char, close: char| {
-        let text = field(key).and_then(|text| text.strip_prefix(open)?.split_once(close));
-        text.map(|(inside, _)| inside).with_context(|| format!("the .npy header has no plain '{key}'"))
-    };
-
-    let description = between("descr", '\'', '\'')?;
-    let code = description.trim_start_matches(['<', '>', '|', '=']);
-    let dtype = DType::ALL.into_iter().find(|&dtype| type_code(dtype) == code);
-    let dtype = dtype.with_context(|| format!("the element type '{description}' is not supported"))?;
-    let sizes = between("shape", '(', ')')?.split(',').filter(|size| !size.is_empty());
-    let size = |text: &str| text.trim_end_matches('L').parse().with_context(|| format!("'{text}' is not a size"));
-    let shape = sizes.map(size).collect::<Result<Vec<usize>>>()?;
-
-    let expected = Tensor::byte_count(dtype, &shape)?;
-    let actual = data.len();
-    ensure!(expected == actual, "{dtype} of shape {shape:?} needs {expected} bytes, and the file has {actual}");
-    let tensor = Tensor::build(dtype, &shape, |elements| {
-        elements.copy_from_slice(data);
-        if description.starts_with('>') {
-            elements.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
-        }
-        Ok(())
-    })?;
-    if !field("fortran_order").is_some_and(|text| text.starts_with("True")) {
-        return Ok(tensor);
-    }
-    let reversed: Vec<usize> = (0..shape.len()).rev().collect();
-    let stored: Vec<usize> = shape.iter().rev().copied().collect();
-    Ok(tensor.select(&Layout::dense(&stored).permuted(&reversed))?)
-}
-
-pub fn encode(tensor: &Tensor) -> Vec<u8> {
-    let sizes: String = tensor.shape().iter().map(|size| format!("{size},")).collect();
-    let header = format!("{{'descr': '<{}', 'fortran_order': False, 'shape': ({sizes})}}", type_code(tensor.dtype()));
-    // The data starts on a multiple of 64 bytes.
-    let preamble = MAGIC.len() + 4;
-    let length = (preamble + header.len() + 1).next_multiple_of(64) - preamble;
-    let header = format!("{header:<0$}\n", length - 1);
-    [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes(), tensor.bytes()].concat()
+    let element = npyz::DType::Plain(format!("<{kind}{}", tensor.dtype().size()).parse()?);
+    let shape: Vec<u64> = tensor.shape().iter().map(|&size| size as u64).collect();
+    let mut file =
+        WriteOptions::new_header_only().dtype(element).shape(&shape).writer(Vec::new()).write_header_only()?;
+    file.extend_from_slice(tensor.bytes());
+    Ok(file)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn file(header: &str, data: &[u8]) -> Vec<u8> {
+    fn file(element: &str, fortran_order: &str, shape: &str, data: &[u8]) -> Vec<u8> {
+        let header = format!("{{'descr': {element}, 'fortran_order': {fortran_order}, 'shape': {shape}, }}\n");
         [MAGIC, &[1, 0, header.len() as u8, 0], header.as_bytes(), data].concat()
     }
 
     #[test]
     fn every_type_and_rank_comes_back() {
         for (dtype, shape) in DType::ALL.into_iter().zip([&[][..], &[5], &[2, 3], &[0, 4]].into_iter().cycle()) {
-            let tensor = Tensor::from_fn(dtype, shape, |index| index as i64).unwrap();
-            let back = decode(&encode(&tensor)).unwrap();
-            assert_eq!((back.dtype(), back.shape(), back.bytes()), (dtype, shape, tensor.bytes()));
+            let tensor = Tensor::from_fn(dtype, shape, |index| index as i64 - 2).unwrap();
+            let back = decode(&encode(&tensor).unwrap(), dtype).unwrap();
+            assert_eq!((back.shape(), back.bytes()), (shape, tensor.bytes()));
+        }
+    }
+
+    #[test]
+    fn integers_of_every_width_keep_their_values() {
+        let cases =
+            [("'<i2'", 2, -2.0), ("'<u2'", 2, 65534.0), ("'<u4'", 4, 4294967294.0), ("'<u8'", 8, 2f64.powi(64))];
+        for (element, size, expected) in cases {
+            let tensor = decode(&file(element, "False", "()", &(-2i64).to_le_bytes()[..size]), DType::F64).unwrap();
+            assert_eq!(tensor.elements::<f64>(), [expected], "{element}");
         }
     }
 
     #[test]
     fn big_endian_and_column_major_files_are_rearranged() {
         let data: Vec<u8> = [1, 4, 2, 5, 3, 6].into_iter().flat_map(i32::to_be_bytes).collect();
-        let tensor = decode(&file("{'descr': '>i4', 'fortran_order': True, 'shape': (2L, 3L), }", &data)).unwrap();
+        let tensor = decode(&file("'>i4'", "True", "(2L, 3L)", &data), DType::I32).unwrap();
         assert_eq!((tensor.shape(), tensor.elements::<i32>()), (&[2, 3][..], &[1, 2, 3, 4, 5, 6][..]));
     }
 
     #[test]
-    fn damage_is_named() {
-        let message = |bytes: &[u8]| decode(bytes).unwrap_err().to_string();
-        assert!(message(&file("{'descr': '<c8', 'shape': ()}", &[])).contains("'<c8' is not supported"));
-        assert!(message(&file("{'descr': '<f4', 'shape': (9999999999,)}", &[0; 4])).contains("the file has 4"));
-        let whole = file("{'descr': '|u1', 'shape': (2,)}", &[1, 2]);
-        assert!((0..whole.len()).all(|len| decode(&whole[..len]).is_err()));
+    fn what_cannot_be_read_or_converted_is_named() {
+        let cases = [
+            (file("'<c8'", "False", "()", &[]), DType::F32, "'<c8' is not supported"),
+            (file("[('a', '<f4')]", "False", "()", &[0; 4]), DType::F32, "records"),
+            (file("'<f4'", "False", "(9999999999,)", &[0; 4]), DType::F32, "the file has 4"),
+            (file("'<f4'", "False", "()", &0.5f32.to_le_bytes()), DType::I64, "value 0.5"),
+            (file("'<i2'", "False", "()", &300i16.to_le_bytes()), DType::U8, "value 300"),
+            (file("'<u8'", "False", "()", &(1u64 << 63).to_le_bytes()), DType::I64, "cannot hold"),
+        ];
+        for (file, dtype, words) in cases {
+            let message = decode(&file, dtype).unwrap_err().to_string();
+            assert!(message.contains(words), "{message}");
+        }
+        let whole = file("'|u1'", "False", "(2,)", &[1, 2]);
+        assert!((0..whole.len()).all(|len| decode(&whole[..len], DType::U8).is_err()));
     }
 }

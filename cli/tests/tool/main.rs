@@ -1,5 +1,7 @@
 //! The tool as a user runs it, on the digits network.
 
+mod files;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -81,10 +83,24 @@ fn run_classifies_a_folder_and_goes_on_past_a_damaged_file() {
     assert!(outcome.status == 1 && outcome.stderr.contains("1b.png"), "{}", outcome.stderr);
 }
 
-fn write_npy(path: &Path, descr: &str, shape: &str, values: &[u8]) {
+fn npy(descr: &str, shape: &str, values: &[u8]) -> Vec<u8> {
     let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': {shape}, }}\n");
+    [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes(), values].concat()
+}
+
+fn write_npy(path: &Path, descr: &str, shape: &str, values: &[u8]) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(path, [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..], header.as_bytes(), values].concat()).unwrap();
+    fs::write(path, npy(descr, shape, values)).unwrap();
+}
+
+/// Writes `NAME.json`, a symbol of one operator on these inputs, with its empty weights.
+fn write_model(folder: &Path, name: &str, operator: &str, inputs: &[&str]) {
+    let mut nodes: Vec<Value> = inputs.iter().map(|name| json!({"op": "null", "name": name})).collect();
+    let operands: Vec<_> = (0..inputs.len()).map(|node| [node, 0]).collect();
+    nodes.push(json!({"op": operator, "name": name, "inputs": operands}));
+    let symbol = json!({"nodes": nodes, "heads": [[inputs.len(), 0]]});
+    fs::write(folder.join(format!("{name}.json")), symbol.to_string()).unwrap();
+    fs::write(folder.join(format!("{name}.params")), "").unwrap();
 }
 
 #[test]
@@ -106,10 +122,7 @@ fn run_takes_flat_integer_pixels_and_the_last_epoch_of_its_own_model() {
 #[test]
 fn run_neither_invents_nor_drops_data() {
     let folder = scratch("sum");
-    let nodes = json!([{"op": "null", "name": "a"}, {"op": "null", "name": "b"},
-        {"op": "elemwise_add", "name": "sum", "inputs": [[0, 0], [1, 0]]}]);
-    fs::write(folder.join("sum.json"), json!({"nodes": nodes, "heads": [[2, 0]]}).to_string()).unwrap();
-    fs::write(folder.join("sum.params"), "").unwrap();
+    write_model(&folder, "sum", "elemwise_add", &["a", "b"]);
     for path in ["p/x.npy", "q/x.npy"].iter() {
         write_npy(&folder.join(path), "|u1", "(2,)", &[1, 2]);
     }
