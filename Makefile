@@ -21,7 +21,7 @@ HEADERS := $(wildcard include/*.h* include/mxnet/*.h c_examples/*.h tests/c/*.h)
 # Each of these checks its own answers, and takes the device as its first argument.
 EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts fused_chain early_output)
 
-.PHONY: all run resnet embeddings tool library header bench bench-async bench-creation compare clean
+.PHONY: all run resnet embeddings voice tool library header bench bench-async bench-creation compare clean
 .DELETE_ON_ERROR:
 
 all: $(EXAMPLES)
@@ -51,6 +51,10 @@ resnet: $(BUILD)/c_examples/classify_photo build/resnet-venv/ready
 # MODEL is onnx/model.onnx of Xenova/all-MiniLM-L6-v2.
 embeddings: $(BUILD)/c_examples/embeddings
 	@$< $(DEVICE) "$(MODEL)"
+
+# MODEL is silero_vad.onnx, and WAV the sound to find the speech in.
+voice: $(BUILD)/c_examples/voice
+	@$< $(DEVICE) "$(MODEL)" "$(WAV)"
 
 $(BUILD)/%: %.c $(HEADERS) | library
 	@mkdir -p $(@D)

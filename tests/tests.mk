@@ -1,6 +1,6 @@
 # The tests' targets, included by the Makefile.
 
-C_TESTS := $(addprefix $(BUILD)/tests/c/,interface host limits wrapper wrapper20 stress lifetime)
+C_TESTS := $(addprefix $(BUILD)/tests/c/,interface host limits wrapper wrapper20 stress lifetime wav)
 ifeq ($(DEVICE),gpu)
 C_TESTS += $(BUILD)/tests/c/device_memory
 endif
@@ -13,7 +13,7 @@ test: test-rust test-c test-header test-abi test-docs
 test-rust:
 	$(CARGO) test --workspace $(CARGO_FLAGS)
 
-test-c: $(EXAMPLES) $(C_TESTS) | run $(BUILD)/c_examples/classify_photo $(BUILD)/c_examples/embeddings $(BUILD)/benches/async $(BUILD)/benches/creation $(BUILD)/tests/c/classic_client
+test-c: $(EXAMPLES) $(C_TESTS) | run $(BUILD)/c_examples/classify_photo $(BUILD)/c_examples/embeddings $(BUILD)/c_examples/voice $(BUILD)/benches/async $(BUILD)/benches/creation $(BUILD)/tests/c/classic_client
 	@mkdir -p $(SCRATCH)
 	@cd $(SCRATCH) && for program in $(abspath $^); do echo "== $${program##*/}"; $$program $(DEVICE) || exit 1; done
 	$(BUILD)/tests/c/classic_client | diff tests/c/classic_client.txt -
