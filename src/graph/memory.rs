@@ -56,7 +56,7 @@ impl Bytes {
         Ok(Self { block, start: address.next_multiple_of(alignment) - address, len })
     }
 
-    /// As [`Bytes::zeroed`], for bytes that are all about to be written.
+    /// Zeroed bytes that are all about to be written, and whose pages are therefore faulted in at once.
     pub fn for_filling(len: usize) -> Result<Self> {
         #[allow(unused_mut, reason = "only Linux has a choice of pages")]
         let mut bytes = Self::zeroed(len)?;

@@ -50,7 +50,9 @@ impl Tensor {
             bail!(InvalidModel, "a {dtype} tensor of shape {shape:?} needs {len} bytes, more than there are");
         };
         if !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
-            return Self::from_bytes(dtype, shape, bytes).inspect(|_| storage.set_aside(bytes));
+            let copy = Self::from_bytes(dtype, shape, bytes)?;
+            storage.set_aside(bytes);
+            return Ok(copy);
         }
         let data = Data {
             storage,

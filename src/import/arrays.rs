@@ -80,13 +80,14 @@ impl Array {
 
 /// The bytes of a weights file.
 #[derive(Clone, Copy)]
-pub enum Source<'a> {
+pub enum FileBytes<'a> {
     /// The caller's, which tensors must not refer to.
     Borrowed(&'a [u8]),
+    /// A mapped file, in which tensors can stay.
     Shared(&'a Storage),
 }
 
-impl<'a> Source<'a> {
+impl<'a> FileBytes<'a> {
     pub fn bytes(self) -> &'a [u8] {
         match self {
             Self::Borrowed(bytes) => bytes,
@@ -112,11 +113,11 @@ pub fn locate(file: &[u8], is_needed: &dyn Fn(&str) -> bool) -> Result<Vec<Array
 }
 
 /// The tensors of these arrays, with their keys. Borrowed bytes are copied once, into one block.
-pub fn read(source: Source, arrays: Vec<Array>) -> Result<Vec<(String, Tensor)>> {
-    let file = source.bytes();
-    let (storage, starts): (Storage, Vec<usize>) = match source {
-        Source::Shared(storage) => (storage.clone(), arrays.iter().map(|array| array.values.start).collect()),
-        Source::Borrowed(_) => copy_aligned(file, &arrays)?,
+pub fn read(contents: FileBytes, arrays: Vec<Array>) -> Result<Vec<(String, Tensor)>> {
+    let file = contents.bytes();
+    let (storage, starts): (Storage, Vec<usize>) = match contents {
+        FileBytes::Shared(storage) => (storage.clone(), arrays.iter().map(|array| array.values.start).collect()),
+        FileBytes::Borrowed(_) => copy_aligned(file, &arrays)?,
     };
     let tensors = arrays.into_iter().zip(starts).map(|(array, start)| {
         let tensor = if array.is_plain() {
@@ -132,13 +133,14 @@ pub fn read(source: Source, arrays: Vec<Array>) -> Result<Vec<(String, Tensor)>>
 
 /// A block with the plain arrays, each on a cache line, and where each starts.
 fn copy_aligned(file: &[u8], arrays: &[Array]) -> Result<(Storage, Vec<usize>)> {
+    const CACHE_LINE: usize = 64;
+    let mut starts = Vec::with_capacity(arrays.len());
     let mut end = 0usize;
-    let mut place = |array: &Array| {
-        let start = end.next_multiple_of(64);
+    for array in arrays {
+        let start = end.next_multiple_of(CACHE_LINE);
+        starts.push(start);
         end = start + if array.is_plain() { array.values.len() } else { 0 };
-        start
-    };
-    let starts: Vec<usize> = arrays.iter().map(&mut place).collect();
+    }
     let mut block = Bytes::for_filling(end)?;
     for (array, &start) in arrays.iter().zip(&starts).filter(|(array, _)| array.is_plain()) {
         block[start..][..array.values.len()].copy_from_slice(&file[array.values.clone()]);

@@ -24,7 +24,7 @@ pub use tensor_list::TensorList;
 
 use crate::graph::{DType, Graph, Tensor};
 use crate::{Result, mapped_file};
-use arrays::Source;
+use arrays::FileBytes;
 
 /// A parsed model with its weights. It borrows nothing from the caller.
 pub trait Model: Send + Sync {
@@ -94,7 +94,7 @@ pub struct DeclaredInput {
 /// Parses symbol JSON with `.params` or safetensors weights or, without a symbol, an ONNX model.
 pub fn load(symbol: Option<&[u8]>, weights: &[u8]) -> Result<Arc<dyn Model>> {
     match symbol {
-        Some(symbol) => Ok(Arc::new(mxnet::Network::parse(symbol, Source::Borrowed(weights))?)),
+        Some(symbol) => Ok(Arc::new(mxnet::Network::parse(symbol, FileBytes::Borrowed(weights))?)),
         #[cfg(feature = "onnx")]
         None => Ok(Arc::new(onnx::load(weights)?)),
         #[cfg(not(feature = "onnx"))]
@@ -108,7 +108,7 @@ pub fn load_files(symbol: Option<&Path>, weights: &Path) -> Result<Arc<dyn Model
     match symbol {
         Some(symbol) => {
             let symbol_file = mapped_file::open(symbol)?;
-            Ok(Arc::new(mxnet::Network::parse((*symbol_file).as_ref(), Source::Shared(&weights_file))?))
+            Ok(Arc::new(mxnet::Network::parse((*symbol_file).as_ref(), FileBytes::Shared(&weights_file))?))
         }
         #[cfg(feature = "onnx")]
         None => Ok(Arc::new(onnx::load_mapped(&weights_file, weights)?)),
@@ -119,7 +119,7 @@ pub fn load_files(symbol: Option<&Path>, weights: &Path) -> Result<Arc<dyn Model
 
 /// Every array of a `.params` or safetensors file, in its order. Keys are as stored, and empty if there are none.
 pub fn read_arrays(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
-    arrays::read(Source::Borrowed(bytes), arrays::locate(bytes, &|_| true)?)
+    arrays::read(FileBytes::Borrowed(bytes), arrays::locate(bytes, &|_| true)?)
 }
 
 /// The length of symbol text that may lack a NUL. No byte is pulled after the closing brace or a NUL.

@@ -9,7 +9,9 @@ impl Value {
     pub(super) fn spatial_sizes(&self, windows: &[Window]) -> Result<&[usize]> {
         let count = windows.len();
         ensure!(count > 0 && self.rank() == count + 2, InvalidModel, "a {count}-d window does not fit {self:?}");
-        windows.iter().try_for_each(Window::validate)?;
+        for window in windows {
+            window.validate()?;
+        }
         Ok(&self.shape()[2..])
     }
 
@@ -55,7 +57,7 @@ impl Value {
             return unpadded.conv(weights, &windows, groups);
         }
         let result = match *windows {
-            _ if !(self.is_f32() && weights.is_constant()) => self.conv_by_matmul(weights, windows, groups)?,
+            _ if !(self.is_f32() && weights.is_constant()) => self.conv_by_im2col(weights, windows, groups)?,
             [width] => self.unsqueeze(2)?.conv(&weights.unsqueeze(2)?, &[Window::POINT, width], groups)?,
             [height, width] => {
                 let op = Op::Conv(Conv { window: [height, width], groups, epilogue: Epilogue::default() });
@@ -91,7 +93,7 @@ impl Value {
         (*view != self.view).then(|| (Value::new(&self.builder, view.clone(), self.dtype), windows))
     }
 
-    fn conv_by_matmul(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {
+    fn conv_by_im2col(&self, weights: &Value, windows: &[Window], groups: usize) -> Result<Value> {
         let batch = self.shape()[0];
         let filters = weights.shape()[0];
         let depth = weights.len() / filters;

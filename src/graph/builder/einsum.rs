@@ -6,7 +6,7 @@ use crate::Result;
 /// A letter, or one of the axes that `...` stands for, counted from the last.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Label {
-    Spread(std::cmp::Reverse<usize>),
+    Ellipsis(std::cmp::Reverse<usize>),
     Letter(char),
 }
 
@@ -16,7 +16,8 @@ struct Term {
     labels: Vec<Label>,
 }
 
-fn parse(subscripts: &str, spread: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
+/// The labels of one operand. `ellipsis_rank` gives the number of axes in `...` from the number of letters.
+fn parse(subscripts: &str, ellipsis_rank: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
     let (before, after) = subscripts.split_once("...").map_or((subscripts, None), |(b, a)| (b, Some(a)));
     let letters = |text: &str| -> Result<Vec<Label>> {
         ensure!(text.chars().all(|c| c.is_ascii_alphabetic()), InvalidModel, "bad einsum subscripts '{subscripts}'");
@@ -24,7 +25,9 @@ fn parse(subscripts: &str, spread: impl FnOnce(usize) -> usize) -> Result<Vec<La
     };
     let mut labels = letters(before)?;
     if let Some(after) = after {
-        labels.extend((0..spread(before.len() + after.len())).rev().map(|i| Label::Spread(std::cmp::Reverse(i))));
+        labels.extend(
+            (0..ellipsis_rank(before.len() + after.len())).rev().map(|i| Label::Ellipsis(std::cmp::Reverse(i))),
+        );
         labels.extend(letters(after)?);
     }
     Ok(labels)
@@ -101,10 +104,10 @@ impl Value {
         }
         all.sort_unstable();
         let groups = || all.chunk_by(|a: &Label, b| a == b);
-        let is_spread = |group: &&[Label]| matches!(group[0], Label::Spread(_));
+        let is_ellipsis = |group: &&[Label]| matches!(group[0], Label::Ellipsis(_));
         let output = match target {
-            Some(subscripts) => parse(subscripts, |_| groups().filter(is_spread).count())?,
-            None => groups().filter(|group| is_spread(group) || group.len() == 1).map(|group| group[0]).collect(),
+            Some(subscripts) => parse(subscripts, |_| groups().filter(is_ellipsis).count())?,
+            None => groups().filter(|group| is_ellipsis(group) || group.len() == 1).map(|group| group[0]).collect(),
         };
         let distinct = output.iter().enumerate().all(|(i, label)| all.contains(label) && !output[..i].contains(label));
         ensure!(distinct, InvalidModel, "the result of einsum '{equation}' has an unknown or repeated subscript");

@@ -1,7 +1,7 @@
 //! Joining, padding, and reading or writing at computed positions.
 
 use super::Value;
-use super::map::{Nest, leading_order};
+use super::map::{LoopNest, leading_order};
 use super::views::inverse;
 use crate::Result;
 use crate::graph::{DType, Instr, Layout, Op, Scalar, ScatterOp, element_count};
@@ -83,7 +83,9 @@ impl Value {
         };
         let padded = shape.iter().zip(widths).map(padded_size).collect::<Result<Vec<_>>>()?;
         element_count(&padded)?;
-        if let (true, PadMode::Constant(fill)) = (self.is_empty(), mode) {
+        if let PadMode::Constant(fill) = mode
+            && self.is_empty()
+        {
             return self.builder.full(self.dtype, &padded, fill);
         }
         let mut source = self.clone();
@@ -126,7 +128,7 @@ impl Value {
             base.shape[axis] = 1;
         }
         let Some(offset) = offset else { return Ok(self.clone()) };
-        let mut nest = Nest::new(&[&self.viewed(base), &offset])?.ordered(self.layout().memory_order());
+        let mut nest = LoopNest::new(&[&self.viewed(base), &offset])?.ordered(self.layout().memory_order());
         let instr = Instr::Gather { offset: nest.load(1), input: nest.input(0) };
         nest.expr.push(instr, self.dtype);
         nest.finish(self.dtype)
@@ -150,7 +152,9 @@ impl Value {
     pub fn scatter(&self, indices: &[(usize, &Value)], updates: &Value, op: ScatterOp) -> Result<Value> {
         self.expect_dtype_of(updates)?;
         ensure!(updates.rank() == self.rank(), InvalidModel, "cannot scatter {updates:?} into {self:?}");
-        indices.iter().try_for_each(|&(axis, _)| self.size(axis).map(drop))?;
+        for &(axis, _) in indices {
+            self.size(axis)?;
+        }
         if updates.is_empty() {
             return Ok(self.clone());
         }

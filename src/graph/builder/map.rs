@@ -15,7 +15,7 @@ pub(super) fn leading_order(operands: &[Value]) -> Vec<usize> {
 }
 
 /// A loop nest over operands of one shape.
-pub(super) struct Nest {
+pub(super) struct LoopNest {
     operands: Vec<Value>,
     /// The operands' axes, from the outermost loop to the innermost.
     order: Vec<usize>,
@@ -25,7 +25,7 @@ pub(super) struct Nest {
     pub expr: Expr,
 }
 
-impl Nest {
+impl LoopNest {
     /// Broadcasts the operands against each other.
     pub fn new(operands: &[&Value]) -> Result<Self> {
         let shape = operands.iter().try_fold(Vec::new(), |shape, operand| broadcast_shapes(&shape, operand.shape()))?;
@@ -101,7 +101,7 @@ impl Value {
         dtype: DType,
         instr: impl FnOnce([Reg; N]) -> Instr,
     ) -> Result<Value> {
-        let mut nest = Nest::new(&operands)?;
+        let mut nest = LoopNest::new(&operands)?;
         let registers = std::array::from_fn(|operand| nest.load(operand));
         nest.expr.push(instr(registers), dtype);
         nest.finish(dtype)
@@ -121,7 +121,7 @@ impl Value {
         if self.stored_dtype() == self.dtype.widened() {
             return Ok(self.clone());
         }
-        let mut nest = Nest::new(&[self])?;
+        let mut nest = LoopNest::new(&[self])?;
         nest.load(0);
         nest.finish(self.dtype)
     }

@@ -29,7 +29,9 @@ impl Value {
         scale: Option<&Value>,
         bias: Option<&Value>,
     ) -> Result<Value> {
-        axes.iter().try_for_each(|&axis| self.size(axis).map(drop))?;
+        for &axis in axes {
+            self.size(axis)?;
+        }
         let x = self.to_float()?;
         let spread = |factor: Option<&Value>| factor.map(|f| f.convert(x.dtype)?.broadcast_to(x.shape())).transpose();
         let mut scale = spread(scale)?;

@@ -1,7 +1,7 @@
 //! Reductions, running sums and sorting.
 
 use super::Value;
-use super::map::Nest;
+use super::map::LoopNest;
 use super::views::inverse;
 use crate::Result;
 use crate::graph::{BinaryOp, DType, Instr, Op, ReduceOp};
@@ -28,7 +28,7 @@ impl Value {
             _ if !is_position && !outer.is_empty() => self.reduce(op, &outer, true)?.reduce(op, &inner, true)?,
             _ => {
                 let wide = self.to_wide()?;
-                let mut nest = Nest::new(&[&wide])?.reducing(op, axes);
+                let mut nest = LoopNest::new(&[&wide])?.reducing(op, axes);
                 nest.load(0);
                 nest.finish(if is_position { dtype } else { wide.dtype })?
             }
@@ -82,7 +82,7 @@ impl Value {
     pub(super) fn sum_of_products(&self, other: &Value, axes: &[usize]) -> Result<Value> {
         let left = self.to_wide()?;
         let right = other.to_wide()?;
-        let mut nest = Nest::new(&[&left, &right])?.reducing(ReduceOp::Sum, axes);
+        let mut nest = LoopNest::new(&[&left, &right])?.reducing(ReduceOp::Sum, axes);
         let product = Instr::Binary(BinaryOp::Mul, nest.load(0), nest.load(1));
         nest.expr.push(product, left.dtype);
         nest.finish(left.dtype)?.convert(self.dtype)

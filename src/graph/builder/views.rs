@@ -158,7 +158,7 @@ impl Value {
         self.slice_by(axis, range.start, range.len(), 1)
     }
 
-    /// Element `index` along an axis, which goes.
+    /// Element `index` along an axis, with that axis removed.
     pub fn at(&self, axis: usize, index: usize) -> Result<Value> {
         self.slice_by(axis, index, 1, 1)?.squeeze(axis)
     }
@@ -168,7 +168,7 @@ impl Value {
         self.slice_by(axis, size.saturating_sub(1), size, -1)
     }
 
-    /// The elements whose coordinates on two axes are equal, along the earlier of them; the later one goes.
+    /// The elements whose coordinates on two axes are equal, along the earlier of them; the later one is removed.
     pub fn diagonal(&self, first: usize, second: usize) -> Result<Value> {
         ensure!(first != second, InvalidModel, "a diagonal needs two different axes, not {first} twice");
         let size = self.size(first)?.min(self.size(second)?);
@@ -177,7 +177,8 @@ impl Value {
         let dropped = first.max(second);
         layout.shape.remove(dropped);
         let stride = layout.strides.remove(dropped);
-        (layout.shape[kept], layout.strides[kept]) = (size, layout.strides[kept] + stride);
+        layout.shape[kept] = size;
+        layout.strides[kept] += stride;
         Ok(self.viewed(layout))
     }
 

@@ -10,7 +10,9 @@ pub fn evaluate(map: &Map, node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
     let mut registers = Vec::<Scalar>::new();
     let mut next = || {
         positions.clear();
-        positions.extend(walks.iter_mut().filter_map(Iterator::next));
+        for walk in &mut walks {
+            positions.extend(walk.next());
+        }
         registers.clear();
         for &(instr, dtype) in &map.expr.code {
             let value = match instr {
@@ -38,7 +40,13 @@ pub fn evaluate(map: &Map, node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
 }
 
 fn reduce(op: ReduceOp, count: usize, mut next: impl FnMut() -> Scalar) -> Scalar {
-    let mut fold = |op| (1..count).fold(next(), |total, _| scalar::binary(op, total, next()));
+    let mut fold = |op| {
+        let mut total = next();
+        for _ in 1..count {
+            total = scalar::binary(op, total, next());
+        }
+        total
+    };
     match op {
         ReduceOp::Sum => fold(BinaryOp::Add),
         ReduceOp::Mean => (fold(BinaryOp::Add).as_f64() / count as f64).into(),
@@ -54,7 +62,8 @@ fn reduce(op: ReduceOp, count: usize, mut next: impl FnMut() -> Scalar) -> Scala
                 let x = next();
                 let (low, high) = if greatest { (best, x) } else { (x, best) };
                 if scalar::binary(BinaryOp::Less, low, high).is_true() {
-                    (best, position) = (x, index);
+                    best = x;
+                    position = index;
                 }
             }
             Scalar::Int(position as i64)

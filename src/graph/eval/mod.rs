@@ -58,7 +58,8 @@ fn concat(node: &Node, axis: usize, parts: &[Tensor]) -> Result<Tensor> {
 fn unravel<const N: usize>(mut position: usize, shape: &[usize]) -> [usize; N] {
     let mut coordinates = [0; N];
     for axis in (0..N).rev() {
-        (coordinates[axis], position) = (position % shape[axis], position / shape[axis]);
+        coordinates[axis] = position % shape[axis];
+        position /= shape[axis];
     }
     coordinates
 }

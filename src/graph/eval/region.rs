@@ -65,7 +65,8 @@ pub(super) fn pool(mode: RegionMode, inputs: &[Tensor], shape: &[usize]) -> Resu
         let mut greatest = f64::NEG_INFINITY;
         region.visit(mode, images.size(1), images.size(2), |y, x, weight| {
             let value = f64::from(weight) * images.at(&[region.image, y, x, index % shape[1]]);
-            (sum, greatest) = (sum + value, greatest.max(value));
+            sum += value;
+            greatest = greatest.max(value);
         });
         if matches!(mode, RegionMode::Max | RegionMode::BilinearMax) {
             greatest

@@ -48,7 +48,7 @@ impl Attributes {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
-    /// For an attribute whose default differs from `None`.
+    /// An attribute that may be written as `None`, and is `default` when it is absent.
     pub fn nullable<T: Parse>(&self, key: &str, default: T) -> Result<Option<T>> {
         if self.has(key) { self.optional(key) } else { Ok(Some(default)) }
     }
@@ -143,8 +143,9 @@ impl Parse for usize {
 
 impl Parse for bool {
     fn parse(text: &str) -> Option<Self> {
-        let is = |word: &str, digit| text.eq_ignore_ascii_case(word) || text == digit;
-        (is("true", "1") || is("false", "0")).then(|| is("true", "1"))
+        let is_true = text.eq_ignore_ascii_case("true") || text == "1";
+        let is_false = text.eq_ignore_ascii_case("false") || text == "0";
+        (is_true || is_false).then_some(is_true)
     }
 
     fn expected() -> String {

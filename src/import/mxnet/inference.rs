@@ -53,7 +53,8 @@ pub fn fill(known: &mut Vec<usize>, other: &[usize]) -> bool {
         known.extend(other);
     } else if known.len() == other.len() {
         for (size, &other) in known.iter_mut().zip(other).filter(|(size, other)| **size == 0 && **other != 0) {
-            (*size, changed) = (other, true);
+            *size = other;
+            changed = true;
         }
     }
     changed
@@ -94,11 +95,11 @@ fn remove(shape: &mut Vec<usize>, axis: i64) {
 
 /// The output and every input have one shape.
 pub fn same(_: &Attributes, shapes: &mut Shapes) -> Result<()> {
-    for input in shapes.inputs.iter() {
-        _ = fill(&mut shapes.output, input);
+    for input in &shapes.inputs {
+        fill(&mut shapes.output, input);
     }
     for input in &mut shapes.inputs {
-        _ = fill(input, &shapes.output);
+        fill(input, &shapes.output);
     }
     Ok(())
 }
@@ -145,13 +146,13 @@ pub fn split(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
 pub fn concat(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
     let axis = attributes.get("dim", 1)?;
     let mut common = shapes.output.clone();
-    for input in shapes.inputs.iter() {
-        _ = fill(&mut common, input);
+    for input in &shapes.inputs {
+        fill(&mut common, input);
     }
     let Some(axis) = position(axis, common.len()) else { return Ok(()) };
     common[axis] = 0;
     for input in &mut shapes.inputs {
-        _ = fill(input, &common);
+        fill(input, &common);
     }
     let mut sizes = shapes.inputs.iter().map(|input| input.get(axis).filter(|&&size| size > 0));
     common[axis] = sizes.try_fold(0usize, |sum, size| sum.checked_add(*size?)).unwrap_or(0);
@@ -189,7 +190,8 @@ pub fn swap_axes(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
 pub fn transpose(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
     let axes: Vec<i64> = attributes.list("axes")?;
     let reorder = |shape: &mut Vec<usize>, forward: bool| {
-        let source = std::mem::replace(shape, vec![0; shape.len()]);
+        let source = shape.clone();
+        shape.fill(0);
         for to in 0..source.len() {
             if let Some(from) = position(axes.get(to).copied().unwrap_or(-1 - to as i64), source.len()) {
                 if forward { shape[to] = source[from] } else { shape[from] = source[to] }
@@ -227,7 +229,9 @@ pub fn reshape(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
     let product = |shape: &[usize]| shape.iter().fold(1usize, |product, &size| product.saturating_mul(size.max(1)));
     if is_complete(&shapes.output) && input.iter().filter(|&&size| size == 0).count() == 1 {
         let size = product(&shapes.output) / product(&input);
-        input.iter_mut().filter(|known| **known == 0).for_each(|known| *known = size);
+        for unknown in input.iter_mut().filter(|known| **known == 0) {
+            *unknown = size;
+        }
         shapes.fill_input(0, &input);
     }
     Ok(())

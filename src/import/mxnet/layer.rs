@@ -26,7 +26,7 @@ impl Deref for Layer<'_> {
     }
 }
 
-/// Integer data would cut float weights down to nothing.
+/// Converts an operand to the data's type. Floats are refused beside integer data, which would truncate them.
 fn in_type(operand: &Value, dtype: DType) -> Result<Value> {
     let own = operand.dtype();
     ensure!(dtype.is_float() || !own.is_float(), InvalidModel, "the data is {dtype}, and another input is {own}");
@@ -51,7 +51,7 @@ impl Layer<'_> {
         in_type(self.input(position)?, self.data()?.dtype())
     }
 
-    /// The same, which must have this shape.
+    /// An input in the type of the first, which must have this shape. `what` names it in the error.
     pub fn shaped(&self, position: usize, what: &str, shape: &[usize]) -> Result<Value> {
         let found = self.input(position)?.shape();
         ensure!(found == shape, InvalidModel, "expected {what} of shape {shape:?}, found {found:?}");

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 pub use operators::{Family, Operator, families};
 
-use super::arrays::Source;
+use super::arrays::FileBytes;
 use super::{DeclaredInput, Model, Opened, Request, Summary};
 use crate::Result;
 use crate::graph::Tensor;
@@ -32,7 +32,7 @@ pub(super) struct Network {
 }
 
 impl Network {
-    pub fn parse(symbol: &[u8], weights: Source) -> Result<Self> {
+    pub fn parse(symbol: &[u8], weights: FileBytes) -> Result<Self> {
         let symbol = Symbol::parse(symbol)?;
         let weights = Weights::read(weights, &symbol)?;
         let operators = symbol.nodes.iter().map(|node| operators::find(node.operator.as_deref()?)).collect();

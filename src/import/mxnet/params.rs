@@ -91,7 +91,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn list(&mut self) -> Result<Vec<Array>> {
-        self.take(16)?;
+        self.take(16)?; // The magic, and a reserved word.
         let count = self.count("arrays")?;
         let mut arrays = Vec::new();
         for index in 0..count {
@@ -132,10 +132,12 @@ impl Reader<'_> {
             index_headers.push((self.element()?, self.shape()?.unwrap_or(vec![0])));
         }
         let values = self.elements(element, stored_shape.as_ref().unwrap_or(&shape))?;
-        let mut lists = index_headers
-            .into_iter()
-            .map(|(element, shape)| self.elements(element, &shape).map(|bytes| Indices { element, bytes }));
-        let sparsity = match (lists.next().transpose()?, lists.next().transpose()?) {
+        let mut lists = Vec::new();
+        for (element, shape) in index_headers {
+            lists.push(Indices { element, bytes: self.elements(element, &shape)? });
+        }
+        let mut lists = lists.into_iter();
+        let sparsity = match (lists.next(), lists.next()) {
             (Some(row_starts), Some(columns)) => Some(Sparsity::Csr { row_starts, columns }),
             (rows, _) => rows.map(|rows| Sparsity::Rows { rows }),
         };
@@ -150,10 +152,14 @@ impl Reader<'_> {
         }
     }
 
-    fn sizes(&mut self, rank: u32, size: fn(&mut Self) -> Result<i64>) -> Result<Vec<usize>> {
-        ensure!(rank as usize <= RANK, InvalidModel, "it has {rank} axes, over the limit of {}", RANK);
-        let valid = |size: i64| usize::try_from(size).map_err(|_| error!(InvalidModel, "an axis has size {size}"));
-        (0..rank).map(|_| valid(size(self)?)).collect()
+    fn sizes(&mut self, rank: u32, read_size: fn(&mut Self) -> Result<i64>) -> Result<Vec<usize>> {
+        ensure!(rank as usize <= RANK, InvalidModel, "it has {rank} axes, over the limit of {RANK}");
+        let mut sizes = Vec::new();
+        for _ in 0..rank {
+            let size = read_size(self)?;
+            sizes.push(usize::try_from(size).map_err(|_| error!(InvalidModel, "an axis has size {size}"))?);
+        }
+        Ok(sizes)
     }
 
     fn element(&mut self) -> Result<Element> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::symbol::Symbol;
 use crate::Result;
 use crate::graph::Tensor;
-use crate::import::arrays::{self, Array, Source};
+use crate::import::arrays::{self, Array, FileBytes};
 
 pub struct Weights {
     tensors: HashMap<String, Tensor>,
@@ -15,16 +15,16 @@ pub struct Weights {
 
 impl Weights {
     /// Arrays that the symbol does not name are left in the file. No bytes at all mean no weights.
-    pub fn read(source: Source, symbol: &Symbol) -> Result<Self> {
+    pub fn read(contents: FileBytes, symbol: &Symbol) -> Result<Self> {
         let is_named = |array: &Array| symbol.variables.contains_key(&*array.key);
         let is_needed = |key: &str| symbol.variables.contains_key(key) || symbol.variables.contains_key(bare(key));
-        let file = source.bytes();
+        let file = contents.bytes();
         let mut stored = if file.is_empty() { Vec::new() } else { arrays::locate(file, &is_needed)? };
         for array in stored.iter_mut().filter(|array| !is_named(array)) {
             array.key = bare(&array.key).into();
         }
         let (used, unused): (Vec<Array>, Vec<Array>) = stored.into_iter().partition(is_named);
-        let tensors = arrays::read(source, used)?.into_iter().collect();
+        let tensors = arrays::read(contents, used)?.into_iter().collect();
         Ok(Self { tensors, first_unused: unused.into_iter().next().map(|array| array.key) })
     }
 

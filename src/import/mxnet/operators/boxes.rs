@@ -78,7 +78,8 @@ fn box_iou(n: &Layer) -> Result<Value> {
 fn priors(n: &Layer) -> Result<Value> {
     let height = n.data()?.size(2)?;
     let width = n.data()?.size(3)?;
-    let (sizes, ratios): (Vec<f64>, Vec<f64>) = (n.get("sizes", vec![1.0])?, n.get("ratios", vec![1.0])?);
+    let sizes: Vec<f64> = n.get("sizes", vec![1.0])?;
+    let ratios: Vec<f64> = n.get("ratios", vec![1.0])?;
     ensure!(!sizes.is_empty() && !ratios.is_empty(), InvalidModel, "sizes and ratios must not be empty");
     let shapes = sizes.iter().map(|&size| (size, ratios[0])).chain(ratios[1..].iter().map(|&ratio| (sizes[0], ratio)));
     let aspect = height as f64 / width as f64;

@@ -83,7 +83,9 @@ fn arange_like(n: &Layer) -> Result<Value> {
 
 /// A function of evenly spaced numbers.
 fn spaced(n: &Layer, function: impl Fn(f64) -> f64) -> Result<Value> {
-    let (start, stop, count): (f64, f64, usize) = (n.required("start")?, n.required("stop")?, n.required("num")?);
+    let start: f64 = n.required("start")?;
+    let stop: f64 = n.required("stop")?;
+    let count: usize = n.required("num")?;
     let intervals = count.saturating_sub(n.get("endpoint", true)?.into());
     let step = if intervals > 0 { (stop - start) / intervals as f64 } else { 0.0 };
     n.builder.tabulate(dtype(n)?, &[count], |index| function(start + index as f64 * step))

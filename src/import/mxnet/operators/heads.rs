@@ -71,8 +71,9 @@ fn ctc_loss(n: &Layer) -> Result<Value> {
     let labels = n.input(1)?.cast(DType::I64)?;
     let [steps, batch, classes] = scores.dims()?;
     let [_, places] = labels.dims()?;
-    let (blank, filler) =
-        if n.choice("blank_label", &["first", "last"])? == "first" { (0, 0) } else { (classes as i64 - 1, -1) };
+    let blank_is_first = n.choice("blank_label", &["first", "last"])? == "first";
+    let blank = if blank_is_first { 0 } else { classes as i64 - 1 };
+    let filler = if blank_is_first { 0 } else { -1 };
     let lengths = |position: usize| n.input(position)?.cast(DType::I64)?.reshape(&[batch, 1]);
     let data_lengths = n.flag("use_data_lengths")?.then(|| lengths(2)).transpose()?;
     let label_lengths = if n.flag("use_label_lengths")? {

@@ -55,7 +55,7 @@ fn crop(n: &Layer) -> Result<Value> {
 
 /// OpenCV's interpolations, which MXNet resizes with.
 #[derive(Clone, Copy, PartialEq)]
-enum Method {
+enum Interpolation {
     Nearest,
     Linear,
     Cubic,
@@ -66,7 +66,7 @@ enum Method {
     Lanczos,
 }
 
-impl Method {
+impl Interpolation {
     fn taps(self, inputs: usize, outputs: usize) -> Result<Taps> {
         let growth = outputs as f64 / inputs as f64;
         let scale = growth.recip();
@@ -132,32 +132,32 @@ fn resize(n: &Layer) -> Result<Value> {
     let outputs = target_size(n, inputs)?;
     element_count(&outputs)?;
     let method = match n.choice("interp", &["1", "0", "2", "3", "4"])? {
-        "0" => Method::Nearest,
-        "1" => Method::Linear,
-        "2" => Method::Cubic,
-        "3" if outputs[0] <= inputs[0] && outputs[1] <= inputs[1] => Method::Area,
-        "3" => Method::AreaEnlarging,
-        _ => Method::Lanczos,
+        "0" => Interpolation::Nearest,
+        "1" => Interpolation::Linear,
+        "2" => Interpolation::Cubic,
+        "3" if outputs[0] <= inputs[0] && outputs[1] <= inputs[1] => Interpolation::Area,
+        "3" => Interpolation::AreaEnlarging,
+        _ => Interpolation::Lanczos,
     };
     if inputs == outputs {
         return Ok(x.clone());
     }
     let mut rows = method.taps(inputs[0], outputs[0])?;
     let mut columns = method.taps(inputs[1], outputs[1])?;
-    if x.dtype() == DType::U8 && method != Method::Area {
+    if x.dtype() == DType::U8 && method != Interpolation::Area {
         for (_, weight) in rows.taps.iter_mut().chain(&mut columns.taps) {
             *weight = (*weight * FIXED_ONE).round_ties_even() / FIXED_ONE;
         }
     }
     let narrowed = x.resample(first + 1, &columns)?;
-    if x.dtype() == DType::U8 && matches!(method, Method::Linear | Method::AreaEnlarging) {
+    if x.dtype() == DType::U8 && matches!(method, Interpolation::Linear | Interpolation::AreaEnlarging) {
         return blend_byte_rows(&narrowed, first, &rows);
     }
     let resized = narrowed.resample(first, &rows)?;
     if x.dtype().is_float() {
         return Ok(resized);
     }
-    let halves = method == Method::Area && inputs == outputs.map(|size| 2 * size);
+    let halves = method == Interpolation::Area && inputs == outputs.map(|size| 2 * size);
     let rounded = resized.unary(if halves { UnaryOp::RoundHalfAway } else { UnaryOp::RoundHalfEven })?;
     let (lowest, highest) = x.dtype().range();
     rounded.clamp(lowest, highest)?.convert(x.dtype())

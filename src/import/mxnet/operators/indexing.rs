@@ -61,7 +61,8 @@ fn batch_take(n: &Layer) -> Result<Value> {
 fn pick(n: &Layer) -> Result<Value> {
     let (x, axis) = n.data_along(Some(-1))?;
     let mut shape = x.shape().to_vec();
-    let size = std::mem::replace(&mut shape[axis], 1);
+    let size = shape[axis];
+    shape[axis] = 1;
     let picked = x.gather(&[(axis, &indices_by_mode(n, size, &["clip", "wrap"])?.reshape(&shape)?)])?;
     if n.flag("keepdims")? || x.rank() == 1 { Ok(picked) } else { picked.squeeze(axis) }
 }

@@ -87,7 +87,8 @@ fn khatri_rao(n: &Layer) -> Result<Value> {
     })
 }
 
-/// An input, and which of how many projections that it interleaves within each head.
+/// Where queries, keys or values lie: the position of an input, their index among the projections that it interleaves
+/// within each head, and the count of those.
 type Projection = (usize, usize, usize);
 
 /// From `[time, batch, heads * projections * width]` to `[batch, heads, time, width]`.

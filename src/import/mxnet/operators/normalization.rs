@@ -40,7 +40,10 @@ pub const OPERATORS: &[Operator] = &[
 fn batch_norm(n: &Layer) -> Result<Vec<Value>> {
     let x = n.data()?;
     let epsilon = n.get("eps", 1e-3)?;
-    let [scale, bias, mean, variance] = [n.input(1)?, n.input(2)?, n.input(3)?, n.input(4)?];
+    let scale = n.input(1)?;
+    let bias = n.input(2)?;
+    let mean = n.input(3)?;
+    let variance = n.input(4)?;
     let scale = if n.get("fix_gamma", true)? { &scale.full_like(1)? } else { scale };
     let mut outputs = vec![x.batch_norm(n.axis("axis", 1, x)?, [scale, bias, mean, variance], epsilon)?];
     if n.flag("output_mean_var")? {
@@ -123,7 +126,8 @@ fn softmax(n: &Layer, sign: f64, log: bool) -> Result<Value> {
         return x.softmax(axis, log)?.convert(dtype);
     }
     let mut shape = x.shape().to_vec();
-    let positions = n.builder.iota(DType::I32, std::mem::replace(&mut shape[axis], 1), axis, x.rank())?;
+    let positions = n.builder.iota(DType::I32, shape[axis], axis, x.rank())?;
+    shape[axis] = 1;
     let inside = positions.less(n.input(1)?.cast(DType::I32)?.reshape(&shape)?)?;
     x.keep_where(&inside, f64::from(f32::MIN))?.softmax(axis, log)?.keep_where(&inside, 0.0)?.convert(dtype)
 }

@@ -32,8 +32,9 @@ fn anchors(n: &Layer, [height, width]: [usize; 2], stride: f64) -> Result<Value>
         let ratio = ratios[anchor / scales.len()] as f32;
         let scale = scales[anchor % scales.len()];
         let across = (((stride * stride) as f32 / ratio).floor().sqrt() + 0.5).floor();
-        let (side, position) =
-            if coordinate % 2 == 0 { (across, cell % width) } else { ((across * ratio + 0.5).floor(), cell / width) };
+        let is_x = coordinate % 2 == 0;
+        let side = if is_x { across } else { (across * ratio + 0.5).floor() };
+        let position = if is_x { cell % width } else { cell / width };
         let half = (f64::from(side) * scale - 1.0) / 2.0;
         position as f64 * stride + (stride - 1.0) / 2.0 + if coordinate < 2 { -half } else { half }
     })

@@ -16,7 +16,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 /// The points of each bin along one side.
-struct Points {
+struct SamplePoints {
     first: Value,
     step: Value,
     count: Value,
@@ -59,20 +59,24 @@ impl<'a> Regions<'a> {
     }
 
     /// The whole pixels of the image from `start` up to `end`.
-    fn pixels(&self, side: usize, start: &Value, end: &Value) -> Result<Points> {
+    fn pixels(&self, side: usize, start: &Value, end: &Value) -> Result<SamplePoints> {
         let first = start.clamp(0.0, self.extent(side)?)?;
-        Ok(Points { step: first.full_like(1)?, count: end.clamp(0.0, self.extent(side)?)?.sub(&first)?, first })
+        Ok(SamplePoints { step: first.full_like(1)?, count: end.clamp(0.0, self.extent(side)?)?.sub(&first)?, first })
     }
 
     /// Evenly spread samples: as many as the attribute says, or else one for each pixel of a bin.
-    fn samples(&self, side: usize, start: &Value, length: &Value, key: &str) -> Result<Points> {
+    fn samples(&self, side: usize, start: &Value, length: &Value, key: &str) -> Result<SamplePoints> {
         let bin = length.div(self.bins[side] as f64)?;
         let count = match self.layer.get(key, -1i64)? {
             count @ 1.. => bin.full_like(count)?,
             _ => bin.ceil()?,
         };
         let step = bin.div(count.max(1.0)?)?;
-        Ok(Points { first: self.per_bin(side, |bin| bin)?.mul(&bin)?.add(start)?.add(step.mul(0.5)?)?, step, count })
+        Ok(SamplePoints {
+            first: self.per_bin(side, |bin| bin)?.mul(&bin)?.add(start)?.add(step.mul(0.5)?)?,
+            step,
+            count,
+        })
     }
 
     /// The start and length of boxes whose corners are rounded to whole pixels of the unscaled image.
@@ -85,7 +89,7 @@ impl<'a> Regions<'a> {
 
     /// Pools with upright grids. `maps` splits the channels as `[classes, channels, rows, columns]`, and each bin
     /// reads the map that its position falls in.
-    fn pool(&self, mode: RegionMode, [down, across]: &[Points; 2], maps: [usize; 4]) -> Result<Value> {
+    fn pool(&self, mode: RegionMode, [down, across]: &[SamplePoints; 2], maps: [usize; 4]) -> Result<Value> {
         let data = self.layer.data()?;
         let [classes, _, rows, columns] = maps;
         let images =
@@ -114,7 +118,7 @@ fn channels_first(pooled: &Value) -> Result<Value> {
     pooled.move_axis(4, 2)?.merge_axes(1..3)
 }
 
-fn both_sides(points: impl Fn(usize) -> Result<Points>) -> Result<[Points; 2]> {
+fn both_sides(points: impl Fn(usize) -> Result<SamplePoints>) -> Result<[SamplePoints; 2]> {
     Ok([points(0)?, points(1)?])
 }
 
@@ -212,7 +216,7 @@ fn deformable(n: &Layer) -> Result<Value> {
         let count = |which: Value| which.cast(DType::F32)?.sum(&[0], false);
         let skipped = count(positions.less(-0.5)?)?;
         let reached = count(positions.less_equal(regions.extent(side)? - 0.5)?)?;
-        Ok(Points { first: first.add(skipped.mul(&step)?)?, step, count: reached.sub(skipped)? })
+        Ok(SamplePoints { first: first.add(skipped.mul(&step)?)?, step, count: reached.sub(skipped)? })
     })?;
     regions.pool(RegionMode::BilinearMean, &points, grouped_maps(n, classes)?)
 }

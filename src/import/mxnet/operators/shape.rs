@@ -26,9 +26,9 @@ pub const OPERATORS: &[Operator] = &[
     op("size_array", |n| integers(n, &[n.data()?.len()])),
 ];
 
-/// One step of a reshape, which walks along the axes of its input.
+/// One entry of a reshape's `shape` attribute. The entries consume the axes of the input from first to last.
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum ReshapeCode {
     /// Gives this size, or the one that is left over, and passes an axis.
     Size(Option<usize>),
     Copy,
@@ -42,7 +42,7 @@ pub enum Step {
 
 /// Reshapes by MXNet's codes, from the right if the attribute `reverse` is set. `special` tells what the codes other
 /// than -1 mean; those that it leaves are sizes.
-pub fn reshape_by_codes(n: &Layer, key: &str, special: fn(i64) -> Option<Step>) -> Result<Value> {
+pub fn reshape_by_codes(n: &Layer, key: &str, special: fn(i64) -> Option<ReshapeCode>) -> Result<Value> {
     let x = n.data()?;
     let reverse = n.flag("reverse")?;
     let mut sizes = x.shape().to_vec();
@@ -58,17 +58,17 @@ pub fn reshape_by_codes(n: &Layer, key: &str, special: fn(i64) -> Option<Step>) 
     let mut shape = Vec::new();
     while let Some(code) = codes.next() {
         let mut next_size = || sizes.next().ok_or_else(misfit);
-        match special(code).map_or_else(|| size_of(code).map(Step::Size), Ok)? {
-            Step::Size(size) => {
+        match special(code).map_or_else(|| size_of(code).map(ReshapeCode::Size), Ok)? {
+            ReshapeCode::Size(size) => {
                 sizes.next();
                 shape.push(size);
             }
-            Step::Copy => shape.push(Some(next_size()?)),
-            Step::CopyRest => shape.extend(sizes.by_ref().map(Some)),
-            Step::Skip if next_size()? == 1 => {}
-            Step::Skip => return Err(misfit()),
-            Step::Merge => shape.push(Some(next_size()? * next_size()?)),
-            Step::Split => {
+            ReshapeCode::Copy => shape.push(Some(next_size()?)),
+            ReshapeCode::CopyRest => shape.extend(sizes.by_ref().map(Some)),
+            ReshapeCode::Skip if next_size()? == 1 => {}
+            ReshapeCode::Skip => return Err(misfit()),
+            ReshapeCode::Merge => shape.push(Some(next_size()? * next_size()?)),
+            ReshapeCode::Split => {
                 let parts = [size_of(codes.next().ok_or_else(misfit)?)?, size_of(codes.next().ok_or_else(misfit)?)?];
                 shape.extend(complete(&parts, next_size()?).ok_or_else(misfit)?.into_iter().map(Some));
             }
@@ -92,10 +92,10 @@ fn complete(shape: &[Option<usize>], len: usize) -> Option<Vec<usize>> {
 fn reshape(n: &Layer) -> Result<Value> {
     if !n.list::<i64>("shape")?.is_empty() {
         return reshape_by_codes(n, "shape", |code| match code {
-            0 => Some(Step::Copy),
-            -2 => Some(Step::CopyRest),
-            -3 => Some(Step::Merge),
-            -4 => Some(Step::Split),
+            0 => Some(ReshapeCode::Copy),
+            -2 => Some(ReshapeCode::CopyRest),
+            -3 => Some(ReshapeCode::Merge),
+            -4 => Some(ReshapeCode::Split),
             _ => None,
         });
     }
@@ -182,12 +182,12 @@ fn tile(n: &Layer) -> Result<Value> {
 fn broadcast_to(n: &Layer) -> Result<Value> {
     let x = n.data()?;
     let mut shape = n.list::<usize>("shape")?;
-    shape
-        .iter_mut()
-        .rev()
-        .zip(x.shape().iter().rev())
-        .filter(|(size, _)| **size == 0)
-        .for_each(|(size, own)| *size = *own);
+    // A size of 0 stands for the input's own.
+    for (size, &own) in shape.iter_mut().rev().zip(x.shape().iter().rev()) {
+        if *size == 0 {
+            *size = own;
+        }
+    }
     x.broadcast_to(&shape)
 }
 

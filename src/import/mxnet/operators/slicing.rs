@@ -29,13 +29,13 @@ pub const SPLIT_AT: &str = "indices axis squeeze_axis sections";
 
 /// The elements that a slice picks along one axis.
 #[derive(Clone, Copy)]
-struct Run {
+struct AxisSlice {
     start: i64,
     count: usize,
     step: i64,
 }
 
-impl Run {
+impl AxisSlice {
     /// As Python's slices, except that a start beyond either end is moved onto the nearest element.
     fn new(size: usize, begin: Option<i64>, end: Option<i64>, step: i64) -> Self {
         let size = size as i64;
@@ -47,28 +47,30 @@ impl Run {
         Self { start, count, step: if count > 1 { step } else { 1 } }
     }
 
-    fn of(self, x: &Value, axis: usize) -> Result<Value> {
+    fn apply(self, x: &Value, axis: usize) -> Result<Value> {
         x.slice_by(axis, self.start as usize, self.count, self.step as isize)
     }
 }
 
-/// A run for every axis of the data.
-fn runs(n: &Layer) -> Result<Vec<Run>> {
+/// What the attributes `begin`, `end` and `step` pick along every axis of the data.
+fn axis_slices(n: &Layer) -> Result<Vec<AxisSlice>> {
     let shape = n.data()?.shape();
     let steps = n.list::<Option<i64>>("step")?;
-    let (begins, ends): (Vec<Option<i64>>, Vec<Option<i64>>) = (n.required("begin")?, n.required("end")?);
+    let begins: Vec<Option<i64>> = n.required("begin")?;
+    let ends: Vec<Option<i64>> = n.required("end")?;
     let fits = begins.len() == ends.len() && begins.len().max(steps.len()) <= shape.len();
     ensure!(fits, InvalidModel, "begin, end and step do not fit each other or the {} axes of the data", shape.len());
     if steps.contains(&Some(0)) {
         return Err(n.invalid("step", "a step cannot be 0"));
     }
     let item = |list: &[Option<i64>], axis: usize| list.get(axis).copied().flatten();
-    let run = |axis| Run::new(shape[axis], item(&begins, axis), item(&ends, axis), item(&steps, axis).unwrap_or(1));
-    Ok((0..shape.len()).map(run).collect())
+    let slice_of =
+        |axis| AxisSlice::new(shape[axis], item(&begins, axis), item(&ends, axis), item(&steps, axis).unwrap_or(1));
+    Ok((0..shape.len()).map(slice_of).collect())
 }
 
 fn slice(n: &Layer) -> Result<Value> {
-    runs(n)?.into_iter().enumerate().try_fold(n.data()?.clone(), |x, (axis, run)| run.of(&x, axis))
+    axis_slices(n)?.into_iter().enumerate().try_fold(n.data()?.clone(), |x, (axis, slice)| slice.apply(&x, axis))
 }
 
 fn slice_axis(n: &Layer) -> Result<Value> {
@@ -107,14 +109,14 @@ fn crop(n: &Layer) -> Result<Value> {
 /// Each element looks up whether the slice covers it, and with which of the new values.
 fn assign(n: &Layer, values: &Value) -> Result<Value> {
     let x = n.data()?;
-    let runs = runs(n)?;
-    let values = values.broadcast_to(&runs.iter().map(|run| run.count).collect::<Vec<_>>())?;
+    let axis_slices = axis_slices(n)?;
+    let values = values.broadcast_to(&axis_slices.iter().map(|slice| slice.count).collect::<Vec<_>>())?;
     if values.is_empty() {
         return Ok(x.clone());
     }
     let mut covered = n.builder.full(DType::Bool, &[], 1)?;
     let mut sources = Vec::new();
-    for (axis, Run { start, count, step }) in runs.into_iter().enumerate() {
+    for (axis, AxisSlice { start, count, step }) in axis_slices.into_iter().enumerate() {
         let source = |position: usize| {
             let index = (position as i64 - start) / step;
             let miss = (position as i64 - start) % step;

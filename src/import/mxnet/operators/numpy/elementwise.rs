@@ -97,7 +97,8 @@ fn least_common_multiple(left: &Value, right: &Value) -> Result<Value> {
     let mut remainder = right.abs()?;
     for _ in 0..12 * left.dtype().size() + 1 {
         let next = divisor.binary(BinaryOp::Rem, &remainder)?.keep_where(&remainder, 0)?;
-        (divisor, remainder) = (remainder.keep_where(&remainder, &divisor)?, next);
+        divisor = remainder.keep_where(&remainder, &divisor)?;
+        remainder = next;
     }
     left.abs()?.div(divisor)?.mul(right.abs()?)
 }

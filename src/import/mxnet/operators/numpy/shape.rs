@@ -2,7 +2,9 @@
 
 use crate::Result;
 use crate::graph::{DType, PadMode, ReduceOp, Value};
-use crate::import::mxnet::operators::shape::{Step, diagonal, diagonal_matrix, flip, reshape_by_codes, with_rank};
+use crate::import::mxnet::operators::shape::{
+    ReshapeCode, diagonal, diagonal_matrix, flip, reshape_by_codes, with_rank,
+};
 use crate::import::mxnet::operators::slicing::{SPLIT_AT, pad_mode, pad_widths, split_at};
 use crate::import::mxnet::operators::{Layer, Operator, multi, op};
 
@@ -30,18 +32,18 @@ pub const OPERATORS: &[Operator] = &[
     multi("_npi_dsplit", |n| split_at(n, 2)).with(SPLIT_AT),
 ];
 
-fn extended_code(code: i64) -> Option<Step> {
+fn extended_code(code: i64) -> Option<ReshapeCode> {
     match code {
-        -2 => Some(Step::Copy),
-        -3 => Some(Step::Skip),
-        -4 => Some(Step::CopyRest),
-        -5 => Some(Step::Merge),
-        -6 => Some(Step::Split),
+        -2 => Some(ReshapeCode::Copy),
+        -3 => Some(ReshapeCode::Skip),
+        -4 => Some(ReshapeCode::CopyRest),
+        -5 => Some(ReshapeCode::Merge),
+        -6 => Some(ReshapeCode::Split),
         _ => None,
     }
 }
 
-fn reshape(n: &Layer, special: fn(i64) -> Option<Step>) -> Result<Value> {
+fn reshape(n: &Layer, special: fn(i64) -> Option<ReshapeCode>) -> Result<Value> {
     n.choice("order", &["C"])?;
     reshape_by_codes(n, "newshape", special)
 }
