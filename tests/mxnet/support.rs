@@ -120,5 +120,7 @@ pub fn predict(symbol: &impl ToString, weights: &[u8], inputs: &[(&str, Tensor)]
 pub fn assert_refused<T>(result: Result<T>, code: ErrorCode, words: &[&str]) {
     let Err(error) = result else { panic!("succeeded, expected an error with {words:?}") };
     assert_eq!(error.code(), code, "{error}");
-    words.iter().for_each(|word| assert!(error.message().contains(word), "{word:?} is not in: {error}"));
+    for word in words {
+        assert!(error.message().contains(word), "{word:?} is not in: {error}");
+    }
 }
