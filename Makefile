@@ -1,5 +1,6 @@
 # `make` builds the library, the tool and the examples, `make run` classifies digits, and `make test` runs
-# every quick test. PROFILE=dev builds faster, and DEVICE=gpu runs the C programs on CUDA.
+# every quick test. PROFILE=compact gives a smaller library, PROFILE=dev a checked one,
+# and DEVICE=gpu runs the C programs on CUDA.
 
 CARGO ?= cargo
 PROFILE ?= release

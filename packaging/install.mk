@@ -13,6 +13,7 @@ SHARED := libmxpred.so.$(VERSION)
 SYSTEM_LIBS := -lpthread -ldl -lm
 ARCHIVE_NAME := mxpred-$(VERSION)-$(shell uname -m)-$(shell uname -s | tr A-Z a-z)
 ARCHIVE := build/$(ARCHIVE_NAME).tar.gz
+ARCHIVE_PROFILE := $(if $(filter release,$(PROFILE)),compact,$(PROFILE))
 
 # The installed files find each other by relative paths, so the tree can be moved.
 FILL = sed -e 's|@VERSION@|$(VERSION)|g; s|@SONAME@|$(SONAME)|g; s|@SYSTEM_LIBS@|$(SYSTEM_LIBS)|g' \
@@ -20,9 +21,9 @@ FILL = sed -e 's|@VERSION@|$(VERSION)|g; s|@SONAME@|$(SONAME)|g; s|@SYSTEM_LIBS@
 LIB = $(DESTDIR)$(LIBDIR)
 
 STAGE := $(BUILD)/stage
-SOURCES := Cargo.toml Cargo.lock build.rs cli/Cargo.toml $(shell find src kernels cli/src -type f)
+SOURCES := Cargo.toml Cargo.lock build.rs cli/Cargo.toml packaging/hide-symbols.sh $(shell find src kernels cli/src -type f)
 
-.PHONY: install install-mxnet-compat dist always
+.PHONY: install install-mxnet-compat uninstall dist always
 
 ifneq ($(shell command -v objcopy),)
 all: $(STAGE)/$(SHARED)
@@ -38,7 +39,7 @@ $(STAGE)/flags: always
 $(STAGE)/$(SHARED): $(SOURCES) $(STAGE)/flags
 	$(MAKE) tool
 	install -s $(LIB_DIR)/mxpred $(STAGE)
-	objcopy --strip-debug -R .llvmbc -R .llvmcmd $(LIB_DIR)/libmxpred.a $(STAGE)/libmxpred.a
+	CC="$(CC)" packaging/hide-symbols.sh $(LIB_DIR)/libmxpred.a $(STAGE)/libmxpred.a
 	@echo '{ global: MX*; Java_*; local: *; };' > $(STAGE)/exports.map
 	$(CC) -shared -s -o $@ -Wl,-soname,$(SONAME),--version-script,$(STAGE)/exports.map,--gc-sections,--as-needed \
 	    -Wl,-z,nodelete,-z,defs,-z,relro,-z,now $(LDFLAGS) -Wl,--whole-archive $(STAGE)/libmxpred.a -Wl,--no-whole-archive $(SYSTEM_LIBS)
@@ -60,11 +61,21 @@ install: $(STAGE)/$(SHARED)
 	$(FILL) packaging/mxpred-config.cmake.in > "$(LIB)/cmake/mxpred/mxpred-config.cmake"
 	$(FILL) packaging/mxpred-config-version.cmake.in > "$(LIB)/cmake/mxpred/mxpred-config-version.cmake"
 
-# MXNet's names, as links to our files. Anything else that has one of those names stops the installation.
+# Anything else that has one of MXNet's names stops the installation.
 install-mxnet-compat: install
-	@packaging/link-mxnet-names.sh "$(LIB)" $(SONAME)
+	@CC="$(CC)" packaging/mxnet-names.sh install "$(LIB)" $(SONAME)
+
+# Give it the folders that `make install` got. MXNet's own files stay.
+uninstall:
+	@packaging/mxnet-names.sh uninstall "$(LIB)" $(SONAME)
+	rm -f "$(DESTDIR)$(BINDIR)/mxpred" "$(LIB)"/libmxpred.so* "$(LIB)/libmxpred.a" "$(LIB)/pkgconfig/mxpred.pc" \
+	    "$(DESTDIR)$(INCLUDEDIR)/mxpred.h" "$(DESTDIR)$(INCLUDEDIR)/mxpred.hpp" "$(LIB)"/cmake/mxpred/mxpred-config*.cmake
+	@for header in include/mxnet/*.h; do installed="$(DESTDIR)$(INCLUDEDIR)/$${header#include/}"; \
+	    if grep -qs mxpred "$$installed"; then rm "$$installed" || exit 1; fi; done
+	@for page in LICENSE README.md $(notdir $(wildcard docs/*.md)); do rm -f "$(DESTDIR)$(DOCDIR)/$$page" || exit 1; done
+	@rmdir "$(LIB)/cmake/mxpred" "$(DESTDIR)$(INCLUDEDIR)/mxnet" "$(DESTDIR)$(DOCDIR)" 2>/dev/null || true
 
 dist:
 	rm -rf build/dist
-	$(MAKE) install PREFIX=/$(ARCHIVE_NAME) DESTDIR="$(CURDIR)/build/dist"
+	$(MAKE) install PROFILE=$(ARCHIVE_PROFILE) PREFIX=/$(ARCHIVE_NAME) DESTDIR="$(CURDIR)/build/dist"
 	tar -C build/dist --owner=0 --group=0 -czf $(ARCHIVE) $(ARCHIVE_NAME)

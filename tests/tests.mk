@@ -6,7 +6,7 @@ C_TESTS += $(BUILD)/tests/c/device_memory
 endif
 SCRATCH := $(BUILD)/scratch
 
-.PHONY: test test-rust test-c test-header test-abi test-docs test-install test-size test-jni loom stress sanitizers asan-kernels valgrind drop-in
+.PHONY: test test-rust test-c test-header test-abi test-docs test-install test-cmake test-size test-jni loom stress sanitizers asan-kernels valgrind drop-in
 
 test: test-rust test-c test-header test-abi test-docs
 
@@ -37,12 +37,16 @@ test-docs: library
 
 # Needs pkg-config and CMake.
 test-install: dist
-	MAKE="$(MAKE)" CC="$(CC)" tests/install/check.sh $(ARCHIVE)
+	MAKE="$(MAKE) PROFILE=$(ARCHIVE_PROFILE)" CC="$(CC)" tests/install/check.sh $(ARCHIVE)
+
+# A project that adds this one with FetchContent, beside another static Rust library. Needs CMake.
+test-cmake:
+	CARGO_PROFILE_DEV_OPT_LEVEL=0 tests/cmake/check.sh $(TARGET_DIR)/cmake
 
 # The size that docs/installing.md gives for the smallest build on x86-64.
 test-size:
-	$(CARGO) build --release --lib --no-default-features --target-dir $(TARGET_DIR)/smallest
-	strip -o $(TARGET_DIR)/smallest/stripped.so $(TARGET_DIR)/smallest/release/libmxpred.so
+	$(CARGO) build --profile compact --lib --no-default-features --target-dir $(TARGET_DIR)/smallest
+	strip -o $(TARGET_DIR)/smallest/stripped.so $(TARGET_DIR)/smallest/compact/libmxpred.so
 	size=$$(wc -c < $(TARGET_DIR)/smallest/stripped.so); echo "$$size bytes"; [ $$size -lt 3000000 ]
 
 # Needs a JDK. It has a target folder of its own, so that the usual library never exports the Java functions.

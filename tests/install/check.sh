@@ -29,6 +29,8 @@ prefix=$work/staged/usr
 use "$prefix"
 tests/abi/check.sh "$prefix/lib/libmxpred.so"
 
+nm -g --defined-only "$prefix/lib/libmxpred.a" | awk 'NF == 3 { print $3 }' | LC_ALL=C sort | diff tests/abi/symbols.txt -
+
 echo "== size and dependencies"
 size=$(wc -c <"$prefix/lib/libmxpred.so")
 echo "$size bytes"
@@ -43,11 +45,22 @@ for flags in "$(PKG_CONFIG_PATH="$prefix/lib/pkgconfig" pkg-config --cflags --li
     $CC tests/c/classic_client.c -o "$work/classic" $flags
     LD_LIBRARY_PATH="$prefix/lib" "$work/classic" | diff tests/c/classic_client.txt -
 done
+if [ ! -L "$prefix/lib/libmxnet.so" ]; then
+    for name in libmxnet.so libmxnet_predict.so; do
+        readelf -d "$prefix/lib/$name" | grep SONAME | grep -F "[$name]"
+    done
+fi
+$CC -Iinclude tests/install/both_names.c -o "$work/both_names" -ldl
+"$work/both_names" "$prefix/lib/libmxnet.so" "$prefix/lib/libmxnet_predict.so"
 rm "$prefix/lib/libmxnet.so"
 echo real >"$prefix/lib/libmxnet.so"
-if packaging/link-mxnet-names.sh "$prefix/lib" libmxpred.so.0 2>/dev/null; then
+if packaging/mxnet-names.sh install "$prefix/lib" libmxpred.so.0 2>/dev/null; then
     exit 1
 fi
+
+echo "== make uninstall"
+$MAKE -s uninstall PREFIX=/usr DESTDIR="$work/staged"
+[ "$(find "$prefix" ! -type d)" = "$prefix/lib/libmxnet.so" ]
 [ "$(cat "$prefix/lib/libmxnet.so")" = real ]
 
 echo "== make dist"

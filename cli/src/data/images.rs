@@ -113,7 +113,7 @@ fn decode(file: &[u8]) -> Result<DynamicImage> {
     let (mut image, orientation) = match image::guess_format(file) {
         Ok(ImageFormat::Jpeg) => decode_jpeg(file)?,
         Ok(ImageFormat::Png) => decode_png(file)?,
-        Ok(other) => bail!("this is a {} image: convert it to JPEG or PNG", other.to_mime_type()),
+        Ok(other) => bail!("this is {}: convert it to JPEG or PNG", other.to_mime_type()),
         Err(_) => bail!("this is not a JPEG or PNG image, nor is it named .npy or .npz"),
     };
     image.apply_orientation(orientation);
