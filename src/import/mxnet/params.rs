@@ -69,14 +69,17 @@ impl Sparsity {
                     }
                 }
                 Self::Csr { row_starts, columns } => {
-                    let mut row = 0;
-                    for value in 0..count {
-                        while row < height && row_starts.get(file, row + 1, count + 1)? <= value {
-                            row += 1;
+                    let mut start = 0;
+                    for row in 0..height {
+                        let end = row_starts.get(file, row + 1, count + 1)?;
+                        let is_in_order = row_starts.get(file, row, count + 1)? == start && start <= end;
+                        ensure!(is_in_order, InvalidModel, "row {row} of the sparse array is out of order");
+                        for value in start..end {
+                            put(value, row * width + columns.get(file, value, width)?);
                         }
-                        ensure!(row < height, InvalidModel, "the sparse array has values past its last row");
-                        put(value, row * width + columns.get(file, value, width)?);
+                        start = end;
                     }
+                    ensure!(start == count, InvalidModel, "the sparse array has values past its last row");
                 }
             }
             Ok(())
