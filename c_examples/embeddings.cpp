@@ -1,4 +1,5 @@
-// Embeds sentences with all-MiniLM-L6-v2, several at a time, and finds for each the one closest in meaning.
+// Embeds sentences with all-MiniLM-L6-v2, from several threads on one handle, and finds for each the one closest in
+// meaning. Each request has its sentence's own length, so nothing is padded.
 //
 //   embeddings cpu|gpu model.onnx
 //
@@ -6,16 +7,16 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <deque>
+#include <future>
 #include <numeric>
 
 #include <mxpred.hpp>
 
 namespace {
 
-constexpr std::uint32_t kLength = 16;
-constexpr std::size_t kInFlight = 3;
+constexpr std::size_t kThreads = 3;
 
+// Each sentence of the first half has its closest in the same place of the second.
 struct Sentence {
   const char *text;
   std::vector<std::int64_t> ids;
@@ -34,39 +35,33 @@ using Vector = std::vector<float>;
 
 float dot(const Vector &a, const Vector &b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0f); }
 
-// Returns at once. token_type_ids keeps the zeros that it was created with.
-std::future<Vector> submit(const mxpred::Predictor &predictor, std::vector<std::int64_t> ids) {
-  std::vector<std::int64_t> mask(ids.size(), 1);
-  ids.resize(kLength);
-  mask.resize(kLength);
-  predictor.set_input("input_ids", ids);
-  predictor.set_input("attention_mask", mask);
-  return predictor.forward_async();
-}
+// The mean of the tokens' states, scaled to length 1.
+Vector embed(const mxpred::Predictor &model, const std::vector<std::int64_t> &ids) {
+  const std::vector<std::uint32_t> shape = {1, static_cast<std::uint32_t>(ids.size())};
+  const std::vector<std::int64_t> ones(ids.size(), 1);
+  const std::vector<std::int64_t> zeros(ids.size(), 0);
+  // One call copies the inputs and queues the run, so the threads need no lock.
+  const mxpred::Run run =
+      model.submit({{"input_ids", ids, shape}, {"attention_mask", ones, shape}, {"token_type_ids", zeros, shape}});
+  const mxpred::Output<float> states = run.output();
 
-// The mean of the tokens that are not padding, scaled to length 1.
-Vector pool(const Vector &states, std::size_t tokens) {
-  Vector sum(states.size() / kLength);
-  for (std::size_t i = 0; i < tokens * sum.size(); ++i) sum[i % sum.size()] += states[i];
+  Vector sum(states.shape().back());
+  for (std::size_t i = 0; i < states.size(); ++i) sum[i % sum.size()] += states[i];
   const float length = std::sqrt(dot(sum, sum));
   for (float &x : sum) x /= length;
   return sum;
 }
 
-std::vector<Vector> embed(const mxpred::Predictor &model) {
-  // Clones share the weights, and each is one request in flight.
-  std::vector<mxpred::Predictor> clones;
-  while (clones.size() < kInFlight) clones.push_back(model.clone());
-
-  std::deque<std::future<Vector>> pending;
-  std::vector<Vector> embeddings;
-  for (std::size_t next = 0; embeddings.size() < kSentences.size();) {
-    for (; next < kSentences.size() && pending.size() < kInFlight; ++next) {
-      pending.push_back(submit(clones[next % kInFlight], kSentences[next].ids));
-    }
-    embeddings.push_back(pool(pending.front().get(), kSentences[embeddings.size()].ids.size()));
-    pending.pop_front();
+std::vector<Vector> embed_all(const mxpred::Predictor &model) {
+  std::vector<Vector> embeddings(kSentences.size());
+  std::vector<std::future<void>> threads;
+  for (std::size_t first = 0; first < kThreads; ++first) {
+    threads.push_back(std::async(std::launch::async, [&, first] {
+      for (std::size_t i = first; i < kSentences.size(); i += kThreads) embeddings[i] = embed(model, kSentences[i].ids);
+    }));
   }
+  // This passes on a thread's exception.
+  for (auto &thread : threads) thread.get();
   return embeddings;
 }
 
@@ -80,18 +75,20 @@ int main(int argc, char **argv) try {
   }
   mxpred::Options options;
   options.dev_type = device == "gpu" ? MXPRED_DEVICE_CUDA : MXPRED_DEVICE_CPU;
-  // The file gives the types, and says that the other inputs have this shape too.
-  const auto model = mxpred::Predictor::from_files(std::nullopt, argv[2], {{"input_ids", {1, kLength}}}, options);
-  const auto embeddings = embed(model);
+  const auto model = mxpred::Predictor::from_files(std::nullopt, argv[2], {}, options);
+  const auto embeddings = embed_all(model);
 
+  bool all_paired = true;
   for (std::size_t i = 0; i < embeddings.size(); ++i) {
     Vector cosines;
     for (const Vector &other : embeddings) cosines.push_back(dot(embeddings[i], other));
     cosines[i] = -1;
-    const auto closest = std::max_element(cosines.begin(), cosines.end());
-    std::printf("%-40s %.2f  %s\n", kSentences[i].text, *closest, kSentences[closest - cosines.begin()].text);
+    const std::size_t closest = std::max_element(cosines.begin(), cosines.end()) - cosines.begin();
+    std::printf("%-40s %.2f  %s\n", kSentences[i].text, cosines[closest], kSentences[closest].text);
+    all_paired &= closest == (i + kSentences.size() / 2) % kSentences.size();
   }
-  return 0;
+  if (!all_paired) std::fprintf(stderr, "these are not the pairs that all-MiniLM-L6-v2 finds\n");
+  return all_paired ? 0 : 1;
 } catch (const mxpred::Error &error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
