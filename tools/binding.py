@@ -10,12 +10,18 @@ import numpy as np
 
 DEVICES = {"cpu": 1, "gpu": 2}
 DTYPES = ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")
+DTYPE_FLAGS = {np.dtype(name): flag for flag, name in enumerate(DTYPES)}
+NO_TIMEOUT = c.c_int64(-1)
 
 Inputs = dict[str, np.ndarray]
 
 
 class TensorInfo(c.Structure):
     _fields_ = (("name", c.c_char_p), ("dtype", c.c_int), ("ndim", c.c_uint32), ("shape", c.POINTER(c.c_uint32)))
+
+
+class Tensor(c.Structure):
+    _fields_ = (*TensorInfo._fields_, ("data", c.c_void_p))
 
 
 class Options(c.Structure):
@@ -45,7 +51,7 @@ class Library:
         self.functions.MXGetLastError.restype = c.c_char_p
 
     def call(self, name: str, *arguments: object) -> None:
-        if self.functions[name](*arguments) != 0:
+        if getattr(self.functions, name)(*arguments) != 0:
             raise LibraryError(self.functions.MXGetLastError().decode())
 
     def create(self, model: Path, inputs: Inputs, device: str) -> c.c_void_p:
@@ -68,20 +74,23 @@ class Library:
         return reshaped
 
     def run(self, handle: c.c_void_p, inputs: Inputs) -> list[np.ndarray]:
-        for key, x in inputs.items():
-            self.call("MXPredSetInput", handle, key.encode(), c.c_void_p(x.ctypes.data), x.size)
-        self.call("MXPredForward", handle)
-        outputs = []
-        info = TensorInfo()
-        sizes = c.POINTER(c.c_uint32)()
-        rank = c.c_uint32()
-        for index in range(self.count("MXPredGetOutputCount", handle)):
-            self.call("MXPredGetOutputInfo", handle, index, c.byref(info))
-            # Some shapes only a run can tell.
-            self.call("MXPredGetOutputShape", handle, index, c.byref(sizes), c.byref(rank))
-            outputs.append(np.empty(sizes[: rank.value], DTYPES[info.dtype]))
-            self.call("MXPredGetOutput", handle, index, c.c_void_p(outputs[-1].ctypes.data), outputs[-1].size)
-        return outputs
+        tensors = [
+            Tensor(key.encode(), DTYPE_FLAGS[x.dtype], x.ndim, array(c.c_uint32, x.shape), x.ctypes.data)
+            for key, x in inputs.items()
+        ]
+        run = c.c_void_p()
+        self.call("MXPredSubmit", handle, array(Tensor, tensors), c.c_size_t(len(tensors)), NO_TIMEOUT, c.byref(run))
+        try:
+            return [self.output(run, index) for index in range(self.count("MXPredGetOutputCount", handle))]
+        finally:
+            self.call("MXPredRunFree", run)
+
+    def output(self, run: c.c_void_p, index: int) -> np.ndarray:
+        lent = Tensor()
+        self.call("MXPredRunGetOutput", run, index, c.byref(lent))
+        output = np.empty(lent.shape[: lent.ndim], DTYPES[lent.dtype])
+        c.memmove(output.ctypes.data, lent.data, output.nbytes)
+        return output
 
     def count(self, function: str, handle: c.c_void_p) -> int:
         count = c.c_uint32()
