@@ -32,9 +32,9 @@ enum Command {
     Inspect(inspect::Arguments),
     /// Run a model on .npy or .npz files, on JPEG or PNG images, or on a folder of them
     Run(run::Arguments),
-    /// Time a model on random inputs
+    /// Time a model on random inputs, or on those of some files
     Bench(bench::Arguments),
-    /// Time each step of a model on random inputs
+    /// Time each step of a model on random inputs, or on those of some files
     Profile(profile::Arguments),
     /// List the devices that models can run on
     Devices,

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{Args, value_parser};
-use mxpred::runtime::{Predictor, Run, Tensor};
+use mxpred::runtime::{Predictor, Run};
 use serde_json::json;
 
-use crate::data;
-use crate::model::{InputValues, ModelArguments};
+use crate::data::sample::{Sample, SampleArguments};
+use crate::model::ModelArguments;
 use crate::report::Reporter;
 
 const PERCENTILES: [(&str, f64); 5] = [("min", 0.0), ("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
@@ -25,6 +25,8 @@ pub struct Arguments {
     /// Requests in flight, each on a clone of the predictor
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     in_flight: u16,
+    #[command(flatten)]
+    sample: SampleArguments,
 }
 
 fn seconds(text: &str) -> Result<Duration> {
@@ -32,14 +34,14 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
-    let mut predictors = vec![arguments.model.load()?.compile(&InputValues::new())?];
+    let (predictor, sample) = arguments.sample.prepare(&arguments.model.load()?, reporter)?;
+    let mut predictors = vec![predictor];
     for _ in 1..arguments.in_flight {
         predictors.push(predictors[0].try_clone()?);
     }
-    let inputs = data::synthetic(&predictors[0])?;
-    measure(&predictors, &inputs, arguments.seconds / 10)?;
+    measure(&predictors, &sample, arguments.seconds / 10)?;
     let start = Instant::now();
-    let requests = measure(&predictors, &inputs, arguments.seconds)?;
+    let requests = measure(&predictors, &sample, arguments.seconds)?;
     let runs = requests.len();
     let rate = requests.len() as f64 / start.elapsed().as_secs_f64();
 
@@ -72,9 +74,9 @@ struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    fn submit(predictor: &'a Predictor, inputs: &[(String, Tensor)]) -> Result<Self> {
+    fn submit(predictor: &'a Predictor, sample: &Sample) -> Result<Self> {
         let began = Instant::now();
-        data::feed(predictor, inputs)?;
+        sample.feed(predictor)?;
         let set_input = began.elapsed();
         let run = predictor.forward()?;
         Ok(Self { predictor, run, began, set_input, submit: began.elapsed() - set_input })
@@ -83,7 +85,8 @@ impl<'a> Request<'a> {
     /// Copies the outputs, and gives the times of the [`PHASES`]. The next run can then reuse this one's buffers.
     fn finish(self, outputs: &mut [Vec<u8>]) -> Result<[Duration; 5]> {
         for (index, bytes) in outputs.iter_mut().enumerate() {
-            self.run.read_output_bytes(index, bytes)?;
+            let (_, _, output) = self.run.output_bytes(index)?;
+            output.clone_into(bytes);
         }
         let latency = self.began.elapsed();
         let time = self.run.time()?;
@@ -92,19 +95,19 @@ impl<'a> Request<'a> {
 }
 
 /// Keeps every predictor busy from one thread, caller's memory to caller's memory. Gives each request's [`PHASES`].
-fn measure(predictors: &[Predictor], inputs: &[(String, Tensor)], period: Duration) -> Result<Vec<[Duration; 5]>> {
-    let mut outputs: Vec<Vec<u8>> = predictors[0].outputs().iter().map(|port| vec![0; port.byte_len()]).collect();
+fn measure(predictors: &[Predictor], sample: &Sample, period: Duration) -> Result<Vec<[Duration; 5]>> {
+    let mut outputs = vec![Vec::new(); predictors[0].outputs().len()];
     let start = Instant::now();
     let mut in_flight = VecDeque::new();
     for predictor in predictors {
-        in_flight.push_back(Request::submit(predictor, inputs)?);
+        in_flight.push_back(Request::submit(predictor, sample)?);
     }
     let mut times = Vec::new();
     while let Some(request) = in_flight.pop_front() {
         let predictor = request.predictor;
         times.push(request.finish(&mut outputs)?);
         if start.elapsed() < period {
-            in_flight.push_back(Request::submit(predictor, inputs)?);
+            in_flight.push_back(Request::submit(predictor, sample)?);
         }
     }
     Ok(times)

@@ -8,8 +8,8 @@ use clap::{Args, value_parser};
 use mxpred::runtime::Profiler;
 use serde_json::{Value, json};
 
-use crate::data;
-use crate::model::{InputValues, ModelArguments};
+use crate::data::sample::SampleArguments;
+use crate::model::ModelArguments;
 use crate::report::Reporter;
 
 const WARM_UP_RUNS: u32 = 3;
@@ -24,17 +24,18 @@ pub struct Arguments {
     /// Write a Chrome trace, which Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    #[command(flatten)]
+    sample: SampleArguments,
 }
 
 pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
-    let predictor = arguments.model.load()?.compile(&InputValues::new())?;
-    let inputs = data::synthetic(&predictor)?;
+    let (predictor, sample) = arguments.sample.prepare(&arguments.model.load()?, reporter)?;
     let profiler = Profiler::new();
     predictor.set_profiler(Some(&profiler))?;
     for runs in [WARM_UP_RUNS, arguments.runs] {
         profiler.clear();
         for _ in 0..runs {
-            data::feed(&predictor, &inputs)?;
+            sample.feed(&predictor)?;
             predictor.forward()?.wait()?;
         }
     }

@@ -37,7 +37,10 @@ pub fn load(file: &[u8], input: &Input) -> Result<Tensor> {
         return Ok(array.reshaped(&given)?);
     }
     let batch_of_one = [&[1], shape].concat();
-    Ok(if !input.accepts(shape) && input.accepts(&batch_of_one) { array.reshaped(&batch_of_one)? } else { array })
+    let lacks_batch = !input.accepts(shape) && input.accepts(&batch_of_one);
+    let array = if lacks_batch { array.reshaped(&batch_of_one)? } else { array };
+    input.check_given_sizes(array.shape())?;
+    Ok(array)
 }
 
 /// Whether two shapes have the same sizes in different orders, so that reshaping would scramble the elements.

@@ -28,7 +28,7 @@ fn pixels(folder: &Path, arguments: &str) -> Vec<f32> {
     output(folder, "copy.json", &format!("{arguments} --mean 0 --std 1"))
 }
 
-fn assert_refused(folder: &Path, arguments: &str, words: &str) {
+pub fn assert_refused(folder: &Path, arguments: &str, words: &str) {
     let outcome = mxpred(folder, arguments);
     assert!(outcome.status == 1 && outcome.stderr.contains(words), "{arguments}: {}", outcome.stderr);
 }

@@ -1,6 +1,12 @@
 //! The tool as a user runs it, on the digits network.
 
 mod files;
+#[cfg(feature = "onnx")]
+mod shapes;
+#[cfg(feature = "onnx")]
+#[allow(dead_code, reason = "the library's tests use the rest")]
+#[path = "../../../tests/onnx/writer.rs"]
+mod writer;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -65,6 +71,15 @@ fn inspect_marks_unsupported_operators_and_defuses_their_names() {
     fs::write(folder.join("odd.json"), symbol.replace("\"softmax\"", "\"Odd\\u001b[2J\"")).unwrap();
     let outcome = mxpred(&folder, "inspect odd.json --weights WEIGHTS");
     assert!(outcome.stdout.contains("[2J  UNSUPPORTED") && !outcome.stdout.contains('\x1b'), "{}", outcome.stdout);
+}
+
+#[test]
+fn inspect_lists_an_unsupported_attribute_value() {
+    let folder = scratch("attribute");
+    let symbol = fs::read_to_string(format!("{MODELS}/digits-symbol.json")).unwrap();
+    fs::write(folder.join("odd.json"), symbol.replace("\"relu\"", "\"wiggle\"")).unwrap();
+    let outcome = mxpred(&folder, "inspect odd.json --weights WEIGHTS --shape 1,64 --json");
+    assert_ne!(outcome.lines()[0]["unsupported"], json!([]), "{}", outcome.stdout);
 }
 
 #[test]
