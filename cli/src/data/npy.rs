@@ -27,10 +27,9 @@ pub fn decode(file: &[u8], dtype: DType) -> Result<Tensor> {
     ensure!(expected == actual, "'{element}' of shape {shape:?} needs {expected} bytes, and the file has {actual}");
 
     let value = |index: usize| scalar(&element, &data[index * size..][..size]);
-    if !dtype.is_float() && dtype != DType::Bool {
-        if let Some(index) = (0..actual / size).find(|&index| !fits_integer_type(value(index), dtype)) {
-            bail!("the input is {dtype}, which cannot hold the array's value {}", value(index).as_f64());
-        }
+    let is_integer = !dtype.is_float() && dtype != DType::Bool;
+    if is_integer && let Some(index) = (0..actual / size).find(|&index| !fits_integer_type(value(index), dtype)) {
+        bail!("the input is {dtype}, which cannot hold the array's value {}", value(index).as_f64());
     }
     if header.order() == Order::C {
         return Ok(Tensor::from_fn(dtype, &shape, value)?);
