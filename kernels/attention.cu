@@ -126,7 +126,7 @@ KERNEL(THREADS) {
             const Index column = left + i * 8 + first_column;
             const float* sums = results[0].sums + i * 4 + row * 2;
             const float pair[2] = {sums[0] * share, sums[1] * share};
-            if (query < p.query_count) store_run(out + column, pair, 1, min(p.columns - column, Index(2)));
+            if (query < p.query_count) store_partial(out + column, pair, 1, min(p.columns - column, Index(2)));
         }
     }
 }

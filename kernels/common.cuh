@@ -117,10 +117,10 @@ struct Window {
 };
 
 struct Half { u16 bits; };
-struct Brain { u16 bits; };
+struct BFloat16 { u16 bits; };
 
 template <class T> INLINE T widen(T x) { return x; }
-INLINE float widen(Brain x) { return __uint_as_float(u32(x.bits) << 16); }
+INLINE float widen(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 INLINE float widen(Half x) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -135,12 +135,12 @@ template <class T, class Wide> INLINE void narrow_pair(T* to, Wide a, Wide b) {
     narrow(to[1], b);
 }
 #if __CUDA_ARCH__ >= 800
-INLINE void narrow(Brain& to, float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
+INLINE void narrow(BFloat16& to, float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
 INLINE void narrow_pair(Half* to, float a, float b) {
     asm("{ .reg .b32 both; cvt.rn.f16x2.f32 both, %3, %2; mov.b32 {%0, %1}, both; }"
         : "=h"(to[0].bits), "=h"(to[1].bits) : "f"(a), "f"(b));
 }
-INLINE void narrow_pair(Brain* to, float a, float b) {
+INLINE void narrow_pair(BFloat16* to, float a, float b) {
     asm("{ .reg .b32 both; cvt.rn.bf16x2.f32 both, %3, %2; mov.b32 {%0, %1}, both; }"
         : "=h"(to[0].bits), "=h"(to[1].bits) : "f"(a), "f"(b));
 }
@@ -182,12 +182,14 @@ template <class T, class Wide, int N> INLINE void store(T* to, const Wide (&valu
 }
 
 // The first `count` of N strided elements, as one vector where they allow it. The rest are zero.
-template <class T, class Wide, int N> INLINE void load_run(Wide (&values)[N], const T* from, Index stride, int count) {
+template <class T, class Wide, int N>
+INLINE void load_partial(Wide (&values)[N], const T* from, Index stride, int count) {
     if (stride == 1 && count >= N && Vector<T, N>::fits(from)) return load(values, from);
     UNROLL for (int i = 0; i < N; i++) values[i] = i < count ? Wide(widen(from[i * stride])) : Wide(0);
 }
 
-template <class T, class Wide, int N> INLINE void store_run(T* to, const Wide (&values)[N], Index stride, int count) {
+template <class T, class Wide, int N>
+INLINE void store_partial(T* to, const Wide (&values)[N], Index stride, int count) {
     if (stride == 1 && count >= N && Vector<T, N>::fits(to)) return store(to, values);
     UNROLL for (int i = 0; i < N; i++) if (i < count) narrow(to[i * stride], values[i]);
 }

@@ -148,7 +148,7 @@ INLINE i32 pixel_of(const Params& p, u32 row) {
     const u32 x = p.x.outputs.split(line) * PIXELS + row % PIXELS;
     return x < p.width ? i32(line * p.width + x) : -1;
 #else
-    return row;
+    return p.epilogue.order.place(row);
 #endif
 }
 

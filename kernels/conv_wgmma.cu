@@ -14,7 +14,7 @@
 
 // Of one tile.
 constexpr int WARPS = 4 * WARPGROUPS, ROWS = 64 * SLABS * WARPGROUPS;
-constexpr int TURNS = PING_PONG ? 2 : 1, THREADS = PING_PONG ? 384 : 32 * WARPS + 32;
+constexpr int SIDES = PING_PONG ? 2 : 1, THREADS = PING_PONG ? 384 : 32 * WARPS + 32;
 constexpr int WEIGHT_BYTES = COLUMNS * ROW_BYTES, CHUNK = ROW_BYTES / sizeof(OPERAND);
 constexpr int MAX_STAGES = 16;
 typedef Fragment<COLUMNS> Slab;
@@ -111,7 +111,7 @@ INLINE i32 pixel_of(const Params& p, Tile tile, u32 warp, u32 slab, u32 row) {
     const u32 position = tile.row + (warp / 4 * SLABS + slab) * 64 + warp % 4 * 16 + row * 8 + threadIdx.x % 32 / 4;
     u32 line = position;
     const u32 x = p.x.outputs.split(line);
-    return position < p.positions && x < p.width ? i32(line * p.width + x) : -1;
+    return position < p.positions && x < p.width ? i32(p.epilogue.order.place(line * p.width + x)) : -1;
 }
 
 // Calls `issued` once the last product is under way.
@@ -178,25 +178,32 @@ INLINE void exchange(const Params& p, const Ring& ring, Slab (&slabs)[SLABS], Ti
 INLINE void consume(const Params& p, Ring ring, const Turn& turn, u32 warp, u32 first, u32 end) {
     const u32 side = warp / WARPS, opening = blockIdx.x + side * gridDim.x;
     warp %= WARPS;
-    for (u32 index = opening; index < p.tiles; index += TURNS * gridDim.x) {
+    for (u32 index = opening; index < p.tiles; index += SIDES * gridDim.x) {
         const Tile tile(p, index);
         const u32 filter = blockIdx.z * p.filters + tile.column, count = p.filters - tile.column;
         Slab slabs[SLABS];
         i32 pixels[SLABS][2];
-        UNROLL for (int slab = 0; slab < SLABS; slab++) {
-            UNROLL for (int row = 0; row < 2; row++) pixels[slab][row] = pixel_of(p, tile, warp, slab, row);
-            slabs[slab].start(p.epilogue, filter, blockIdx.y == 0);
-        }
-        if (index == opening) turn.begin();
-        if (p.epilogue.residual && blockIdx.y == 0)
+        UNROLL for (int i = 0; i < 2 * SLABS; i++) pixels[i / 2][i % 2] = pixel_of(p, tile, warp, i / 2, i % 2);
+        const bool has_residual = p.epilogue.residual && blockIdx.y == 0;
+        // A small tile reads its bias before it waits for earlier kernels. A large one has no registers to spare.
+        if (SLABS * COLUMNS >= 128 && has_residual) {
+            if (index == opening) turn.begin();
             UNROLL for (int slab = 0; slab < SLABS; slab++)
-                slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
+                slabs[slab].start_from_residual(p.epilogue, pixels[slab], filter, count);
+            UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].add_bias(p.epilogue, filter);
+        } else {
+            UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].start(p.epilogue, filter, blockIdx.y == 0);
+            if (index == opening) turn.begin();
+            if (has_residual)
+                UNROLL for (int slab = 0; slab < SLABS; slab++)
+                    slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
+        }
         if (PING_PONG && index != blockIdx.x) {
             ring.skip_tile(p);
-            await_turn(side);
+            await_partner(side);
         }
         multiply(p, ring, slabs, warp / 4, first, end, [&] {
-            if (PING_PONG && index + gridDim.x < p.tiles) pass_turn(side ^ 1);
+            if (PING_PONG && index + gridDim.x < p.tiles) release_partner(side ^ 1);
         });
         if (SPLIT_K && p.split_k.value > 1) return exchange(p, ring, slabs, tile, warp);
         UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].finish(p.epilogue, pixels[slab], filter, count);
@@ -222,11 +229,11 @@ KERNEL(THREADS, RESIDENT) {
     // No block may send before all have their barriers.
     if (split) synchronize_cluster();
     const u32 first = blockIdx.y * p.steps_per_split, end = min(p.steps, first + p.steps_per_split);
-    if (warp < TURNS * WARPS) {
+    if (warp < SIDES * WARPS) {
         if constexpr (PING_PONG) grow_registers<232>();
         consume(p, ring, turn, warp, first, end);
     } else {
         if constexpr (PING_PONG) shrink_registers<40>();
-        if (warp == TURNS * WARPS && elected()) produce(p, ring, turn, first, end);
+        if (warp == SIDES * WARPS && elected()) produce(p, ring, turn, first, end);
     }
 }

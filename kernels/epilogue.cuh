@@ -1,8 +1,9 @@
 // What surrounds a convolution's sum: it starts from the bias and the residual, and ends activated and stored.
 // Macros: OUT and RESIDUAL, the element types; ACTIVATE, an expression of x, first, second and slope; SLOPES;
-// ALIGNED, if filters and addresses are whole vectors.
+// ALIGNED, if filters and addresses are whole vectors; GAIN, a power of two by which the weights and bias were raised.
 #pragma once
 #include "activations.cuh"
+#include "row_order.cuh"
 
 // The neighbouring filters that a thread of a matrix kernel holds. The packed weights are ordered to make it so.
 constexpr int VECTOR = 16 / sizeof(OUT);
@@ -14,13 +15,19 @@ struct Epilogue {
     const float* slopes;
     u32 out_pitch, residual_pitch;
     float first, second;  // the activation's arguments
+    RowOrder order;       // of the pixels of `out` and `residual`; the matrix kernels apply it
 
     // `count` filters exist from `filter` on: none, if the pixel does not.
-    template <int N> INLINE void add_residual(float (&sums)[N], u32 pixel, u32 filter, int count) const {
+    template <int N> INLINE void read_residual(float (&values)[N], u32 pixel, u32 filter, int count) const {
         const RESIDUAL* from = residual + u64(pixel) * residual_pitch + filter;
-        float values[N];
         if (ALIGNED) load(values, from, count > 0);
-        else load_run(values, from, 1, count);
+        else load_partial(values, from, 1, count);
+        if (GAIN != 1) UNROLL for (float& value : values) value *= GAIN;
+    }
+
+    template <int N> INLINE void add_residual(float (&sums)[N], u32 pixel, u32 filter, int count) const {
+        float values[N];
+        read_residual(values, pixel, filter, count);
         UNROLL for (int i = 0; i < N; i++) sums[i] += values[i];
     }
 
@@ -33,11 +40,11 @@ struct Epilogue {
         float factors[N] = {};
         if (SLOPES) load_filters(factors, slopes, filter);
         UNROLL for (int i = 0; i < N; i++) {
-            const float x = sums[i], slope = factors[i];
+            const float x = GAIN == 1 ? sums[i] : sums[i] * (1.0f / GAIN), slope = factors[i];
             sums[i] = ACTIVATE;
         }
         OUT* to = out + u64(pixel) * out_pitch + filter;
-        if (!ALIGNED) store_run(to, sums, 1, count);
+        if (!ALIGNED) store_partial(to, sums, 1, count);
         else if (count > 0) store(to, sums);
     }
 };
@@ -83,6 +90,19 @@ template <int WIDTH> struct Fragment {
 
     INLINE void add_residual(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
         each_piece(pixels, filter, count, [&](auto& sums, auto... place) { epilogue.add_residual(sums, place...); });
+    }
+
+    // Followed by `add_bias`, this needs no registers for the residual on its way.
+    INLINE void start_from_residual(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {
+        each_piece(pixels, filter, count, [&](auto& sums, auto... place) { epilogue.read_residual(sums, place...); });
+    }
+
+    INLINE void add_bias(const Epilogue& epilogue, u32 filter) {
+        UNROLL for (int piece = 0; piece < PIECES; piece++) {
+            float bias[VECTOR];
+            epilogue.load_filters(bias, epilogue.bias, filter + column(piece));
+            UNROLL for (int i = 0; i < VECTOR; i++) at(0, piece, i) += bias[i], at(1, piece, i) += bias[i];
+        }
     }
 
     INLINE void finish(const Epilogue& epilogue, const i32 (&pixels)[2], u32 filter, int count) {

@@ -14,7 +14,8 @@ struct Heads {
     i64 batch_stride, head_stride, row_stride;
 
     // Copies ROWS rows of LENGTH elements from row `first` on, with zeros past row `count` and up to the padding.
-    template <int ROWS, int LENGTH, int PITCH> INLINE void copy(u8* to, const Place& place, i32 first, i32 count) const {
+    template <int ROWS, int LENGTH, int PITCH>
+    INLINE void copy(u8* to, const Place& place, i32 first, i32 count) const {
         constexpr int CHUNKS = PITCH / 16 - 1;
         const OPERAND* from = start + place.batch * batch_stride + place.head * head_stride + first * row_stride;
         for (int i = threadIdx.x; i < ROWS * CHUNKS; i += THREADS) {

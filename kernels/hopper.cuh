@@ -79,13 +79,17 @@ INLINE bool all_in_warpgroup(bool condition, u32 warpgroup) {
     return all;
 }
 
-// Of two warpgroups, one waits until the other has passed it the turn.
-INLINE void await_turn(u32 warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(warpgroup + 1) : "memory"); }
-INLINE void pass_turn(u32 warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1) : "memory"); }
+// Of two warpgroups, one waits until the other has released it.
+INLINE void await_partner(u32 warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(warpgroup + 1) : "memory"); }
+INLINE void release_partner(u32 warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1) : "memory"); }
 
 // Move registers between whole warpgroups.
-template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> INLINE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 INLINE void synchronize_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");

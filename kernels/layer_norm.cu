@@ -1,6 +1,6 @@
 // Layer normalisation of rows whose LENGTH is that of constant scales and biases, and so does not change with a
-// request. LANES threads of a warp share a row and keep it in registers, four elements at a time; statistics are floats.
-#include "common.cuh"
+// request. LANES threads of a warp share a row and keep it in registers, four elements at a time.
+#include "row_order.cuh"
 
 constexpr int THREADS = 128, VECTOR = 4, KEPT = (LENGTH / VECTOR + LANES - 1) / LANES;
 
@@ -11,6 +11,7 @@ struct Params {
     u32 rows;
     float epsilon;
     u32 center;
+    RowOrder order;
 };
 
 INLINE float row_mean(float sum) {
@@ -29,6 +30,7 @@ KERNEL(THREADS) {
         if (BIAS_STRIDE) load(bias[i], p.bias + column(i), exists(i));
         else UNROLL for (float& x : bias[i]) x = *p.bias;
     }
+    OUT* out = p.out + u64(p.order.place(row)) * LENGTH;
     turn.begin();
     const IN* in = p.in + u64(min(row, p.rows - 1)) * LENGTH;
     UNROLL for (int i = 0; i < KEPT; i++) load(values[i], in + column(i), exists(i));
@@ -43,7 +45,6 @@ KERNEL(THREADS) {
         }
     const float factor = rsqrtf(row_mean(squares) + p.epsilon);
     if (row >= p.rows) return;
-    OUT* out = p.out + u64(row) * LENGTH;
     UNROLL for (int i = 0; i < KEPT; i++) {
         UNROLL for (int j = 0; j < VECTOR; j++) values[i][j] = fmaf(values[i][j] * factor, scale[i][j], bias[i][j]);
         if (exists(i)) store(out + column(i), values[i]);

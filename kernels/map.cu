@@ -22,5 +22,5 @@ KERNEL(256) {
     if (thread >= p.threads) return;
     Value values[VECTOR];
     p.operands.evaluate(values, at, p.vectors.steps, count);
-    store_run(p.out + at[INPUTS], values, p.vectors.steps[INPUTS], count);
+    store_partial(p.out + at[INPUTS], values, p.vectors.steps[INPUTS], count);
 }

@@ -40,6 +40,7 @@ KERNEL(THREADS) {
         const Index y = top + row + i / 16 * 16 + i / 2 % 2 * 8 + lane / 4;
         const Index x = left + column + i % 16 / 4 * 8 + lane % 4 * 2;
         const float pair[2] = {slabs[i / 16].sums[i % 16], slabs[i / 16].sums[i % 16 + 1]};
-        if (y < p.rows) store_run(p.out + (matrix * p.rows + y) * p.columns + x, pair, 1, min(p.columns - x, Index(2)));
+        if (y < p.rows)
+            store_partial(p.out + (matrix * p.rows + y) * p.columns + x, pair, 1, min(p.columns - x, Index(2)));
     }
 }

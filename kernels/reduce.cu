@@ -88,5 +88,5 @@ KERNEL(THREADS) {
     if (lane || result >= p.results) return;
     decltype(totals[0].result(0)) results[VECTOR];
     UNROLL for (int i = 0; i < VECTOR; i++) results[i] = totals[i].result(p.elements);
-    store_run(p.out + out, results, p.vectors.steps[INPUTS], p.across ? p.vectors.count(vector) : 1);
+    store_partial(p.out + out, results, p.vectors.steps[INPUTS], p.across ? p.vectors.count(vector) : 1);
 }

@@ -1,6 +1,6 @@
 // Softmax, its logarithm, and normalisation of dense rows, as picked by NORMALIZE and LOGARITHM. The threads along x, a
 // power of two, share a row; a block holds several rows along y. A thread keeps its first vectors in registers.
-#include "common.cuh"
+#include "row_order.cuh"
 
 constexpr int VECTOR = 4, KEPT = 2;
 
@@ -12,6 +12,7 @@ struct Params {
     Index length, scale_stride, bias_stride;
     float epsilon;
     u32 center;
+    RowOrder order;
 };
 
 template <class Combine> INLINE float across_row(float x, Combine combine) {
@@ -33,15 +34,16 @@ KERNEL(1024) {
     const i64 row = i64(blockIdx.x) * blockDim.y + threadIdx.y;
     const Index length = row < p.rows ? p.length : 0, first = threadIdx.x * VECTOR, step = blockDim.x * VECTOR;
     const IN* in = p.in + row * p.length;
+    OUT* out = p.out + p.order.place(row) * p.length;
     const auto count_at = [&](Index at) { return int(min(length - at, Index(VECTOR))); };
     turn.begin();
     float kept[KEPT][VECTOR];
-    UNROLL for (int i = 0; i < KEPT; i++) load_run(kept[i], in + first + i * step, 1, count_at(first + i * step));
+    UNROLL for (int i = 0; i < KEPT; i++) load_partial(kept[i], in + first + i * step, 1, count_at(first + i * step));
     const auto for_vectors = [&](auto visit) {
         UNROLL for (int i = 0; i < KEPT; i++) if (first + i * step < length) visit(kept[i], first + i * step);
         for (Index at = first + KEPT * step; at < length; at += step) {
             float values[VECTOR];
-            load_run(values, in + at, 1, count_at(at));
+            load_partial(values, in + at, 1, count_at(at));
             visit(values, at);
         }
     };
@@ -66,13 +68,13 @@ KERNEL(1024) {
         float results[VECTOR];
 #if NORMALIZE
         float scale[VECTOR], bias[VECTOR];
-        load_run(scale, p.scale + at * p.scale_stride, p.scale_stride, count_at(at));
-        load_run(bias, p.bias + at * p.bias_stride, p.bias_stride, count_at(at));
+        load_partial(scale, p.scale + at * p.scale_stride, p.scale_stride, count_at(at));
+        load_partial(bias, p.bias + at * p.bias_stride, p.bias_stride, count_at(at));
         UNROLL for (int i = 0; i < VECTOR; i++) results[i] = (values[i] - mean) * factor * scale[i] + bias[i];
 #else
         UNROLL for (int i = 0; i < VECTOR; i++)
             results[i] = LOGARITHM ? values[i] - peak - factor : expf(values[i] - peak) * factor;
 #endif
-        store_run(p.out + row * p.length + at, results, 1, count_at(at));
+        store_partial(out + at, results, 1, count_at(at));
     });
 }

@@ -49,7 +49,7 @@ INLINE void load_transposed_matrices(u32 (&registers)[4], const u8* row) {
     }
 MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
 MMA(Half, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
-MMA(Brain, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA(BFloat16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 #endif
 
 // Tensor cores cut a float's mantissa short, which would shrink every layer's result a little: round it first.

@@ -6,11 +6,13 @@ use std::hash::{Hash, Hasher};
 use super::filters::Filters;
 use super::launch::{Address, Space};
 use crate::Result;
-use crate::graph::Tensor;
+use crate::graph::{Layout, Tensor};
 
 #[derive(Clone)]
 pub enum Constant {
     Plain(Tensor),
+    /// The elements of a view, without gaps.
+    Selected(Tensor, Layout),
     Filters(Box<Filters>),
 }
 
@@ -22,6 +24,7 @@ impl Constant {
     pub fn key(&self) -> Key {
         match self {
             Self::Plain(tensor) => Key(tensor.fingerprint()),
+            Self::Selected(tensor, layout) => Key(wide_hash(&(tensor.fingerprint(), layout))),
             Self::Filters(filters) => Key(wide_hash(filters)),
         }
     }
@@ -30,6 +33,7 @@ impl Constant {
     pub fn content(&self) -> Result<Tensor> {
         match self {
             Self::Plain(tensor) => Ok(tensor.clone()),
+            Self::Selected(tensor, layout) => tensor.select(layout),
             Self::Filters(filters) => filters.pack(),
         }
     }

@@ -6,7 +6,7 @@ use crate::graph::DType;
 pub enum Element {
     Plain(DType),
     /// Brain float, which no graph has.
-    Brain,
+    BFloat16,
 }
 
 impl Element {
@@ -16,7 +16,7 @@ impl Element {
     pub fn size(self) -> usize {
         match self {
             Self::Plain(dtype) => dtype.size(),
-            Self::Brain => 2,
+            Self::BFloat16 => 2,
         }
     }
 
@@ -31,7 +31,7 @@ impl Element {
             Self::Plain(DType::F16) => "Half",
             Self::Plain(DType::Bool) => "Boolean",
             Self::Plain(dtype) => register_type(dtype),
-            Self::Brain => "Brain",
+            Self::BFloat16 => "BFloat16",
         }
     }
 }

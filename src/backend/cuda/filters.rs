@@ -1,6 +1,7 @@
 //! A convolution's weights, bias and slopes, packed as its kernel reads them.
 
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -21,6 +22,8 @@ pub struct Packing {
     pub element: Element,
     /// As in `Target`. Floats are rounded for a single pass.
     pub passes: usize,
+    /// A power of two by which weights and bias are raised. The epilogue takes it out again.
+    pub gain: u32,
     pub row_bytes: usize,
     /// Whether a step is one chunk of one tap's channels, ordered by tap row, chunk and tap column. Otherwise the
     /// steps cut up the whole of tap row, tap column and channel.
@@ -83,7 +86,7 @@ impl Packing {
     fn encode(&self, values: &[f32], bytes: &mut Bytes) {
         match self.element {
             Element::HALF => bytes.elements_mut::<f16>().convert_from_f32_slice(values),
-            Element::Brain => bytes.elements_mut::<bf16>().convert_from_f32_slice(values),
+            Element::BFloat16 => bytes.elements_mut::<bf16>().convert_from_f32_slice(values),
             _ => {
                 for (bits, value) in bytes.elements_mut::<u32>().iter_mut().zip(values) {
                     let rounds = self.passes == 1 && value.is_finite();
@@ -138,6 +141,32 @@ pub struct Weights {
     pub epilogue: Epilogue,
 }
 
+impl Weights {
+    /// Where the greatest weight of a layer must lie for half floats to hold the weights that matter.
+    const HALF_RANGE: Range<f32> = 1e-4..6e4;
+    /// Lifts the weights of a residual branch that LayerScale has made faint.
+    pub const GAIN: u32 = 1 << 20;
+
+    /// The greatest magnitudes of a layer's weights and of its scales.
+    fn magnitudes(tensor: &Tensor, epilogue: &Epilogue) -> (f32, f32) {
+        let weight = if tensor.dtype() == DType::F32 { tensor.greatest_magnitude() } else { 1.0 };
+        (weight, epilogue.scale.as_ref().map_or(1.0, Tensor::greatest_magnitude))
+    }
+
+    /// Whether half floats can hold a layer's weights, with the gain if need be. Without a residual, a faint scale is
+    /// more likely a sign of huge inputs.
+    pub fn fit_halves(tensor: &Tensor, epilogue: &Epilogue, has_residual: bool) -> bool {
+        let (weight, scale) = Self::magnitudes(tensor, epilogue);
+        let fits = |magnitude: f32| Self::HALF_RANGE.contains(&magnitude);
+        fits(weight * scale) || has_residual && fits(weight) && fits(weight * scale * Self::GAIN as f32)
+    }
+
+    pub fn needs_gain(&self) -> bool {
+        let (weight, scale) = Self::magnitudes(&self.tensor, &self.epilogue);
+        weight * scale < Self::HALF_RANGE.start
+    }
+}
+
 impl Hash for Weights {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let Epilogue { scale, bias, slopes, activation: _ } = &self.epilogue;
@@ -188,12 +217,16 @@ impl Filters {
         let weights = weights.elements::<f32>();
         let [count, rows, columns, _] = four(&layout.shape);
         let scales = epilogue.scale.as_ref().map(Tensor::elements::<f32>);
-        let scale = |filter: usize| scales.map_or(1.0, |scales| scales[filter]);
+        let gain = self.packing.map_or(1.0, |packing| packing.gain as f32);
+        let scale = |filter: usize| scales.map_or(1.0, |scales| scales[filter]) * gain;
         let [bias_at, slopes_at, _] = self.offsets();
         for (tensor, start) in [(&epilogue.bias, bias_at), (&epilogue.slopes, slopes_at)] {
             if let Some(tensor) = tensor {
                 bytes[start + first * 4..][..count * 4].copy_from_slice(tensor.bytes());
             }
+        }
+        for bias in &mut bytes.elements_mut::<f32>()[bias_at / 4 + first..][..count] {
+            *bias *= gain;
         }
         if let Some(packing) = &self.packing {
             return packing.pack(weights, first, scale, bytes);

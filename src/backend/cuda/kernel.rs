@@ -38,6 +38,7 @@ pub const SOURCES: &[(&str, &str)] = &embed![
     "recurrence.cu",
     "reduce.cu",
     "region_pool.cu",
+    "row_order.cuh",
     "rows.cu",
     "scalar.cuh",
     "scatter.cu",
@@ -133,7 +134,7 @@ impl Wgmma {
     pub fn instruction(self, columns: usize, element: Element) -> String {
         let (depth, kind, transposes) = match element {
             Element::HALF => (16, "f16", ", 0, 0"),
-            Element::Brain => (16, "bf16", ", 0, 0"),
+            Element::BFloat16 => (16, "bf16", ", 0, 0"),
             _ => (8, "tf32", ""),
         };
         let count = columns / 2;

@@ -20,6 +20,7 @@ pub mod offline;
 mod operand;
 mod plan;
 mod replays;
+mod row_order;
 mod staging;
 mod target;
 mod workers;

@@ -50,7 +50,7 @@ impl Target {
         });
         let narrow = match precision {
             Precision::F16 if path != Path::Plain => Element::HALF,
-            Precision::Bf16 if path != Path::Plain => Element::Brain,
+            Precision::Bf16 if path != Path::Plain => Element::BFloat16,
             _ => Element::FLOAT,
         };
         Self { card, path, narrow, passes: usize::from(path != Path::Plain) }

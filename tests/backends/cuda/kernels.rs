@@ -80,6 +80,10 @@ on_path!(mma_bf16_blocks, Mma, Bf16: attention * 5);
 on_path!(wgmma_f16_blocks, Wgmma, F16: attention * 40, many_heads * 1, patches * 12, large_depthwise * 10);
 on_path!(wgmma_bf16_blocks, Wgmma, Bf16: attention * 8, patches * 2, large_depthwise * 2);
 
+on_path!(plain_fusions, Plain, F32: shifted_windows * 6, sliced_tokens * 2);
+on_path!(mma_f16_fusions, Mma, F16: shifted_windows * 3, layer_scale * 2);
+on_path!(wgmma_f16_fusions, Wgmma, F16: shifted_windows * 8, layer_scale * 4, sliced_tokens * 2);
+
 #[test]
 #[ignore = "needs a GPU"]
 fn every_variant_of_a_tall_product() {

@@ -238,9 +238,60 @@ pub fn patches(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![dense(net, &dense(net, &normalized, 64)?.mul(8.0)?.activate(activation)?, width)?.add(&x)?])
 }
 
+/// A block of Swin on channels-last images: attention within shifted windows, and a residual.
+pub fn windowed_block(net: &Net, x: &Value, window: usize) -> Result<Value> {
+    let [batch, height, width, channels] = x.shape().try_into().unwrap();
+    let roll = |x: &Value, axis: usize, by: usize| {
+        Value::concat(&[x.slice(axis, by..x.shape()[axis])?, x.slice(axis, 0..by)?], axis)
+    };
+    let shift = net.between(0, window - 1);
+    let mut y = x.normalize(&[3], 1e-5, true, Some(&net.weights(&[channels])), Some(&net.weights(&[channels])))?;
+    if shift > 0 {
+        y = roll(&roll(&y, 1, shift)?, 2, shift)?;
+    }
+    let windows = batch * (height / window) * (width / window);
+    let tiled = y.reshape(&[batch, height / window, window, width / window, window, channels])?.swap_axes(2, 3)?;
+    let tokens = tiled.reshape(&[windows, window * window, channels])?;
+    let project = || dense(net, &tokens, 16)?.reshape(&[windows, window * window, 2, 8])?.swap_axes(1, 2);
+    let weights = project()?.matmul(&project()?.transposed()?)?.softmax(3, false)?;
+    let mixed = dense(net, &weights.matmul(&project()?)?.swap_axes(1, 2)?.merge_axes(2..4)?, channels)?;
+    let tiled = mixed.reshape(&[batch, height / window, width / window, window, window, channels])?.swap_axes(2, 3)?;
+    y = tiled.reshape(x.shape())?;
+    if shift > 0 {
+        y = roll(&roll(&y, 1, height - shift)?, 2, width - shift)?;
+    }
+    x.add(&y)
+}
+
+pub fn shifted_windows(net: &Net) -> Result<Vec<Value>> {
+    let window = net.between(2, 4);
+    let x = net.input(&[
+        net.between(1, 2),
+        window * net.between(1, 3),
+        window * net.between(2, 3),
+        net.pick(&[18, 40, 96]),
+    ]);
+    Ok(vec![windowed_block(net, &x, window)?])
+}
+
+/// A residual branch whose weights are too faint for half floats, on a residual that is as faint.
+pub fn layer_scale(net: &Net) -> Result<Vec<Value>> {
+    let x = net.input(&[net.between(100, 300), 136]);
+    let y = dense(net, &dense(net, &x, 200)?.relu()?, 136)?.mul(1e-7)?.add(x.mul(1e-7)?)?;
+    Ok(vec![y.mul(1e7)?])
+}
+
+/// A transformer whose batch starts before all of it has arrived.
+pub fn sliced_tokens(net: &Net) -> Result<Vec<Value>> {
+    let images = net.input(&[net.between(5, 7), 4, 384, 576]);
+    let x = conv(net, &images, 16, [Window { size: 4, stride: 4, ..Window::POINT }; 2], 1)?;
+    let x = x.move_axis(1, 3)?.add(net.weights(&[96, 144, 16]))?;
+    Ok(vec![dense(net, &windowed_block(net, &x, 2)?, 8)?])
+}
+
 /// With threads enough for tall patches in one case of three.
 pub fn large_depthwise(net: &Net) -> Result<Vec<Value>> {
-    let window = Window { stride: net.pick(&[1, 1, 2]), ..same(net.pick(&[5, 7])) };
+    let window = Window { stride: net.pick(&[1, 1, 2]), ..same(7) };
     let (channels, least) = net.pick(&[(5, 1), (24, 6), (400, 50 * window.stride)]);
     let x = pointwise(net, &net.input(&[2, 1, least + net.between(0, 9), least + net.between(0, 9)]), channels)?;
     let y = conv(net, &x, channels, [window; 2], channels)?;

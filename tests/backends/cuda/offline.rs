@@ -7,7 +7,7 @@ use mxpred::backend::Precision;
 use mxpred::backend::cuda::offline::{self, Sketch};
 use mxpred::graph::{BinaryOp, DType, PoolKind, UnaryOp, Value, Window};
 
-use super::networks::{self, Build, conv, pointwise, same};
+use super::networks::{self, Build, Heads, Mask, conv, pointwise, same};
 use crate::harness::{Net, optimized};
 use crate::recurrent::{self, Layer};
 
@@ -90,7 +90,7 @@ fn nvrtc_compiles_every_kernel() {
     names.extend(compile(90, Precision::Tf32, usize::MAX, &[wide_layers]));
     names.extend(compile(90, Precision::Tf32, 1, &[ranking]));
     names.extend(compile(90, Precision::Bf16, 1, &[narrow_layers]));
-    names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer, attention]));
+    names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer, attention, shifted_windows]));
     names.extend(compile(120, Precision::Bf16, 1, &[narrow_layers, attention]));
     names.extend(compile(75, Precision::F16, 1, &[branches, transformer]));
     assert_eq!(names, offline::kernel_names().collect());
@@ -109,8 +109,44 @@ fn branches_run_side_by_side_and_join_in_place() {
 fn a_large_batch_repeats_its_first_layers_and_copies_nothing() {
     let labels: Vec<_> =
         sketch(90, Precision::F16, 1, networks::sliced_batch).into_iter().map(|launch| launch.label).collect();
-    assert_eq!(labels.iter().filter(|label| label.starts_with("conv")).count(), 4 * 3 + 2, "{labels:?}");
+    assert_eq!(labels.iter().filter(|label| label.contains("gather")).count(), 4, "{labels:?}");
+    let tokens = sketch(90, Precision::F16, 1, networks::sliced_tokens);
+    assert_eq!(kinds(&tokens).iter().filter(|&&kind| kind == "attention").count(), 4, "{:?}", kinds(&tokens));
     assert_eq!(labels.iter().filter(|label| *label == "copy").count(), 0, "{labels:?}");
+}
+
+fn kinds(launches: &[Sketch]) -> Vec<&str> {
+    launches.iter().filter_map(|launch| launch.label.split(' ').next()).collect()
+}
+
+#[test]
+fn a_block_of_shifted_windows_copies_nothing_and_projects_once() {
+    let launches = sketch(90, Precision::F16, 1, |net| {
+        let x = net.input(&[2, 8, 12, 40]);
+        Ok(vec![networks::windowed_block(net, &networks::windowed_block(net, &x, 4)?, 4)?])
+    });
+    assert_eq!(kinds(&launches)[..8], ["layer", "conv", "attention", "conv"].repeat(2));
+    assert_eq!(launches[2].label, "attention wgmma");
+}
+
+#[test]
+fn a_faint_residual_branch_multiplies_in_half_floats() {
+    let launches = sketch(90, Precision::F16, 1, networks::layer_scale);
+    let last = launches.iter().rfind(|launch| launch.label.starts_with("conv")).unwrap().source();
+    assert!(last.contains("#define OPERAND Half") && last.contains("#define GAIN 1048576"), "{last}");
+}
+
+#[test]
+fn attention_does_not_depend_on_the_length_of_the_sequence() {
+    for generation in [80, 90] {
+        let sources = |batch, queries| -> BTreeSet<String> {
+            let sizes = Heads { depth: 64, columns: 64, queries, keys: None, shares_keys: false, mask: Mask::Padding };
+            let launches = sketch(generation, Precision::F16, 1, |net| Ok(vec![networks::attend(net, batch, sizes)?]));
+            launches.iter().filter(|launch| launch.label.starts_with("attention")).map(Sketch::source).collect()
+        };
+        assert_eq!(sources(1, 7).len(), 1);
+        assert_eq!(sources(1, 7), sources(40, 301));
+    }
 }
 
 #[test]

@@ -55,7 +55,8 @@ impl Convolution {
                 self.window,
                 elements,
                 &self.epilogue.activate,
-                self.is_aligned()
+                self.is_aligned(),
+                self.operands.order.is_identity(),
             )
         )
     }

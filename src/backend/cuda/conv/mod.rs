@@ -14,6 +14,7 @@ use super::filters::{Filters, Packing, Weights};
 use super::kernel::{Kernel, activation_call};
 use super::launch::{Address, Launch, Params};
 use super::operand::{Operand, four};
+use super::row_order::RowOrder;
 use super::target::{Path, Target};
 use crate::Result;
 use crate::graph::{Activation, Conv, Graph, NodeId, Op, Window};
@@ -64,6 +65,8 @@ pub struct Operands {
     pub images: Operand,
     pub residual: Option<Operand>,
     pub out: Operand,
+    /// Of the pixels of `out` and `residual`.
+    pub order: RowOrder,
     /// What images that are not copied as they are get converted to.
     pub multiplied: Element,
 }
@@ -75,6 +78,7 @@ struct DeviceEpilogue {
     activate: String,
     arguments: [f32; 2],
     has_slopes: bool,
+    gain: u32,
     /// The weights, the bias and the slopes.
     addresses: [Address; 3],
 }
@@ -94,6 +98,7 @@ impl DeviceEpilogue {
             activate,
             arguments: [0, 1].map(|index| values.get(index).copied().unwrap_or(0.0)),
             has_slopes,
+            gain: packing.map_or(1, |packing| packing.gain),
             addresses: [0, bias, slopes].map(|offset| start.plus(offset as isize)),
         }
     }
@@ -104,12 +109,15 @@ impl DeviceEpilogue {
         params.pointer(out.address()).pointer(residual.as_ref().map(Operand::address));
         params.pointer(self.addresses[1]).pointer(self.addresses[2]).ints([out.pitch(), out.layout.shape[3]]);
         params.value(self.arguments[0]).value(self.arguments[1]);
+        let kernel = operands.order.describe(kernel, params);
+        params.align();
         let is_quick = out.element.size() == 2 && ["gelu", "silu"].iter().any(|name| self.activate.starts_with(name));
         let prefix = if is_quick { "quick_" } else { "" };
         kernel
             .define("OUT", out.element.name())
             .define("RESIDUAL", residual.as_ref().unwrap_or(out).element.name())
             .define("ACTIVATE", format!("{prefix}{}", self.activate))
+            .define("GAIN", self.gain)
             .define("SLOPES", self.has_slopes)
             .define("ALIGNED", aligned)
     }
@@ -183,6 +191,7 @@ impl Convolution {
         let packing = Packing {
             element,
             passes: target.passes,
+            gain: if element == Element::HALF && layer.weights[0].needs_gain() { Weights::GAIN } else { 1 },
             row_bytes: if method == Method::Wgmma { wgmma::row_bytes(channels * element.size()) } else { 128 },
             by_taps: method == Method::Wgmma,
             vector: operands.out.element.per_vector(),

@@ -27,7 +27,7 @@ const fn tile(warpgroups: usize, slabs: usize, columns: usize, resident: u8) -> 
     Tile { warpgroups, slabs, columns, resident, ping_pong: false }
 }
 
-const TILES: [Tile; 16] = [
+const TILES: [Tile; 18] = [
     tile(1, 1, 32, 4),
     tile(1, 1, 64, 4),
     tile(1, 1, 96, 3),
@@ -41,6 +41,8 @@ const TILES: [Tile; 16] = [
     tile(2, 2, 64, 2),
     tile(2, 2, 96, 1),
     tile(2, 2, 128, 1),
+    tile(3, 1, 96, 1),
+    tile(3, 1, 192, 1),
     ping_pong(2, 96),
     ping_pong(2, 128),
     ping_pong(2, 192),
@@ -192,8 +194,7 @@ pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
                     let blocks = tiling.blocks * tiling.split_k * conv.packing.groups;
                     let one_wave = split_k == 1 || blocks <= card.multiprocessors * usize::from(resident);
                     previous = previous.filter(|_| one_wave);
-                    let has_turns = !tile.ping_pong || tiling.tiles > tiling.blocks;
-                    if is_new && one_wave && has_turns && tiling.stages >= tiling.rounds.min(2) {
+                    if is_new && one_wave && tiling.stages >= tiling.rounds.min(2) {
                         variants.push((variant, tiling.estimate(conv, card) / CYCLES_PER_MICROSECOND));
                     }
                 }

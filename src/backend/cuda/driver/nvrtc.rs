@@ -88,8 +88,8 @@ impl Nvrtc {
         unsafe {
             let library = Box::leak(Box::new(Library::new(path)?));
             let product = |name: &str| {
-                let size = *library.get(&format!("nvrtcGet{name}Size"))?;
-                Ok(Product { size, bytes: *library.get(&format!("nvrtcGet{name}"))? })
+                let size = *library.get(format!("nvrtcGet{name}Size"))?;
+                Ok(Product { size, bytes: *library.get(format!("nvrtcGet{name}"))? })
             };
             let mut version = (0, 0);
             let read_version: unsafe extern "C" fn(*mut i32, *mut i32) -> Status = *library.get("nvrtcVersion")?;

@@ -34,7 +34,7 @@ impl TensorMap {
     pub fn encode(&self, gpu: &Gpu, address: u64) -> Result<[u8; Self::BYTES]> {
         let data_type = match self.element {
             Element::HALF => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-            Element::Brain => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            Element::BFloat16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             // This type rounds as it copies; the tensor cores would cut the mantissa short.
             _ => DataType::CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
         };

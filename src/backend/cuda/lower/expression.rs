@@ -114,7 +114,8 @@ impl Generator<'_> {
         let field = self.field(&format!("const {}*", source.element.name()));
         let kind = register_type(loaded_type(source.element));
         let _ = writeln!(self.loads, "        {kind} {field}_values[VECTOR];");
-        let _ = writeln!(self.loads, "        load_run({field}_values, {field} + at[{input}], steps[{input}], count);");
+        let _ =
+            writeln!(self.loads, "        load_partial({field}_values, {field} + at[{input}], steps[{input}], count);");
         format!("{field}_values[i]")
     }
 

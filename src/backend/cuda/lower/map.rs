@@ -15,6 +15,8 @@ const THREADS: usize = 256;
 /// Shorter nests are padded to these ranks: few kernels then serve all shapes.
 const RANK: usize = 4;
 const REDUCTION_RANK: usize = 3;
+/// The blocks of a long reduction for each multiprocessor: fewer keep too few loads in flight to fill the memory bus.
+const RESIDENT_BLOCKS: usize = 6;
 
 /// The axes of `range` in every layout, or one axis of size 1 if there is none.
 fn axes_of(layouts: &[Layout], range: std::ops::Range<usize>) -> Vec<Layout> {
@@ -119,7 +121,8 @@ fn sharing(card: &Card, results: usize, terms: usize, across: bool) -> (usize, u
     let lanes = if across { wanted.min(THREADS / results.next_power_of_two().min(8)) } else { wanted.max(32) };
     let lanes = lanes.min(THREADS).min(terms.next_power_of_two());
     let blocks = results.div_ceil(THREADS / lanes);
-    let splits = if terms / lanes > 16 { (2 * card.multiprocessors / blocks).min(terms / lanes / 4) } else { 1 };
+    let splits =
+        if terms / lanes > 16 { (RESIDENT_BLOCKS * card.multiprocessors / blocks).min(terms / lanes / 4) } else { 1 };
     (lanes, splits.max(1))
 }
 

@@ -5,6 +5,7 @@ use crate::backend::RowFunction;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params, Space, needs_wide_indices};
 use crate::backend::cuda::operand::{Operand, four};
+use crate::backend::cuda::row_order::RowOrder;
 use crate::backend::cuda::target::Target;
 use crate::graph::{Layout, coalesce};
 
@@ -75,7 +76,7 @@ fn is_layer_norm(inputs: &[Operand], out: &Operand) -> bool {
     fits && has_real_scale && has_plain_bias && inputs[1..].iter().all(is_weight)
 }
 
-fn layer_norm(epsilon: f32, center: bool, inputs: &[Operand], out: &Operand) -> Result<Launch> {
+fn layer_norm(epsilon: f32, center: bool, inputs: &[Operand], out: &Operand, order: &RowOrder) -> Result<Launch> {
     let rows = inputs[0].layout.shape[0];
     let length = inputs[0].layout.shape[1];
     let lanes = length.div_ceil(LAYER_NORM_SHARE).next_power_of_two().min(32);
@@ -86,7 +87,8 @@ fn layer_norm(epsilon: f32, center: bool, inputs: &[Operand], out: &Operand) -> 
         .pointer(inputs[1].address())
         .pointer(inputs[2].address());
     params.ints([rows]).value(epsilon).value(u32::from(center));
-    let kernel = Kernel::new("layer_norm")
+    let kernel = order
+        .describe(Kernel::new("layer_norm"), &mut params)
         .define("IN", inputs[0].element.name())
         .define("OUT", out.element.name())
         .define("LENGTH", length)
@@ -95,13 +97,13 @@ fn layer_norm(epsilon: f32, center: bool, inputs: &[Operand], out: &Operand) -> 
     Ok(Launch::new(kernel, params, [rows.div_ceil(128 / lanes), 1, 1], [128, 1])?.labelled("layer norm"))
 }
 
-pub fn rows(function: RowFunction, inputs: &[Operand], out: &Operand) -> Result<Launch> {
+pub fn rows(function: RowFunction, inputs: &[Operand], out: &Operand, order: &RowOrder) -> Result<Launch> {
     let rows = inputs[0].layout.shape[0];
     let length = inputs[0].layout.shape[1];
     let (label, epsilon, center, log) = match function {
         RowFunction::Softmax { log } => ("softmax", 0.0, false, log),
         RowFunction::Normalize { epsilon, center } if is_layer_norm(inputs, out) => {
-            return layer_norm(epsilon, center, inputs, out);
+            return layer_norm(epsilon, center, inputs, out, order);
         }
         RowFunction::Normalize { epsilon, center } => ("normalize", epsilon, center, false),
     };
@@ -115,7 +117,8 @@ pub fn rows(function: RowFunction, inputs: &[Operand], out: &Operand) -> Result<
     params.pointer(factors[0].map(Operand::address)).pointer(factors[1].map(Operand::address));
     params.longs([rows]).indices([length]).indices(factors.map(|factor| factor.map_or(0, |f| f.layout.strides[0])));
     params.value(epsilon).value(u32::from(center));
-    let kernel = Kernel::new("rows")
+    let kernel = order
+        .describe(Kernel::new("rows"), &mut params)
         .define("WIDE", wide)
         .define("IN", inputs[0].element.name())
         .define("OUT", out.element.name())

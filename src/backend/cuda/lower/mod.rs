@@ -11,6 +11,7 @@ mod placement;
 mod pooling;
 mod projections;
 mod recurrence;
+mod reordering;
 mod schedule;
 mod slices;
 mod storage;
@@ -22,17 +23,18 @@ use accuracy::Accuracy;
 pub use map::float_copy;
 use placement::Placement;
 
-use super::constant::Constants;
+use super::constant::{Constant, Constants};
 use super::conv::{self, Convolution, Depthwise, Layer};
 use super::driver::Order;
 use super::element::Element;
 use super::kernel::Kernel;
 use super::launch::Launch;
 use super::operand::Operand;
+use super::row_order::RowOrder;
 use super::target::Target;
 use crate::Result;
 use crate::backend::RowFunction;
-use crate::graph::{Graph, Map, NodeId, Op, View};
+use crate::graph::{DType, Graph, Layout, Map, NodeId, Op, View};
 
 pub enum Work {
     Ready(Launch),
@@ -71,6 +73,8 @@ struct Lowering<'a> {
     fused: HashMap<NodeId, Layer>,
     /// The layers whose filters follow a node's own.
     merged: HashMap<NodeId, Vec<Layer>>,
+    /// Of the nodes that write their rows in another order.
+    orders: HashMap<NodeId, RowOrder>,
     constants: Constants,
     /// The step of the latest recurrence, if it has no partner yet.
     lone_recurrence: Option<usize>,
@@ -88,6 +92,23 @@ impl Lowering<'_> {
             operands.push(self.operand(view)?);
         }
         Ok(operands)
+    }
+
+    /// Attention's mask. A constant one is left out if it is zeros, and else laid out along the keys.
+    fn mask(&mut self, view: &View) -> Result<Option<Operand>> {
+        let constant = self.graph[view.node].constant().filter(|tensor| tensor.dtype() == DType::F32);
+        if constant.is_some_and(|tensor| tensor.greatest_magnitude() == 0.0) {
+            return Ok(None);
+        }
+        let Some(tensor) = constant.filter(|_| view.layout.strides[3] > 1) else { return self.operand(view).map(Some) };
+        let shape: Vec<usize> = view.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
+        let strides = Layout::dense(&shape).axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
+        let base = self.constants.add(Constant::Selected(tensor.clone(), Layout { shape, ..view.layout.clone() }));
+        Ok(Some(Operand {
+            base,
+            element: Element::FLOAT,
+            layout: Layout { shape: view.shape().to_vec(), strides, offset: 0 },
+        }))
     }
 
     fn map(&mut self, id: NodeId, Map { expr, reduction }: &Map, out: &Operand) -> Result<Launch> {
@@ -114,6 +135,7 @@ impl Lowering<'_> {
     fn work(&mut self, id: NodeId, out: &Operand) -> Result<Vec<Work>> {
         let node = &self.graph[id];
         let target = &*self.accuracy.target_for(node, self.target);
+        let order = self.orders.remove(&id).unwrap_or_default();
         let launches = match &node.op {
             Op::Conv(_) => {
                 let layer =
@@ -124,6 +146,7 @@ impl Lowering<'_> {
                     images,
                     residual: self.operands(&node.inputs[2..])?.pop(),
                     out: out.clone(),
+                    order,
                     multiplied: self.placement.multiplied[id],
                 };
                 if !layer.is_depthwise() {
@@ -131,6 +154,14 @@ impl Lowering<'_> {
                     return Ok(vec![Work::Convolution(Box::new(conv))]);
                 }
                 vec![Depthwise::new(&layer, &mut self.constants).launch(&target.card, &operands)?]
+            }
+            &Op::Attention { scale } => {
+                let mut inputs = self.operands(&node.inputs[..3])?;
+                if let Some(mask) = node.inputs.get(3) {
+                    inputs.extend(self.mask(mask)?);
+                }
+                let launch = if inputs[0].element == Element::FLOAT { matrices::attention } else { flash::launch };
+                vec![launch(target, scale, &inputs, out)?]
             }
             Op::Map(map) => vec![self.map(id, map, out)?],
             Op::Concat { .. } => {
@@ -146,13 +177,9 @@ impl Lowering<'_> {
                     Op::Pool(pool) => vec![pooling::pool(&target.card, &pool, &inputs[0], out)?],
                     Op::RegionPool(mode) => vec![pooling::region_pool(mode, inputs, out)?],
                     Op::MatMul => vec![matrices::matmul(target, inputs, out)?],
-                    Op::Attention { scale } if inputs[0].element != Element::FLOAT => {
-                        vec![flash::launch(target, scale, inputs, out)?]
-                    }
-                    Op::Attention { scale } => vec![matrices::attention(target, scale, inputs, out)?],
-                    Op::Softmax { log } => vec![matrices::rows(RowFunction::Softmax { log }, inputs, out)?],
+                    Op::Softmax { log } => vec![matrices::rows(RowFunction::Softmax { log }, inputs, out, &order)?],
                     Op::Normalize { epsilon, center } => {
-                        vec![matrices::rows(RowFunction::Normalize { epsilon, center }, inputs, out)?]
+                        vec![matrices::rows(RowFunction::Normalize { epsilon, center }, inputs, out, &order)?]
                     }
                     Op::Sort { descending } => ordering::sort(descending, &inputs[0], out)?,
                     Op::Scatter(op) => ordering::scatter(op, node.dtype, inputs, out)?,
@@ -162,7 +189,12 @@ impl Lowering<'_> {
                     Op::Recurrence(ref layer) => {
                         vec![recurrence::launch(&target.card, layer, node, inputs, out, self.partner_for(id))?]
                     }
-                    Op::Input | Op::Constant(_) | Op::Conv(_) | Op::Map(_) | Op::Concat { .. } => Vec::new(),
+                    Op::Input
+                    | Op::Constant(_)
+                    | Op::Conv(_)
+                    | Op::Attention { .. }
+                    | Op::Map(_)
+                    | Op::Concat { .. } => Vec::new(),
                 }
             }
         };
@@ -175,7 +207,8 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
     let mut graph = graph.clone();
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
-    let merged = projections::merge(&mut graph, target.narrow);
+    let orders = reordering::fuse(&mut graph, &fused);
+    let merged = projections::merge(&mut graph, target.narrow, &orders);
     let placement = Placement::new(&graph, target.narrow, slicing.as_ref().map_or(&[], |slicing| &slicing.ends))?;
     let steps = placement.schedule.steps.clone();
     let ends = placement.schedule.segment_ends.clone();
@@ -192,6 +225,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         placement,
         fused,
         merged,
+        orders,
         constants: Constants::default(),
         lone_recurrence: None,
     };

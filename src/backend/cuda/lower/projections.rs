@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::storage;
 use crate::backend::cuda::conv::Layer;
 use crate::backend::cuda::element::Element;
+use crate::backend::cuda::row_order::RowOrder;
 use crate::graph::{Graph, Layout, NodeId, Op, View, Window};
 
 /// The layout of a view of a matrix of `columns`, once those lie from `first` on in a matrix of `all_columns`.
@@ -29,7 +30,8 @@ fn projected<'a>(graph: &'a Graph, view: &View, narrow: Element) -> Option<&'a V
 }
 
 /// Widens the first of each set of projections, and returns for those nodes the layers of the others.
-pub fn merge(graph: &mut Graph, narrow: Element) -> HashMap<NodeId, Vec<Layer>> {
+/// Those that have `orders` are left alone.
+pub fn merge(graph: &mut Graph, narrow: Element, orders: &HashMap<NodeId, RowOrder>) -> HashMap<NodeId, Vec<Layer>> {
     let readers = graph.reader_counts();
     let mut merged = HashMap::new();
     for id in 0..graph.nodes.len() {
@@ -37,8 +39,11 @@ pub fn merge(graph: &mut Graph, narrow: Element) -> HashMap<NodeId, Vec<Layer>> 
             continue;
         }
         let inputs = &graph[id].inputs;
-        let is_sole_use =
-            |view: &View| readers[view.node] == 1 && inputs.iter().filter(|other| other.node == view.node).count() == 1;
+        let is_sole_use = |view: &View| {
+            !orders.contains_key(&view.node)
+                && readers[view.node] == 1
+                && inputs.iter().filter(|other| other.node == view.node).count() == 1
+        };
         let source = |index: usize| projected(graph, &inputs[index], narrow).filter(|_| is_sole_use(&inputs[index]));
         // In cross-attention the queries have another source than the keys.
         let mut members: Vec<usize> =

@@ -6,10 +6,8 @@
 
 use super::flash;
 use crate::backend::cuda::element::Element;
-use crate::graph::{DType, Graph, Instr, Map, Node, Op, Tensor};
-
-/// Where the greatest weight of a layer must lie for half floats to hold the weights that matter.
-const HALF_RANGE: std::ops::Range<f32> = 1e-4..6e4;
+use crate::backend::cuda::filters::Weights;
+use crate::graph::{DType, Graph, Instr, Map, Node, Op};
 
 /// What a reader says to its input being narrow. The greatest of all readers' votes decides.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,13 +53,8 @@ fn is_depthwise(node: &Node) -> bool {
 /// The narrowest element that a node may multiply in: half floats cannot hold every layer's weights.
 pub fn multiplied_in(graph: &Graph, node: &Node, narrow: Element) -> Element {
     let (Op::Conv(conv), Element::HALF) = (&node.op, narrow) else { return narrow };
-    let weights = graph[node.inputs[1].node].constant().filter(|tensor| tensor.dtype() == DType::F32);
-    let scale = conv.epilogue.scale.as_ref().map_or(1.0, Tensor::greatest_magnitude);
-    if HALF_RANGE.contains(&(weights.map_or(1.0, Tensor::greatest_magnitude) * scale)) {
-        narrow
-    } else {
-        Element::FLOAT
-    }
+    let fits = |weights| Weights::fit_halves(weights, &conv.epilogue, node.inputs.len() > 2);
+    if graph[node.inputs[1].node].constant().is_some_and(fits) { narrow } else { Element::FLOAT }
 }
 
 /// The element of each node, given what [`multiplied_in`] found for each.
