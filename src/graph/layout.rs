@@ -113,6 +113,12 @@ impl Layout {
         sorting::positions_by_key(reaches.len(), |axis| reaches[axis])
     }
 
+    /// The same elements, so many positions further on.
+    #[must_use]
+    pub fn shifted(&self, distance: isize) -> Self {
+        Self { offset: self.offset + distance, ..self.clone() }
+    }
+
     /// Axis `i` of the result is axis `order[i]` of this layout.
     #[must_use]
     pub fn permuted(&self, order: &[usize]) -> Self {

@@ -14,6 +14,7 @@ pub mod limits;
 mod memory;
 mod network;
 mod op;
+pub mod quantized;
 mod recurrence;
 mod tensor;
 mod verify;

@@ -3,6 +3,7 @@
 //! An input that is called dense is row-major without gaps, but may start at any offset of its node's buffer. Other
 //! inputs have any strides. Only [`Op::Map`] meets empty tensors, and then as an empty output of the graph.
 
+use super::quantized::QuantizedConv;
 use super::{Activation, Expr, Recurrence, Tensor};
 use crate::Result;
 
@@ -20,7 +21,9 @@ pub enum Op {
     /// and optionally a dense residual as long as the result, `[n, out h, out w, filters]`.
     /// A product with a constant matrix is a 1x1 convolution of one image `[1, 1, rows, c]`.
     Conv(Conv),
-    /// Float32. Input: dense images `[n, h, w, c]`. Result: `[n, out h, out w, c]`.
+    /// A convolution whose weights stay narrow. The type lists its inputs.
+    QuantizedConv(Box<QuantizedConv>),
+    /// Float32; the greatest also of uint8 and int8. Input: dense images `[n, h, w, c]`. Result: `[n, out h, out w, c]`.
     Pool(Pool),
     /// Float32. Inputs: `[batch.., m, k]` and `[batch.., k, n]` with equal batch sizes, of any number of axes. In each,
     /// one of the last two axes has stride 1. Result: `[batch.., m, n]`.
@@ -79,6 +82,7 @@ impl Op {
             Self::Map(_) => "reduce",
             Self::Concat { .. } => "concat",
             Self::Conv(_) => "conv",
+            Self::QuantizedConv(_) => "quantized_conv",
             Self::Pool(_) => "pool",
             Self::MatMul => "matmul",
             Self::Softmax { .. } => "softmax",
@@ -217,7 +221,7 @@ pub struct Pool {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PoolKind {
-    /// Of the taps inside the image; the lowest finite float where there is none. NaN may or may not be passed on.
+    /// Of the taps inside the image; the lowest finite number where there is none. NaN may or may not be passed on.
     Max,
     Sum,
     /// The sum over the number of taps inside the image, or inside image and padding; that number is at least 1.

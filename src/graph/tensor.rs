@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use super::quantized::Packing;
 use super::{Bytes, DType, Element, Layout, Scalar, element_count};
 use crate::Result;
 
@@ -33,6 +34,9 @@ struct Data {
     is_for_counting: OnceLock<bool>,
     keeps_small_values: OnceLock<bool>,
     greatest_magnitude: OnceLock<f32>,
+    bounds: OnceLock<(f64, f64)>,
+    /// The shape of the codes, if the bytes are those of a type that tensors lack.
+    packed: OnceLock<(Packing, Vec<usize>)>,
 }
 
 impl Tensor {
@@ -61,6 +65,8 @@ impl Tensor {
             is_for_counting: OnceLock::new(),
             keeps_small_values: OnceLock::new(),
             greatest_magnitude: OnceLock::new(),
+            bounds: OnceLock::new(),
+            packed: OnceLock::new(),
         };
         Ok(Self { dtype, shape: shape.to_vec(), data: Arc::new(data) })
     }
@@ -192,6 +198,24 @@ impl Tensor {
     /// Whether something else keeps its memory alive too.
     pub fn is_shared(&self) -> bool {
         Arc::strong_count(&self.data) > 1 || Arc::strong_count(&self.data.storage) > 1
+    }
+
+    /// The least and the greatest element, computed once. Both are NaN if any element is.
+    pub fn bounds(&self) -> (f64, f64) {
+        let widen = |(low, high): (f64, f64), x: f64| if x.is_nan() { None } else { Some((low.min(x), high.max(x))) };
+        let scan = || self.scalars().map(Scalar::as_f64).try_fold((f64::INFINITY, f64::NEG_INFINITY), widen);
+        *self.data.bounds.get_or_init(|| scan().unwrap_or((f64::NAN, f64::NAN)))
+    }
+
+    /// Marks these bytes as codes of this shape, which is what a constant made of them then is.
+    #[must_use]
+    pub fn holding(self, packing: Packing, shape: &[usize]) -> Self {
+        self.data.packed.get_or_init(|| (packing, shape.to_vec()));
+        self
+    }
+
+    pub(super) fn held_codes(&self) -> Option<(Packing, Vec<usize>)> {
+        self.data.packed.get().cloned()
     }
 
     /// Lets a mapped file take back its pages, once the elements have been packed into another form.

@@ -67,7 +67,7 @@ fn commutes(op: BinaryOp) -> bool {
 }
 
 /// The operand's value for each filter, if it is a constant that depends on nothing else.
-fn per_filter(graph: &Graph, reader: &Node, operand: Instr, filters: usize) -> Option<Vec<f32>> {
+pub(super) fn per_filter(graph: &Graph, reader: &Node, operand: Instr, filters: usize) -> Option<Vec<f32>> {
     match operand {
         Instr::Const(value) => Some(vec![value.as_f64() as f32; filters]),
         Instr::Load(input) => {
@@ -81,7 +81,7 @@ fn per_filter(graph: &Graph, reader: &Node, operand: Instr, filters: usize) -> O
     }
 }
 
-fn add_activation(epilogue: &mut Epilogue, activation: Activation) -> bool {
+pub(super) fn add_activation(epilogue: &mut Epilogue, activation: Activation) -> bool {
     epilogue.activation = Some(match (epilogue.activation, activation) {
         _ if epilogue.slopes.is_some() => return false,
         (None, _) => activation,
@@ -97,7 +97,7 @@ fn add_clamp(epilogue: &mut Epilogue, low: f32, high: f32) -> bool {
     low <= high && add_activation(epilogue, Activation::Clamp { low, high })
 }
 
-fn add_constants(epilogue: &mut Epilogue, op: BinaryOp, mut values: Vec<f32>, has_residual: bool) -> Result<bool> {
+pub(super) fn add_constants(epilogue: &mut Epilogue, op: BinaryOp, mut values: Vec<f32>, has_residual: bool) -> Result<bool> {
     for value in &mut values {
         match op {
             BinaryOp::Sub => *value = -*value,

@@ -7,14 +7,15 @@ mod epilogue;
 mod fold;
 mod fuse;
 mod powers;
+mod quantized;
 mod recognize;
 mod repeats;
 mod schedule;
 mod tidy;
 
 use crate::Result;
-use crate::graph::Graph;
 use crate::graph::eval::Evaluator;
+use crate::graph::{Builder, Graph, Node};
 
 /// The graph that back ends compile: no dead nodes, nothing constant left to compute, and results as early as their
 /// order allows. `evaluate` computes the constants.
@@ -28,6 +29,7 @@ pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
     recognize::run(&mut graph, evaluate)?;
     schedule::run(&mut graph);
     debug_verify(&graph, "recognize")?;
+    quantized::run(&mut graph)?;
     epilogue::run(&mut graph)?;
     schedule::run(&mut graph);
     debug_verify(&graph, "epilogue")?;
@@ -42,6 +44,22 @@ pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
     repeats::run(&mut graph);
     schedule::run(&mut graph);
     debug_verify(&graph, "repeats")?;
+    Ok(graph)
+}
+
+/// An optimised graph in which no node works on codes, for a back end that lacks those kernels. Scales stay out of the
+/// convolutions' epilogues, from where they would be folded into weights that are whole numbers.
+pub fn define_in_floats(graph: Graph, evaluate: Evaluator) -> Result<Graph> {
+    if !graph.nodes.iter().any(Node::works_on_codes) {
+        return Ok(graph);
+    }
+    let mut graph = Builder::define_in_floats(graph)?;
+    schedule::run(&mut graph);
+    fold::run(&mut graph, evaluate)?;
+    schedule::run(&mut graph);
+    fuse::run(&mut graph);
+    copies::run(&mut graph);
+    schedule::run(&mut graph);
     Ok(graph)
 }
 

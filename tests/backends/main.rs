@@ -13,6 +13,8 @@ mod irregular;
 mod layers;
 mod lowering;
 mod maps;
+#[cfg(feature = "quantized")]
+mod quantized;
 mod recognition;
 mod recurrent;
 mod verification;

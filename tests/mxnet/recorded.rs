@@ -11,6 +11,9 @@ use crate::harness::{Subject, assert_within, optimized};
 use crate::mutation::{CLASSIC, NUMPY};
 use crate::support::{lower, params, run};
 
+/// Whole networks, from `tools/mxnet_oracle/quantized.py record`.
+const QUANTIZED: &str = include_str!("recorded/quantized.jsonl");
+
 /// The type, the shape, and the elements as words.
 #[derive(Deserialize)]
 struct Array(String, Vec<usize>, String);
@@ -40,7 +43,7 @@ impl Case {
         named(&self.weights)
     }
 
-    fn check(&self, subjects: &[Subject]) {
+    fn check(&self, subjects: &[Subject], tolerance: f64) {
         let inputs = self.inputs();
         let seed = &self.seed;
         let graph = lower(&self.symbol, &params(&self.weights()), &inputs);
@@ -52,7 +55,7 @@ impl Case {
             assert_eq!(outputs.len(), self.outputs.len(), "{seed}");
             for (actual, expected) in outputs.iter().zip(self.outputs.iter().map(Array::tensor)) {
                 assert_eq!((actual.dtype(), actual.shape()), (expected.dtype(), expected.shape()), "{seed}");
-                let tolerance = if has_halves { 1e-2 } else { 1e-4 };
+                let tolerance = if has_halves { 1e-2 } else { tolerance };
                 assert_within(if actual.dtype().is_float() { tolerance } else { 0.0 }, actual, &expected, seed);
             }
         }
@@ -73,21 +76,28 @@ pub fn cases() -> impl Iterator<Item = Case> {
 
 fn classic_operators(subjects: &[Subject]) {
     for case in parse(CLASSIC) {
-        case.check(subjects);
+        case.check(subjects, 1e-4);
     }
 }
 
 fn numpy_operators(subjects: &[Subject]) {
     for case in parse(NUMPY) {
-        case.check(subjects);
+        case.check(subjects, 1e-4);
     }
 }
 
-on_every_backend!(classic_operators, numpy_operators);
+/// A code that is rounded the other way moves every later layer's results by a step or two.
+fn quantized_networks(subjects: &[Subject]) {
+    for case in parse(QUANTIZED) {
+        case.check(subjects, 3e-2);
+    }
+}
+
+on_every_backend!(quantized_networks, classic_operators, numpy_operators);
 
 #[test]
 fn every_operator_has_a_case() {
-    let nodes = cases().flat_map(|case| case.symbol["nodes"].as_array().unwrap().clone());
+    let nodes = cases().chain(parse(QUANTIZED)).flat_map(|case| case.symbol["nodes"].as_array().unwrap().clone());
     let recorded: HashSet<String> = nodes.map(|node| node["op"].as_str().unwrap().to_owned()).collect();
     let operators = families().into_iter().flat_map(|(_, operators)| operators);
     let lacking = operators.filter(|operator| !operator.names().any(|name| recorded.contains(name)));

@@ -12,6 +12,7 @@ mod kernel;
 mod map;
 mod matmul;
 mod plan;
+mod quantized;
 mod recurrent;
 mod rows;
 mod simd;
@@ -26,6 +27,7 @@ pub use threads::{MAX_THREADS, available_threads};
 use self::image::conv::{Arithmetics, Compiler, CostModel, PackedWeights};
 use self::kernel::Target;
 use self::plan::CpuPlan;
+use self::quantized::QuantizedKernels;
 use self::simd::Simd;
 use self::threads::Team;
 use super::{Algorithms, Backend, Buffer, CpuIsa, HostBuffer, Options, Plan};
@@ -37,6 +39,7 @@ struct Cpu {
     algorithms: Algorithms,
     arithmetics: Arithmetics,
     packed: PackedWeights,
+    quantized: QuantizedKernels,
 }
 
 /// The families of kernels that this CPU runs, from the slowest to the fastest.
@@ -49,7 +52,7 @@ pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
     // Now, since a compilation holds up forks, and registering the pool's fork handler can wait for one.
     Team::new(target.threads)?;
     let arithmetics = Arithmetics::detect(target.simd, options.precision)?;
-    Ok(Arc::new(Cpu { target, algorithms: options.algorithms, arithmetics, packed: PackedWeights::default() }))
+    Ok(Arc::new(Cpu { target, algorithms: options.algorithms, arithmetics, packed: PackedWeights::default(), quantized: QuantizedKernels::new(target, options) }))
 }
 
 impl Backend for Cpu {
@@ -64,7 +67,7 @@ impl Backend for Cpu {
             packed: &self.packed,
             team: &Team::new(self.target.threads)?,
         };
-        let (prepared_steps, concat_slots) = steps::prepare(graph, &compiler)?;
+        let (prepared_steps, concat_slots) = steps::prepare(graph, &compiler, &self.quantized)?;
         Ok(Arc::new(CpuPlan::new(graph, prepared_steps, &concat_slots, self.target)?))
     }
 

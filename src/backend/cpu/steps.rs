@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::image::conv::{Compiler, CostModel, Problem};
 use super::image::{Chain, Geometry, Layer, Link, Pooling};
 use super::kernel::{Kernel, Target};
+use super::quantized::QuantizedKernels;
 use super::{attention, concat, contraction, irregular, map, matmul, recurrent, rows};
 use crate::Result;
 use crate::backend::RowFunction;
@@ -23,7 +24,11 @@ pub struct PreparedStep {
 }
 
 /// The steps of a graph, and the nodes that they write straight into a concatenation.
-pub fn prepare(graph: &Graph, compiler: &Compiler<'_>) -> Result<(Vec<PreparedStep>, Vec<Option<ConcatSlot>>)> {
+pub fn prepare(
+    graph: &Graph,
+    compiler: &Compiler<'_>,
+    quantized: &QuantizedKernels,
+) -> Result<(Vec<PreparedStep>, Vec<Option<ConcatSlot>>)> {
     let mut uses = vec![0; graph.nodes.len()];
     let readers = graph.nodes.iter().flat_map(|node| &node.inputs).map(|view| view.node);
     for id in readers.chain(graph.results()) {
@@ -35,7 +40,7 @@ pub fn prepare(graph: &Graph, compiler: &Compiler<'_>) -> Result<(Vec<PreparedSt
     }
     let concat_slots = assign_concat_slots(graph, |id, slot| match graph[id].op {
         _ if slot.is_contiguous() => true,
-        Op::Conv(_) | Op::Pool(_) => graph[id].shape.last() == Some(&slot.row),
+        Op::Conv(_) | Op::QuantizedConv(_) | Op::Pool(_) => graph[id].shape.last() == Some(&slot.row),
         Op::Concat { .. } => true,
         _ => false,
     });
@@ -43,6 +48,8 @@ pub fn prepare(graph: &Graph, compiler: &Compiler<'_>) -> Result<(Vec<PreparedSt
     for (id, node) in graph.nodes.iter().enumerate().filter(|&(id, node)| node.is_computed() && uses[id] > bypasses[id])
     {
         let outcome = match node.op {
+            // The feature is asked here, so that a build without it drops the kernels.
+            _ if cfg!(feature = "quantized") && quantized.takes(graph, node) => steps.add_quantized(id, quantized),
             Op::Conv(_) | Op::Pool(_) => steps.add_layer(id, uses[node.inputs[0].node] == 1),
             _ => steps.add_kernel(id),
         };
@@ -58,6 +65,7 @@ pub fn prepare(graph: &Graph, compiler: &Compiler<'_>) -> Result<(Vec<PreparedSt
 fn geometry(node: &Node, slot: Option<ConcatSlot>) -> Option<Geometry> {
     let window = match &node.op {
         Op::Conv(conv) => conv.window,
+        Op::QuantizedConv(op) => op.conv.window,
         Op::Pool(pool) => pool.window,
         _ => return None,
     };
@@ -133,6 +141,20 @@ impl StepList<'_> {
             },
             _ => Some(irregular::prepare(graph, node, target)?),
         };
+        self.push(id, kernel);
+        Ok(())
+    }
+
+    fn add_quantized(&mut self, id: NodeId, kernels: &QuantizedKernels) -> Result<()> {
+        self.close_chain();
+        let node = &self.graph[id];
+        let geometry = geometry(node, self.concat_slots[id]).ok_or_else(|| error!(Internal, "it has no window"))?;
+        self.push(id, Some(kernels.prepare(self.graph, node, geometry, self.compiler.team)?));
+        Ok(())
+    }
+
+    fn push(&mut self, id: NodeId, kernel: Option<Box<dyn Kernel>>) {
+        let node = &self.graph[id];
         let inputs = node.inputs.iter().map(|view| view.node).collect();
         self.prepared_steps.push(PreparedStep {
             kernel,
@@ -141,7 +163,6 @@ impl StepList<'_> {
             overwrites: None,
             layers: node.layers.clone(),
         });
-        Ok(())
     }
 
     fn layer(&self, id: NodeId, source: Option<&View>) -> Result<Box<dyn Layer>> {

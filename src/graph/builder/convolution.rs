@@ -2,7 +2,7 @@
 
 use super::{PadMode, Value};
 use crate::Result;
-use crate::graph::{Conv, DType, Epilogue, Op, Window, element_count};
+use crate::graph::{Conv, DType, Epilogue, Window, element_count};
 
 impl Value {
     /// The sizes of the spatial axes, one for each window.
@@ -60,11 +60,11 @@ impl Value {
             _ if !(self.is_f32() && weights.is_constant()) => self.conv_by_im2col(weights, windows, groups)?,
             [width] => self.unsqueeze(2)?.conv(&weights.unsqueeze(2)?, &[Window::POINT, width], groups)?,
             [height, width] => {
-                let op = Op::Conv(Conv { window: [height, width], groups, epilogue: Epilogue::default() });
+                let conv = Conv { window: [height, width], groups, epilogue: Epilogue::default() };
                 let images = self.move_axis(1, 3)?.dense()?;
                 let weights = weights.widened()?.move_axis(1, 3)?;
                 let stored = [batch, counts[0], counts[1], filters];
-                self.builder.compute(op, &[&images, &weights], self.dtype, &stored)?.move_axis(3, 1)?
+                images.convolve(&weights, conv, &stored)?.move_axis(3, 1)?
             }
             [depth, ref rest @ ..] if rest.iter().all(|&window| window == Window::POINT) => {
                 let flat = |value: &Value| value.merge_axes(3..value.rank());

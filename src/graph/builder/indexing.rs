@@ -137,6 +137,12 @@ impl Value {
     /// NumPy's `take`: `axis` is replaced by the axes of `indices`, which are clamped to it.
     pub fn take(&self, axis: usize, indices: &Value) -> Result<Value> {
         self.size(axis)?;
+        // A table of codes stays narrow: only what is taken from it is dequantised.
+        if self.is_constant()
+            && let Some(table) = self.dequantized()?
+        {
+            return table.codes.take(axis, indices)?.dequantize(&table.scale, &table.zero_point)?.convert(self.dtype);
+        }
         if indices.rank() == 0 {
             return self.take(axis, &indices.unsqueeze(0)?)?.squeeze(axis);
         }

@@ -46,9 +46,9 @@ impl Value {
         let weights = weights.widened()?.reshape(&[n, 1, 1, k])?;
         self.by_rows(&[self.rank() - 1], |rows| {
             let count = rows.shape()[0];
-            let conv = Op::Conv(Conv { window: [Window::POINT; 2], groups: 1, epilogue: Epilogue::default() });
+            let conv = Conv { window: [Window::POINT; 2], groups: 1, epilogue: Epilogue::default() };
             let image = rows.reshape(&[1, 1, count, k])?;
-            self.builder.compute(conv, &[&image, &weights], self.dtype, &[1, 1, count, n])?.reshape(&[count, n])
+            image.convolve(&weights, conv, &[1, 1, count, n])?.reshape(&[count, n])
         })
     }
 

@@ -15,6 +15,7 @@ mod map;
 mod normalize;
 mod pooling;
 mod random;
+mod quantized;
 mod recurrent;
 mod reduce;
 mod sampling;
@@ -72,6 +73,9 @@ impl Builder {
     }
 
     pub fn constant(&self, tensor: Tensor) -> Result<Value> {
+        if let Some((packing, shape)) = tensor.held_codes() {
+            return self.packed_constant(tensor, packing, &shape);
+        }
         let dtype = tensor.dtype();
         let shape = tensor.shape().to_vec();
         self.push(Op::Constant(tensor), Vec::new(), dtype, &shape)

@@ -1,8 +1,15 @@
 //! Pooling over any number of axes, lowered to the 2-d primitive. Shapes are `[batch, channels, spatial..]`.
 
+use super::quantized::HAS_KERNELS;
 use super::{PadMode, Value};
 use crate::Result;
+use crate::graph::quantized::is_bytes;
 use crate::graph::{Op, Pool, PoolKind, ReduceOp, Window, element_count};
+
+/// Whether each of `count` windows is sure to reach into an axis of `size` elements.
+fn always_has_taps(window: &Window, count: usize, size: usize) -> bool {
+    window.dilation == 1 && [0, count - 1].into_iter().all(|output| window.counted_taps(output, size, false) > 0)
+}
 
 impl Value {
     /// Pools `counts` windows along each spatial axis; the last may reach past the padding, where no tap counts.
@@ -19,9 +26,21 @@ impl Value {
         if self.is_empty() || element_count(&shape)? == 0 {
             return self.builder.full(self.dtype, &shape, 0);
         }
+        let takes_codes = HAS_KERNELS && kind == PoolKind::Max;
+        if takes_codes
+            && windows
+                .iter()
+                .zip(counts)
+                .zip(sizes)
+                .all(|((window, &count), &size)| always_has_taps(window, count, size))
+            && let Some(x) = self.dequantized()?.filter(|x| x.affine.is_some_and(|affine| affine.scale > 0.0))
+        {
+            return x.codes.pool(kind, windows, counts)?.dequantize(&x.scale, &x.zero_point)?.convert(self.dtype);
+        }
+        let has_primitive = self.is_f32() || takes_codes && is_bytes(self.dtype);
         let result = match *windows {
             _ if counts == sizes && windows.iter().all(|&window| window == Window::POINT) => self.clone(),
-            _ if !self.is_f32() => self.pool_by_reduction(kind, windows, counts)?,
+            _ if !has_primitive => self.pool_by_reduction(kind, windows, counts)?,
             [width] => self.unsqueeze(2)?.pool(kind, &[Window::POINT, width], &[1, counts[0]])?,
             [height, width] => {
                 let op = Op::Pool(Pool { window: [height, width], kind });

@@ -2,11 +2,13 @@
 
 mod map;
 pub mod ordering;
+mod quantized;
 pub mod recurrence;
 pub mod region;
 pub mod scalar;
 mod sums;
 
+use super::quantized::is_bytes;
 use super::{Layout, Node, Op, Tensor};
 use crate::Result;
 
@@ -24,6 +26,8 @@ pub fn evaluate(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
         Op::Map(map) => map::evaluate(map, node, buffers),
         Op::Concat { axis } => concat(node, *axis, &inputs),
         Op::Conv(conv) => sums::conv(conv, &inputs, shape),
+        Op::QuantizedConv(conv) => quantized::conv(conv, &inputs, node),
+        Op::Pool(pool) if is_bytes(node.dtype) => quantized::pool(&inputs[0], |images| sums::pool(pool, images, shape)),
         Op::Pool(pool) => sums::pool(pool, &inputs[0], shape),
         Op::MatMul => sums::matmul(&inputs[0], &inputs[1], shape),
         Op::Softmax { log } => sums::softmax(&inputs[0], *log),

@@ -9,7 +9,7 @@ fn dot(left: &[f32], right: &[f32], len: usize) -> f64 {
 }
 
 /// Each tap of a window that falls inside an axis of `len` elements, and where it falls.
-fn taps(window: Window, output: usize, len: usize) -> impl Iterator<Item = (usize, usize)> {
+pub(super) fn taps(window: Window, output: usize, len: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..window.size).map(move |tap| (tap, window.source(output, tap) as usize)).filter(move |&(_, at)| at < len)
 }
 

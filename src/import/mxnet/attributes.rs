@@ -25,6 +25,10 @@ impl Attributes {
         self.entries().any(|(other, _)| other == key)
     }
 
+    pub fn set(&mut self, key: &str, value: &str) {
+        self.0.push((key.into(), value.into()));
+    }
+
     pub fn remove(&mut self, key: &str) {
         self.0.retain(|(other, _)| **other != *key);
     }

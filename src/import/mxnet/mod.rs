@@ -1,6 +1,7 @@
 //! MXNet models: a symbol, which is the graph, and a file of weights.
 
 mod attributes;
+mod fused;
 mod inference;
 pub(super) mod json_extent;
 mod layer;

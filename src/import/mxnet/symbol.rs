@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::attributes::Attributes;
-use super::json_extent;
+use super::{fused, json_extent};
 use crate::Result;
 use crate::import::limits;
 use crate::import::mixups;
@@ -61,6 +61,8 @@ struct FileNode<'a> {
     param: Option<Attributes>,
     attr: Option<Attributes>,
     attrs: Option<Attributes>,
+    #[serde(borrow, default)]
+    subgraphs: Vec<File<'a>>,
 }
 
 impl Symbol {
@@ -88,13 +90,40 @@ impl Symbol {
             }
             let inputs = entries(&node.inputs, &positions)
                 .map_err(|error| error.context(format_args!("node {:?}", node.name)))?;
+            let subgraphs = if fused::is_fused(&node.op) { node.subgraphs } else { Vec::new() };
             let mut node = Node { operator: Some(node.op.into()), name: node.name.into(), attributes, inputs };
             symbol.normalize(&mut node, version);
-            positions.push(symbol.nodes.len());
-            symbol.nodes.push(node);
+            if let Some(subgraph) = subgraphs.into_iter().next() {
+                let name = node.name.clone();
+                symbol.splice(&mut node, subgraph).map_err(|error| error.context(format_args!("node {name:?}")))?;
+            }
+            positions.push(symbol.add(node).node);
         }
         symbol.heads = entries(&file.heads, &positions).map_err(|error| error.context("the symbol's \"heads\""))?;
         Ok(symbol)
+    }
+
+    /// Appends an operator, and gives its first output.
+    pub fn add(&mut self, node: Node) -> Entry {
+        self.nodes.push(node);
+        Entry { node: self.nodes.len() - 1, output: 0 }
+    }
+
+    /// Puts the subgraph of a fused node before it.
+    fn splice(&mut self, node: &mut Node, subgraph: File<'_>) -> Result<()> {
+        let mut nodes = Vec::new();
+        let mut positions = Vec::new();
+        for inner in subgraph.nodes {
+            let inputs = entries(&inner.inputs, &positions)?;
+            let attributes = [inner.param, inner.attr, inner.attrs].into_iter().flatten().collect();
+            let operator = (inner.op != "null").then(|| inner.op.into());
+            positions.push(nodes.len());
+            nodes.push(Node { operator, name: inner.name.into(), attributes, inputs });
+        }
+        let [result] = entries(&subgraph.heads, &positions)?[..] else {
+            bail!(InvalidModel, "its subgraph has {} outputs, not one", subgraph.heads.len());
+        };
+        fused::splice(self, node, nodes, result)
     }
 
     fn add_variable(&mut self, name: &str, attributes: Attributes) -> usize {

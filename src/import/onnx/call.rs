@@ -46,6 +46,7 @@ attribute_kinds! {
     &'a Body, "a graph", Graph(value) => Some(value);
 }
 
+#[derive(Clone)]
 pub struct Call<'a> {
     pub builder: Builder,
     node: &'a Node,
@@ -70,6 +71,15 @@ impl<'a> Call<'a> {
     fn ask_for(&self, index: usize, role: &str) -> crate::Error {
         self.needed_input.set(self.needed_input.get().or(Some(index)));
         error!(Internal, "its {role} input is not known yet")
+    }
+
+    /// Lowers the node as if it had other inputs.
+    #[cfg(feature = "quantized")]
+    pub fn with_inputs(&self, inputs: Vec<Item>, lower: &dyn Fn(&Call) -> Result<Vec<Value>>) -> Result<Vec<Value>> {
+        let other = Self { inputs, ..self.clone() };
+        let results = lower(&other);
+        self.unread.swap(&other.unread);
+        results
     }
 
     /// The version of the standard that the node follows.

@@ -9,6 +9,7 @@ use super::external::ExternalData;
 use super::proto::{self, List};
 use super::widening::Widened;
 use crate::Result;
+use crate::graph::quantized::Packing;
 use crate::graph::{DType, Memory, Scalar, Storage, Tensor, element_count};
 use crate::import::arrays::Element;
 use crate::import::limits;
@@ -35,6 +36,15 @@ pub fn element_type(number: i64) -> Result<DType> {
         _ => bail!(InvalidModel, "{number} is not an element type"),
     };
     bail!(Unsupported, "element type {number} ({name})")
+}
+
+/// How the integers with this `TensorProto.DataType` number lie in bytes, if several share one.
+pub fn packing(number: i64) -> Option<Packing> {
+    match number {
+        21 | 22 => Some(Packing { bits: 4, signed: number == 22 }),
+        25 | 26 => Some(Packing { bits: 2, signed: number == 26 }),
+        _ => None,
+    }
 }
 
 /// Sizes as the file gives them.
@@ -79,6 +89,10 @@ impl<'a> TensorReader<'a> {
 
     pub fn dense(&mut self, stored: proto::Tensor) -> Result<Tensor> {
         let shape = sizes(&stored.fields.dims)?;
+        if let Some(packing) = packing(stored.fields.data_type.into()) {
+            let bytes = element_count(&shape)?.div_ceil(packing.per_byte());
+            return Ok(self.read(stored, DType::U8, &[bytes])?.holding(packing, &shape));
+        }
         let Some(Widened { element, .. }) = stored.widened() else {
             let dtype = element_type(stored.fields.data_type.into())?;
             return self.read(stored, dtype, &shape);

@@ -23,7 +23,7 @@ const SAME_TYPE: &str = "Abs Add BitShift BitwiseAnd BitwiseNot BitwiseOr Bitwis
     Neg Pad Pow Range ReduceMax ReduceMin ReduceProd ReduceSum Relu Reshape ReverseSequence Sign Slice SpaceToDepth \
     Squeeze ai.onnx.ml.ArrayFeatureExtractor Sub Tile TopK Transpose Trilu Unique Unsqueeze";
 /// The results have types of their own, and depend on the inputs' values alone.
-const OTHER_TYPE: &str = "ArgMax ArgMin Cast DequantizeLinear Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual \
+const OTHER_TYPE: &str = "ArgMax ArgMin Cast Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual \
     NonZero Shape Size";
 
 /// The first result is made of elements of the first input.
@@ -153,6 +153,17 @@ impl Scope<'_> {
             node.attributes.retain(|(name, _)| name != "to");
             node.attributes.extend(target.cast_attributes());
             self.note(&node.outputs, target);
+            return None;
+        }
+        if node.operator.ends_with("DequantizeLinear") {
+            return None;
+        }
+        if node.operator.ends_with("QuantizeLinear") {
+            let stated = Widened::named_by(&node.attributes, "output_dtype");
+            let codes = stated.or(input_type(2))?;
+            node.attributes.retain(|(name, _)| name != "output_dtype");
+            node.attributes.push(("output_dtype".into(), Attribute::Int(codes.number)));
+            self.note(&node.outputs, codes);
             return None;
         }
         let read: Vec<Widened> = (0..node.inputs.len()).filter_map(input_type).chain(marked).collect();

@@ -8,7 +8,7 @@ use super::{Isa, Vector, intrinsics, operators};
 pub struct Avx2(());
 
 #[derive(Clone, Copy)]
-pub struct F32x8(__m256);
+pub struct F32x8(pub(super) __m256);
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {

@@ -9,7 +9,7 @@ use super::{Isa, Vector, intrinsics, operators};
 pub struct Avx512(());
 
 #[derive(Clone, Copy)]
-pub struct F32x16(__m512);
+pub struct F32x16(pub(super) __m512);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {

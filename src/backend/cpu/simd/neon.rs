@@ -8,7 +8,7 @@ use super::{Isa, Vector, intrinsics, operators};
 pub struct Neon(());
 
 #[derive(Clone, Copy)]
-pub struct F32x4(float32x4_t);
+pub struct F32x4(pub(super) float32x4_t);
 
 impl Neon {
     pub fn detect() -> Option<Self> {

@@ -6,7 +6,7 @@ use super::{Isa, Vector};
 pub struct Portable;
 
 #[derive(Clone, Copy)]
-pub struct Lanes([f32; 4]);
+pub struct Lanes(pub(super) [f32; 4]);
 
 impl Isa for Portable {
     type Vector = Lanes;

@@ -189,6 +189,7 @@ impl Lowering<'_> {
                     Op::Recurrence(ref layer) => {
                         vec![recurrence::launch(&target.card, layer, node, inputs, out, self.partner_for(id))?]
                     }
+                    Op::QuantizedConv(_) => bail!(Internal, "a convolution of codes was not defined in floats"),
                     Op::Input
                     | Op::Constant(_)
                     | Op::Conv(_)
@@ -203,8 +204,8 @@ impl Lowering<'_> {
 }
 
 pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
-    let accuracy = Accuracy::of(graph);
-    let mut graph = graph.clone();
+    let mut graph = crate::optimize::define_in_floats(graph.clone(), crate::backend::evaluate_constant)?;
+    let accuracy = Accuracy::of(&graph);
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
     let orders = reordering::fuse(&mut graph, &fused);

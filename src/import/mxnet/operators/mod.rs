@@ -12,6 +12,7 @@ mod normalization;
 mod numpy;
 mod pooling;
 mod proposal;
+mod quantized;
 mod reduce;
 mod regions;
 mod sampling;
@@ -38,7 +39,7 @@ const TRAINING_SUFFIXES: [&str; 5] = ["lr_mult", "wd_mult", "ctx_group", "force_
 /// Related operators, under a title for the manual.
 pub type Family = (&'static str, &'static [Operator]);
 
-pub fn families() -> [Family; 21] {
+pub fn families() -> [Family; 22] {
     [
         ("Element-wise", elementwise::OPERATORS),
         ("Reductions and sorting", reduce::OPERATORS),
@@ -56,6 +57,7 @@ pub fn families() -> [Family; 21] {
         ("Boxes", boxes::OPERATORS),
         ("Region proposals", proposal::OPERATORS),
         ("Region pooling", regions::OPERATORS),
+        ("Quantised", quantized::OPERATORS),
         ("Training heads", heads::OPERATORS),
         ("NumPy mode: element-wise", numpy::elementwise::OPERATORS),
         ("NumPy mode: reductions", numpy::reduce::OPERATORS),

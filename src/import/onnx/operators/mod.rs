@@ -18,6 +18,8 @@ mod ml;
 mod ngrams;
 mod normalize;
 mod packing;
+#[cfg(feature = "quantized")]
+mod quantized;
 mod random;
 mod recurrent;
 mod reduce;
@@ -75,6 +77,14 @@ const FAMILIES: &[Table] = &[
     ml::trees::OPERATORS,
     ngrams::OPERATORS,
     normalize::OPERATORS,
+    #[cfg(feature = "quantized")]
+    quantized::blocks::OPERATORS,
+    #[cfg(feature = "quantized")]
+    quantized::conversion::OPERATORS,
+    #[cfg(feature = "quantized")]
+    quantized::layers::OPERATORS,
+    #[cfg(feature = "quantized")]
+    quantized::products::OPERATORS,
     random::OPERATORS,
     packing::OPERATORS,
     recurrent::OPERATORS,

@@ -56,7 +56,7 @@ fn spatial_axes(call: &Call) -> Result<Vec<usize>> {
     Ok((2..call.input(0)?.rank()).collect())
 }
 
-fn spatial_sizes(x: &Value) -> Result<&[usize]> {
+pub fn spatial_sizes(x: &Value) -> Result<&[usize]> {
     x.size(2)?;
     Ok(&x.shape()[2..])
 }
@@ -88,7 +88,7 @@ fn stated_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
 }
 
 /// The windows of a kernel over the first input, padded as `pads` or `auto_pad` says.
-fn sliding_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
+pub fn sliding_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
     let sizes = spatial_sizes(call.input(0)?)?;
     let auto_pad = AutoPad::of(call)?;
     ensure!(kernel.len() == sizes.len(), InvalidModel, "a kernel of {kernel:?} does not fit {:?}", call.input(0)?);
@@ -101,7 +101,7 @@ fn sliding_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
     Ok(windows)
 }
 
-fn with_bias(result: Value, bias: Option<&Value>) -> Result<Value> {
+pub fn with_bias(result: Value, bias: Option<&Value>) -> Result<Value> {
     let Some(bias) = bias else { return Ok(result) };
     ensure!(bias.len() == result.size(1)?, InvalidModel, "the bias {bias:?} does not fit the result {result:?}");
     result.add(bias.along(1, result.rank())?)

@@ -2,8 +2,11 @@
 //!
 //! It runs for every compilation, so it takes linear time and reads no tensor's elements.
 
+mod quantized;
+
+use super::quantized::is_bytes;
 use super::{
-    BinaryOp, Conv, DType, Graph, Instr, Layout, Map, Node, NodeId, Op, Port, Recurrence, ReduceOp, Tensor, UnaryOp,
+    PoolKind,     BinaryOp, Conv, DType, Graph, Instr, Layout, Map, Node, NodeId, Op, Port, Recurrence, ReduceOp, Tensor, UnaryOp,
     View, element_count,
 };
 use crate::Result;
@@ -114,12 +117,14 @@ impl Operands<'_> {
             Op::Map(map) => self.map(map),
             Op::Concat { axis } => self.concat(*axis),
             Op::Conv(conv) => self.conv(conv),
+            Op::QuantizedConv(op) => self.quantized_conv(op),
             Op::Pool(pool) => {
                 self.expect_count(1, 1)?;
                 pool.window.iter().try_for_each(|window| window.validate())?;
-                let [batch, _, _, channels] = self.dense(0, DType::F32)?;
+                let dtype = if pool.kind == PoolKind::Max && is_bytes(node.dtype) { node.dtype } else { DType::F32 };
+                let [batch, _, _, channels] = self.dense(0, dtype)?;
                 let [_, height, width, _] = self.result_shape()?;
-                self.expect_result(DType::F32, &[batch, height, width, channels])
+                self.expect_result(dtype, &[batch, height, width, channels])
             }
             Op::MatMul => self.matmul(),
             Op::Softmax { .. } => {
@@ -251,24 +256,36 @@ impl Operands<'_> {
 
     fn conv(&self, conv: &Conv) -> Result<()> {
         self.expect_count(2, 3)?;
-        let [batch, height, width, channels] = self.dense(0, DType::F32)?;
+        self.expect(1, DType::F32, &self.filter_shape(conv, DType::F32)?)?;
+        if self.node.inputs.len() == 3 {
+            self.expect_residual(2, DType::F32)?;
+        }
+        self.expect_result(DType::F32, &self.node.shape)
+    }
+
+    fn expect_residual(&self, index: usize, dtype: DType) -> Result<()> {
+        let layout = &self.node.inputs[index].layout;
+        let fits = self.dtype(index) == dtype && layout.is_dense() && layout.len() == self.node.len();
+        ensure!(fits, Internal, "its residual is {} {layout:?}", self.dtype(index));
+        Ok(())
+    }
+
+    /// The shape that a convolution's weights must have, once its images, epilogue and result have been found to fit.
+    fn filter_shape(&self, conv: &Conv, images: DType) -> Result<[usize; 4]> {
+        let [batch, height, width, channels] = self.dense(0, images)?;
         let [_, _, _, filters] = self.result_shape()?;
         let [vertical, horizontal] = conv.window;
         let groups = conv.groups;
         let is_divisible = groups > 0 && channels.is_multiple_of(groups) && filters.is_multiple_of(groups);
         ensure!(is_divisible, Internal, "{channels} channels and {filters} filters do not form {groups} groups");
-        self.expect(1, DType::F32, &[filters, vertical.size, horizontal.size, channels / groups])?;
-        if let Some(View { layout, .. }) = self.node.inputs.get(2) {
-            let fits = self.dtype(2) == DType::F32 && layout.is_dense() && layout.len() == self.node.len();
-            ensure!(fits, Internal, "its residual is {} {layout:?}", self.dtype(2));
-        }
         let epilogue = &conv.epilogue;
         for tensor in [&epilogue.scale, &epilogue.bias, &epilogue.slopes].into_iter().flatten() {
             let fits = tensor.dtype() == DType::F32 && tensor.len() == filters;
             ensure!(fits, Internal, "its epilogue has {tensor:?} for {filters} filters");
         }
         ensure!(epilogue.slopes.is_none() || epilogue.activation.is_none(), Internal, "it has two activations");
-        self.expect_result(DType::F32, &[batch, vertical.count(height)?, horizontal.count(width)?, filters])
+        self.expect_result(self.node.dtype, &[batch, vertical.count(height)?, horizontal.count(width)?, filters])?;
+        Ok([filters, vertical.size, horizontal.size, channels / groups])
     }
 
     fn matmul(&self) -> Result<()> {

@@ -1,0 +1,375 @@
+//! A convolution of codes with codes, as an int8 GEMM on blocks of im2col rows.
+//!
+//! With zero points `a` and `b`, `sum((x - a) * (w - b)) = sum(x * w) - a * sum(w - b) - b * sum(x)`. Packing finds the
+//! second sum. The third is needed only for weights that are not symmetric.
+
+use std::ops::Range;
+use std::slice;
+use std::sync::Arc;
+
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+use super::amx::{self, Amx};
+use super::excess::{self, Census};
+use super::gemm::{self, Mode, Product};
+use super::im2col::{self, PIECE, Patches};
+use super::output::Sums;
+use super::weights::{Arrangement, Packer};
+use super::{ImageCodes, Layer, SLAB, Tiling};
+use crate::Result;
+use crate::backend::CpuInt8;
+use crate::backend::cpu::kernel::{Context, Kernel, Scratch};
+use crate::backend::cpu::simd::integers::{IntegerIsa, Operands};
+use crate::backend::cpu::simd::with_isa;
+use crate::graph::Bytes;
+
+/// The most rows of a block, whose sums stay in the first-level cache beside a panel of weights.
+const MOST_ROWS: usize = 64;
+/// Codes that are converted at a time, between being gathered and being multiplied.
+const STAGED_BYTES: usize = 8 << 10;
+/// About the products of one cycle, for sharing out work.
+const PRODUCTS_PER_CYCLE: usize = 64;
+
+pub struct IntegerConv {
+    layer: Layer,
+    images: ImageCodes,
+    groups: usize,
+    depth: usize,
+    padded_depth: usize,
+    lanes: usize,
+    operands: Operands,
+    mode: Mode,
+    /// The strips of each group. A header holds each filter's `sum(w - b)`, and then each one's `b`. Any excess is last.
+    weights: Arc<Bytes>,
+    strip_bytes: usize,
+    /// Kept for other plans.
+    _census: Option<Census>,
+    is_symmetric: bool,
+    tiling: Tiling,
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    amx: Option<Amx>,
+}
+
+/// A thread's working memory.
+struct Workspace {
+    sums: *mut i32,
+    /// Minus the sum of each row.
+    row_totals: *mut i32,
+    rows: *mut u8,
+    staged: *mut u8,
+}
+
+impl IntegerConv {
+    #[allow(unused_variables, unused_mut, reason = "only some targets have AMX")]
+    pub fn new(
+        layer: Layer,
+        images: ImageCodes,
+        groups: usize,
+        packer: &Packer<'_>,
+        highest: Option<CpuInt8>,
+    ) -> Result<Self> {
+        let weights = packer.weights;
+        let depth = weights.depth();
+        let lanes = layer.unit.lanes();
+        let filters = layer.geometry.filters / groups;
+        let widens = layer.unit.operands() == Operands::Widened;
+        let census = widens.then(|| Census::take(packer, groups, filters, lanes)).transpose()?;
+        let entries = census.as_ref().and_then(|census| census.room(depth));
+        let operands = if entries.is_some() { Operands::Mixed } else { layer.unit.operands() };
+        let pixels = layer.geometry.pixels();
+        let mut depth_step = 4;
+        let mut row_step = gemm::TILE_ROWS;
+        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+        let amx = {
+            let fits = lanes == 16 && !widens && depth >= amx::TILE_DEPTH;
+            let amx = (fits && highest.is_none_or(|highest| highest == CpuInt8::Matrix)).then(Amx::request).flatten();
+            // The weights are the same for every count of rows, so that all plans share them.
+            if amx.is_some() {
+                depth_step = amx::TILE_DEPTH;
+            }
+            let amx = amx.filter(|_| pixels >= amx::TILE_ROWS / 2);
+            if amx.is_some() {
+                row_step = amx::TILE_ROWS;
+            }
+            amx
+        };
+        let padded_depth = depth.next_multiple_of(depth_step);
+        let strips = filters.div_ceil(lanes);
+        let middle = weights.middle();
+        let arrangement = Arrangement::Strips { groups, padded_depth };
+        let excess_bytes = (entries.unwrap_or(0) * excess::ENTRY_BYTES).next_multiple_of(4 * lanes);
+        let strip_bytes = lanes * (8 + padded_depth) + excess_bytes;
+        let packed = packer.pack(arrangement, groups * strips, strip_bytes, &|index, strip, filter| {
+            let (header, rest) = strip.split_at_mut(8 * lanes);
+            let (codes, mut free_entries) = rest.split_at_mut(lanes * padded_depth);
+            let header: &mut [i32] = bytemuck::cast_slice_mut(header);
+            let first = index % strips * lanes;
+            for lane in 0..lanes.min(filters - first) {
+                weights.read(index / strips * filters + first + lane, filter);
+                let zero_point = i32::from(filter.zero_points[0]);
+                header[lane] = filter.codes.iter().map(|&code| i32::from(code) - zero_point).sum();
+                header[lanes + lane] = zero_point - i32::from(middle);
+                if entries.is_some() {
+                    free_entries = excess::extract(&mut filter.codes, middle, lane, free_entries);
+                }
+                interleave(&filter.codes, middle, operands.depth(), lanes, &mut codes[lane * operands.depth()..]);
+            }
+        })?;
+        let cycles = (pixels * filters).saturating_mul(depth + 16) / PRODUCTS_PER_CYCLE;
+        let tasks = layer.target.tasks_for(cycles.saturating_mul(groups)).div_ceil(groups);
+        Ok(Self {
+            images,
+            groups,
+            depth,
+            padded_depth,
+            lanes,
+            operands,
+            mode: if entries.is_some() { Mode::SmallPairs } else { Mode::Plain },
+            weights: packed,
+            strip_bytes,
+            _census: census,
+            is_symmetric: weights.is_symmetric(),
+            tiling: Tiling::new(pixels, row_step, MOST_ROWS - MOST_ROWS % row_step, filters, tasks),
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            amx,
+            layer,
+        })
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.padded_depth * self.operands.activation_bytes()
+    }
+
+    fn staged_rows(&self) -> usize {
+        STAGED_BYTES.div_ceil(self.padded_depth)
+    }
+
+    /// The bits to flip in the images' codes so that they are as signed or unsigned as the dot product wants.
+    fn flip(&self) -> u8 {
+        self.images.flip ^ if self.operands == Operands::Signed { 0x80 } else { 0 }
+    }
+
+    /// The number that the dot product takes a flipped code for.
+    #[inline(always)]
+    fn value(&self, code: u8) -> i32 {
+        if self.operands == Operands::Signed { code.cast_signed().into() } else { code.into() }
+    }
+
+    fn workspace(&self, scratch: &Scratch) -> Workspace {
+        let sums = scratch.start::<i32>();
+        let row_totals = sums.wrapping_add(MOST_ROWS * SLAB);
+        let rows = row_totals.wrapping_add(MOST_ROWS).cast::<u8>();
+        Workspace { sums, row_totals, rows, staged: rows.wrapping_add(self.tiling.most_rows() * self.row_bytes()) }
+    }
+
+    /// # Safety
+    /// As for [`Kernel::run`], with `scratch` this thread's own.
+    unsafe fn task(&self, context: &Context<'_>, group: usize, task: usize, scratch: &mut Scratch) {
+        let geometry = &self.layer.geometry;
+        let workspace = self.workspace(scratch);
+        let pixels = self.tiling.rows(task);
+        let images = context.input::<u8>(0).wrapping_add(self.layer.image_offset);
+        let group_channels = geometry.channels / self.groups;
+        let patches = Patches {
+            geometry,
+            start: images.wrapping_add(group * group_channels),
+            end: images.wrapping_add(geometry.batch * geometry.input[0] * geometry.input[1] * geometry.channels),
+            group_channels,
+            // SAFETY: passed on to the caller.
+            zero_point: unsafe { self.images.zero_point(context) },
+        };
+        let are_rows = geometry.is_pointwise() && self.groups == 1 && self.depth == self.padded_depth;
+        let in_place = are_rows.then(|| images.wrapping_add(pixels.start * self.depth));
+        let is_ready = self.flip() == 0 && self.operands != Operands::Widened && self.reads_within(&pixels);
+        let rows = in_place.filter(|_| is_ready).unwrap_or(workspace.rows);
+        if scratch.needs(group * self.tiling.row_blocks + self.tiling.row_block(task)) {
+            // SAFETY: passed on to the caller.
+            with_isa!(self.layer.target.simd, |_isa| unsafe {
+                match in_place {
+                    Some(_) if is_ready => {}
+                    Some(codes) => {
+                        im2col::convert(codes, pixels.len() * self.depth, self.flip(), self.operands, workspace.rows)
+                    }
+                    None => self.gather(&patches, pixels.clone(), &workspace),
+                }
+                if !self.is_symmetric {
+                    self.total_rows(rows, pixels.len(), workspace.row_totals);
+                }
+            });
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.multiply(context, group, task, rows, self.value(patches.zero_point ^ self.flip()), &workspace) };
+    }
+
+    /// Whether the microkernel stays within the images if it reads these pixels where they are.
+    fn reads_within(&self, pixels: &Range<usize>) -> bool {
+        self.tiling.row_step == gemm::TILE_ROWS || pixels.len().is_multiple_of(self.tiling.row_step)
+    }
+
+    /// # Safety
+    /// The patches are valid, and the workspace is this thread's.
+    #[inline(always)]
+    unsafe fn gather(&self, patches: &Patches<'_>, pixels: Range<usize>, workspace: &Workspace) {
+        let converts = self.flip() != 0 || self.operands == Operands::Widened;
+        let (step, target) =
+            if converts { (self.staged_rows(), workspace.staged) } else { (pixels.len(), workspace.rows) };
+        for first in pixels.clone().step_by(step) {
+            let count = step.min(pixels.end - first);
+            // SAFETY: passed on to the caller. What lies between the depth and its padding meets weights of zero.
+            unsafe {
+                patches.gather(first..first + count, target, self.padded_depth);
+                if converts {
+                    let rows = workspace.rows.add((first - pixels.start) * self.row_bytes());
+                    im2col::convert(target, count * self.padded_depth, self.flip(), self.operands, rows);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// So many rows are readable, and as many totals writable.
+    #[inline(always)]
+    unsafe fn total_rows(&self, rows: *const u8, count: usize, totals: *mut i32) {
+        // Widened codes are unsigned, so their upper bytes add nothing.
+        let len = self.depth * self.operands.activation_bytes();
+        let flip = if self.operands == Operands::Signed { 0x80 } else { 0 };
+        for row in 0..count {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                let codes = slice::from_raw_parts(rows.add(row * self.row_bytes()), len);
+                let total = codes.iter().fold(0i32, |total, &code| total.wrapping_add((code ^ flip).into()));
+                *totals.add(row) = i32::from(flip) * len as i32 - total;
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::task`], once the rows and their totals are ready.
+    unsafe fn multiply(
+        &self,
+        context: &Context<'_>,
+        group: usize,
+        task: usize,
+        rows: *const u8,
+        zero_point: i32,
+        workspace: &Workspace,
+    ) {
+        let lanes = self.lanes;
+        let strip_bytes = self.strip_bytes;
+        let group_filters = self.tiling.filters;
+        let pixels = self.tiling.rows(task);
+        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+        let tiles = self.amx.map(Amx::configure);
+        for filters in self.tiling.slabs(task) {
+            let first_strip = group * group_filters.div_ceil(lanes) + filters.start / lanes;
+            let strips = &self.weights[first_strip * strip_bytes..][..filters.len().div_ceil(lanes) * strip_bytes];
+            let mut initial = [0; SLAB];
+            let mut weight_zero_points = [0; SLAB];
+            with_isa!(
+                self.layer.target.simd,
+                |_isa| for (index, strip) in strips.chunks_exact(strip_bytes).enumerate() {
+                    let (totals, zero_points) = bytemuck::cast_slice::<u8, i32>(&strip[..8 * lanes]).split_at(lanes);
+                    for (sum, total) in initial[index * lanes..].iter_mut().zip(totals) {
+                        *sum = total.wrapping_mul(-zero_point);
+                    }
+                    if !self.is_symmetric {
+                        weight_zero_points[index * lanes..][..lanes].copy_from_slice(zero_points);
+                    }
+                }
+            );
+            let product = Product {
+                rows,
+                row_pitch: self.row_bytes(),
+                row_count: pixels.len(),
+                weights: strips[8 * lanes..].as_ptr(),
+                strip_bytes,
+                strips: strips.len() / strip_bytes,
+                depth: self.padded_depth,
+                initial: initial.as_ptr(),
+                sums: workspace.sums,
+            };
+            let first = group * group_filters + filters.start;
+            let filters = first..first + filters.len();
+            let sums = Sums { start: workspace.sums, pitch: SLAB, are_floats: false, pixels: pixels.clone(), filters };
+            // SAFETY: passed on to the caller.
+            unsafe {
+                #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+                match &tiles {
+                    Some(tiles) => tiles.multiply(product),
+                    None => gemm::multiply(self.layer.unit, self.mode, product),
+                }
+                #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+                gemm::multiply(self.layer.unit, self.mode, product);
+                for (index, strip) in strips.chunks_exact(strip_bytes).enumerate() {
+                    excess::add_products(&product, index * lanes, &strip[lanes * (8 + self.padded_depth)..]);
+                }
+                if !self.is_symmetric {
+                    with_isa!(self.layer.target.simd, |isa| add_outer_product(
+                        isa,
+                        &sums,
+                        workspace.row_totals,
+                        &weight_zero_points
+                    ));
+                }
+                self.layer.output.write(context, &sums);
+            }
+        }
+    }
+}
+
+/// Puts a filter's codes, less `middle`, into a lane of `[depth / step, lanes, step]`.
+pub fn interleave(codes: &[u8], middle: u8, step: usize, lanes: usize, lane: &mut [u8]) {
+    fn by<const STEP: usize>(codes: &[u8], middle: u8, lanes: usize, lane: &mut [u8]) {
+        let (steps, rest) = codes.as_chunks::<STEP>();
+        for (index, step) in steps.iter().enumerate() {
+            lane[index * lanes * STEP..][..STEP].copy_from_slice(&step.map(|code| code.wrapping_sub(middle)));
+        }
+        for (index, code) in rest.iter().enumerate() {
+            lane[steps.len() * lanes * STEP + index] = code.wrapping_sub(middle);
+        }
+    }
+    if step == 2 { by::<2>(codes, middle, lanes, lane) } else { by::<4>(codes, middle, lanes, lane) }
+}
+
+/// # Safety
+/// The sums are valid integers and this thread's, and there is a factor for each of their rows.
+#[inline(always)]
+unsafe fn add_outer_product<I: IntegerIsa>(isa: I, sums: &Sums, row_factors: *const i32, column_factors: &[i32; SLAB]) {
+    for row in 0..sums.pixels.len() {
+        for column in (0..sums.filters.len()).step_by(I::LANES) {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                let sum = sums.start.add(row * sums.pitch + column);
+                let columns = isa.load_words(column_factors.as_ptr().add(column));
+                let product = isa.multiply_words(isa.splat_word(*row_factors.add(row)), columns);
+                isa.store_words(isa.add_words(isa.load_words(sum), product), sum);
+            }
+        }
+    }
+}
+
+impl Kernel for IntegerConv {
+    fn name(&self) -> String {
+        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+        if self.amx.is_some() {
+            return "conv int8 amx".into();
+        }
+        format!("conv int8 {}", self.layer.unit.name())
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        let rows = self.tiling.most_rows() * self.row_bytes();
+        4 * MOST_ROWS * (SLAB + 1) + rows + self.staged_rows() * self.padded_depth + PIECE
+    }
+
+    fn flushes_denormals(&self) -> bool {
+        true
+    }
+
+    unsafe fn run(&self, context: &Context<'_>) {
+        let tasks = self.tiling.tasks();
+        // SAFETY: passed on to the caller; each task has results of its own.
+        context.parallel(self.groups * tasks, |task, scratch| unsafe {
+            self.task(context, task / tasks, task % tasks, scratch)
+        });
+    }
+}

@@ -1,0 +1,179 @@
+//! Kernels for narrow weights and for activations that are codes. `docs/quantization.md` says which runs when.
+
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod amx;
+mod blocks;
+mod depthwise;
+mod excess;
+mod gemm;
+mod im2col;
+mod integer;
+mod output;
+mod pooling;
+mod weights;
+#[cfg(target_arch = "x86_64")]
+mod winograd;
+
+use std::ops::Range;
+
+use self::blocks::BlockProduct;
+use self::depthwise::Depthwise;
+use self::integer::IntegerConv;
+use self::output::OutputStage;
+use self::pooling::MaxPool;
+use self::weights::{Packer, WeightKey, Weights};
+use super::image::Geometry;
+use super::kernel::{Context, Kernel, Target, even_range};
+use super::simd::integers::DotUnit;
+use super::threads::Team;
+use crate::Result;
+use crate::backend::{CpuInt8, Options, Quantize, WeightCache};
+use crate::graph::quantized::{QuantizedConv, is_bytes};
+use crate::graph::{Bytes, DType, Graph, Node, Op, Tensor, Window};
+
+/// Filters whose sums are gathered before they go through the output stage: a cache line of codes.
+const SLAB: usize = 64;
+
+/// With fewer channels or filters, rounding a float product's activations takes about as long as multiplying them.
+const LEAST_ROUNDED_SIZE: usize = 64;
+
+/// The quantised kernels of one back end, and their packed weights.
+pub struct QuantizedKernels {
+    target: Target,
+    unit: DotUnit,
+    highest: Option<CpuInt8>,
+    quantize: Quantize,
+    #[cfg(target_arch = "x86_64")]
+    algorithms: crate::backend::Algorithms,
+    packed: WeightCache<WeightKey, Bytes>,
+}
+
+impl QuantizedKernels {
+    pub fn new(target: Target, options: &Options) -> Self {
+        let unit = DotUnit::best(target.simd, options.cpu_int8);
+        Self { target, unit, highest: options.cpu_int8, quantize: options.quantize, #[cfg(target_arch = "x86_64")] algorithms: options.algorithms, packed: WeightCache::default() }
+    }
+
+    /// Whether [`Self::prepare`] takes the node: it works on codes, or is a float product that may be rounded.
+    pub fn takes(&self, graph: &Graph, node: &Node) -> bool {
+        let Op::Conv(conv) = &node.op else { return node.works_on_codes() };
+        let weights = &node.inputs[1];
+        self.quantize == Quantize::Int8
+            && conv.window == [Window::POINT; 2]
+            && conv.groups == 1
+            && weights.shape()[0].min(weights.shape()[3]) >= LEAST_ROUNDED_SIZE
+            && graph[weights.node].constant().is_some_and(|weights| !weights.is_for_counting())
+    }
+
+    pub fn prepare(&self, graph: &Graph, node: &Node, geometry: Geometry, team: &Team) -> Result<Box<dyn Kernel>> {
+        if let Op::Pool(_) = node.op {
+            return Ok(Box::new(MaxPool::new(node, geometry, self.target.simd)));
+        }
+        let weights = Weights::of(graph, node)?;
+        let packer = Packer { weights: &weights, cache: &self.packed, team };
+        let layer = |scales_apply_to_sums: bool| -> Result<Layer> {
+            let sum_scales = scales_apply_to_sums.then_some(&weights);
+            let output = OutputStage::new(graph, node, &geometry, sum_scales, self.target.simd)?;
+            let image_offset = node.inputs[0].layout.offset as usize;
+            Ok(Layer { target: self.target, unit: self.unit, geometry, image_offset, output })
+        };
+        let Op::QuantizedConv(op) = &node.op else {
+            return Ok(Box::new(BlockProduct::new(layer(false)?, &packer, true)?));
+        };
+        let dtype = graph[node.inputs[QuantizedConv::IMAGES].node].dtype;
+        if !is_bytes(dtype) {
+            let rounds = op.may_round_images || self.quantize == Quantize::Int8;
+            return Ok(Box::new(BlockProduct::new(layer(false)?, &packer, rounds)?));
+        }
+        let zero_point_offset = node.inputs[QuantizedConv::IMAGE_ZERO_POINT].layout.offset as usize;
+        let images = ImageCodes { flip: flip_to_unsigned(dtype), zero_point_offset };
+        if node.dtype != DType::I32 && Depthwise::suits(&geometry, op.conv.groups) {
+            return Ok(Box::new(Depthwise::new(layer(true)?, images, &packer)?));
+        }
+        #[cfg(target_arch = "x86_64")]
+        if self.algorithms == crate::backend::Algorithms::Fast && winograd::Winograd::suits(&geometry, op.conv.groups, self.unit) {
+            return Ok(Box::new(winograd::Winograd::new(layer(true)?, images, &packer)?));
+        }
+        Ok(Box::new(IntegerConv::new(layer(true)?, images, op.conv.groups, &packer, self.highest)?))
+    }
+}
+
+/// What every kernel for a convolution holds.
+struct Layer {
+    target: Target,
+    unit: DotUnit,
+    geometry: Geometry,
+    /// Elements from the start of the first input's buffer to the images.
+    image_offset: usize,
+    output: OutputStage,
+}
+
+/// How to read images that are codes.
+#[derive(Clone, Copy)]
+struct ImageCodes {
+    /// The bits to flip in a code, and in the zero point, so that they are unsigned.
+    flip: u8,
+    zero_point_offset: usize,
+}
+
+impl ImageCodes {
+    /// The byte that stands for 0, as the images hold it.
+    ///
+    /// # Safety
+    /// The context is that of the node which these are the images of.
+    unsafe fn zero_point(self, context: &Context<'_>) -> u8 {
+        // SAFETY: the node's view lies within its buffer.
+        unsafe { *context.input::<u8>(QuantizedConv::IMAGE_ZERO_POINT).add(self.zero_point_offset) }
+    }
+}
+
+fn flip_to_unsigned(dtype: DType) -> u8 {
+    if dtype == DType::I8 { 0x80 } else { 0 }
+}
+
+fn constant<'a>(graph: &'a Graph, node: &Node, input: usize) -> Result<&'a Tensor> {
+    graph[node.inputs[input].node].constant().ok_or_else(|| error!(Internal, "operand {input} is not constant"))
+}
+
+/// A matrix of results cut into tasks: blocks of rows, whose activations a thread prepares once, by runs of slabs.
+#[derive(Clone, Copy)]
+struct Tiling {
+    rows: usize,
+    /// Each block but the last has a multiple of so many rows.
+    row_step: usize,
+    row_blocks: usize,
+    filters: usize,
+    slab_runs: usize,
+}
+
+impl Tiling {
+    /// For blocks of at most `most_rows` rows, a multiple of `row_step`, and about so many tasks.
+    fn new(rows: usize, row_step: usize, most_rows: usize, filters: usize, tasks: usize) -> Self {
+        let slabs = filters.div_ceil(SLAB);
+        let row_blocks = rows.div_ceil(most_rows).max((tasks / slabs).min(rows / (2 * row_step)));
+        Self { rows, row_step, row_blocks, filters, slab_runs: tasks.div_ceil(row_blocks).min(slabs) }
+    }
+
+    fn tasks(&self) -> usize {
+        self.row_blocks * self.slab_runs
+    }
+
+    fn most_rows(&self) -> usize {
+        self.rows.div_ceil(self.row_step).div_ceil(self.row_blocks) * self.row_step
+    }
+
+    fn row_block(&self, task: usize) -> usize {
+        task / self.slab_runs
+    }
+
+    fn rows(&self, task: usize) -> Range<usize> {
+        let steps = even_range(self.rows.div_ceil(self.row_step), self.row_blocks, self.row_block(task));
+        steps.start * self.row_step..self.rows.min(steps.end * self.row_step)
+    }
+
+    /// The filters of each slab of a task.
+    fn slabs(&self, task: usize) -> impl Iterator<Item = Range<usize>> {
+        let slabs = even_range(self.filters.div_ceil(SLAB), self.slab_runs, task % self.slab_runs);
+        slabs.map(|slab| slab * SLAB..self.filters.min((slab + 1) * SLAB))
+    }
+}

@@ -1,0 +1,314 @@
+//! Narrow weights and codes between layers, against the same networks in float operators.
+//!
+//! Scales are powers of two, so every sum is exact in floats too, and a code may not be off by one even at a tie.
+
+use mxpred::Result;
+use mxpred::backend::{self, CpuInt8, Device, Options, Quantize};
+use mxpred::graph::quantized::Packing;
+use mxpred::graph::{Activation, BinaryOp, DType, Graph, PoolKind, Tensor, Value, Window};
+use mxpred::optimize::define_in_floats;
+
+use crate::harness::{Net, Subject, assert_close, assert_within, optimized};
+
+const BYTES: [DType; 2] = [DType::U8, DType::I8];
+
+/// Builds a network either as importers do, or in plain arithmetic in which the builder finds no codes.
+struct Spelling {
+    net: Net,
+    is_plain: bool,
+}
+
+impl Spelling {
+    fn random_codes(&self, dtype: DType, shape: &[usize]) -> Tensor {
+        let (low, high) = dtype.range();
+        // A third lie at the ends of the range, where sums of pairs would saturate.
+        let code = |_| (low + self.net.between(0, 383) as f64 - 64.0).clamp(low, high);
+        Tensor::from_fn(dtype, shape, code).unwrap()
+    }
+
+    fn constant_codes(&self, packing: Packing, shape: &[usize]) -> Result<Value> {
+        if packing.bits == 8 {
+            return self.net.builder.constant(self.random_codes(packing.dtype(), shape));
+        }
+        let bytes = shape.iter().product::<usize>().div_ceil(packing.per_byte());
+        self.net.builder.constant(self.random_codes(DType::U8, &[bytes]).holding(packing, shape))
+    }
+
+    /// Most lie near the middle of the range, as those of trained filters do, and a few at its ends.
+    fn trained_codes(&self, dtype: DType, shape: &[usize]) -> Result<Value> {
+        let (low, high) = dtype.range();
+        self.net.builder.tabulate(dtype, shape, |_| match self.net.between(0, 99) {
+            0 => self.net.pick(&[low, high]),
+            _ => low + self.net.between(70, 186) as f64,
+        })
+    }
+
+    /// Powers of two from `greatest` down to a quarter of it.
+    fn scales(&self, greatest: f64, shape: &[usize]) -> Result<Value> {
+        self.net.builder.tabulate(DType::F32, shape, |_| greatest * self.net.pick(&[1.0, 0.5, 0.25]))
+    }
+
+    fn dequantize(&self, codes: &Value, scale: &Value, zero_point: &Value) -> Result<Value> {
+        if self.is_plain {
+            return codes.to_float()?.sub(zero_point.to_float()?)?.mul(scale);
+        }
+        codes.dequantize(scale, zero_point)
+    }
+
+    fn zero_point(&self, dtype: DType) -> Result<Value> {
+        self.net.builder.constant(self.random_codes(dtype, &[]))
+    }
+
+    /// Dequantised images `[n, c, h, w]` that lie channels last.
+    fn images(&self, [batch, channels, height, width]: [usize; 4]) -> Result<Value> {
+        let dtype = self.net.pick(&BYTES);
+        let codes = self.net.fed(self.random_codes(dtype, &[batch, height, width, channels])).move_axis(3, 1)?;
+        self.dequantize(&codes, &self.scales(1.0 / 64.0, &[])?, &self.zero_point(dtype)?)
+    }
+
+    fn weights(&self, shape: &[usize]) -> Result<Value> {
+        let packing = Packing { bits: self.net.pick(&[8, 8, 4]), signed: self.net.pick(&[true, true, false]) };
+        let mut per_filter = vec![1; shape.len()];
+        per_filter[0] = self.net.pick(&[1, shape[0]]);
+        let zero_points = match self.net.pick(&[true, false]) {
+            true => self.constant_codes(packing, &per_filter)?,
+            false => self.net.builder.full(packing.dtype(), &[], 0)?,
+        };
+        let is_trained = packing.bits == 8 && self.net.pick(&[true, false]);
+        let codes =
+            if is_trained { self.trained_codes(packing.dtype(), shape) } else { self.constant_codes(packing, shape) };
+        self.dequantize(&codes?, &self.scales(1.0 / 128.0, &per_filter)?, &zero_points)
+    }
+
+    fn bias(&self, y: &Value) -> Result<Value> {
+        let eighths = |_| (self.net.between(0, 32) as f64 - 16.0) / 8.0;
+        y.add(self.net.builder.tabulate(DType::F32, &[y.shape()[1]], eighths)?.along(1, y.rank())?)
+    }
+
+    /// The codes of a value, and what they stand for.
+    fn requantize(&self, y: &Value) -> Result<[Value; 2]> {
+        let dtype = self.net.pick(&BYTES);
+        let scale = self.scales(0.25, &[])?;
+        let zero_point = self.zero_point(dtype)?;
+        let codes = y.quantize(&scale, &zero_point, dtype.range())?;
+        Ok([self.dequantize(&codes, &scale, &zero_point)?, codes])
+    }
+
+    fn window(&self) -> Window {
+        let size = self.net.pick(&[1, 2, 3, 3]);
+        let [pad_before, pad_after] = [(); 2].map(|()| self.net.between(0, size));
+        Window { size, stride: self.net.pick(&[1, 1, 2]), dilation: self.net.pick(&[1, 1, 2]), pad_before, pad_after }
+    }
+
+    fn conv(&self, x: &Value, filters: usize, windows: [Window; 2], groups: usize) -> Result<Value> {
+        let weights = self.weights(&[filters, x.shape()[1] / groups, windows[0].size, windows[1].size])?;
+        self.bias(&x.conv(&weights, &windows, groups)?)
+    }
+
+    /// One of the things that follow a convolution.
+    fn tail(&self, y: Value) -> Result<Value> {
+        let y = if self.net.pick(&[true, false]) { y.clamp(-1.25, 6.0)? } else { y };
+        let residual = || self.images(y.dims()?);
+        let y = match self.net.between(0, 5) {
+            0 => self.requantize(&y)?[0].add(residual()?)?.relu()?,
+            1 => y.add(residual()?.mul(2.0)?)?,
+            2 => y.binary(BinaryOp::PRelu, self.scales(0.5, &[y.shape()[1], 1, 1])?)?,
+            3 => self.requantize(&y)?[0].activate(Activation::LeakyRelu { slope: 0.125 })?,
+            _ => y,
+        };
+        if self.net.between(0, 3) == 0 { Ok(y) } else { Ok(self.requantize(&y)?[1].clone()) }
+    }
+}
+
+fn built(seed: u64, is_plain: bool, build: impl Fn(&Spelling) -> Result<Value>) -> (Graph, Vec<Tensor>) {
+    let spelling = Spelling { net: Net::new(seed), is_plain };
+    let output = build(&spelling).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    spelling.net.finish(&[output])
+}
+
+/// Each CPU subject with each kind of integer instructions. Those that the CPU lacks repeat a lower one.
+fn with_every_dot(subjects: &[Subject]) -> Vec<Subject> {
+    let mut all = Vec::new();
+    for subject in subjects {
+        let count = if subject.device == Device::Cpu { 3 } else { 1 };
+        for &kind in &[CpuInt8::Plain, CpuInt8::Dot, CpuInt8::Matrix][..count] {
+            all.push(Subject { options: Options { cpu_int8: Some(kind), ..subject.options.clone() }, ..*subject });
+        }
+    }
+    all
+}
+
+/// Holds the subjects, and the float definition of the optimised graph, to the plain spelling.
+fn check(subjects: &[Subject], seeds: u64, tolerance: f64, build: impl Fn(&Spelling) -> Result<Value>) {
+    for seed in 0..seeds {
+        let (plain, inputs) = built(seed, true, &build);
+        let expected = &Subject::reference().run(&plain, &inputs).unwrap()[0];
+        let graph = optimized(built(seed, false, &build).0);
+        assert!(graph.nodes.iter().any(|node| node.works_on_codes()), "seed {seed}: nothing stayed narrow");
+        let tolerance = if expected.dtype().is_float() { tolerance } else { 0.0 };
+        for subject in with_every_dot(subjects) {
+            let Options { cpu_isa, cpu_int8, .. } = subject.options;
+            let place = format!("seed {seed} on {:?} {cpu_isa:?} {cpu_int8:?}", subject.device);
+            assert_within(tolerance, &subject.run(&graph, &inputs).unwrap()[0], expected, &place);
+            if subject.device == Device::Reference {
+                let defined = define_in_floats(graph.clone(), backend::evaluate_constant).unwrap();
+                assert!(!defined.nodes.iter().any(|node| node.works_on_codes()), "{place}");
+                assert_within(tolerance, &subject.run(&defined, &inputs).unwrap()[0], expected, &place);
+            }
+        }
+    }
+}
+
+fn convolutions(subjects: &[Subject]) {
+    check(subjects, 70, 1e-5, |it| {
+        let groups = it.net.pick(&[1, 1, 1, 2]);
+        let channels = groups * it.net.pick(&[1, 3, 4, 9, 16, 24]);
+        let filters = groups * it.net.pick(&[1, 7, 16, 17, 40, 65]);
+        let x = it.images([it.net.between(1, 2), channels, it.net.between(5, 7), it.net.between(5, 9)])?;
+        it.tail(it.conv(&x, filters, [it.window(), it.window()], groups)?)
+    });
+}
+
+/// Large enough for Winograd's algorithm, where that is used.
+fn three_by_three_convolutions(subjects: &[Subject]) {
+    check(subjects, 12, 1e-5, |it| {
+        let x =
+            it.images([it.net.between(1, 2), it.net.pick(&[16, 32]), it.net.between(12, 13), it.net.between(12, 15)])?;
+        let windows = [(); 2].map(|()| Window { size: 3, stride: 1, dilation: 1, ..it.window() });
+        it.tail(it.conv(&x, it.net.pick(&[5, 24, 67]), windows, 1)?)
+    });
+}
+
+fn pointwise_convolutions(subjects: &[Subject]) {
+    check(subjects, 40, 1e-5, |it| {
+        let x = it.images([1, it.net.pick(&[4, 30, 64, 128, 130]), 1, it.net.pick(&[1, 2, 5, 16, 33, 64, 80, 131])])?;
+        it.tail(it.conv(&x, it.net.pick(&[8, 31, 48, 64, 72]), [Window::POINT; 2], 1)?)
+    });
+}
+
+fn depthwise_convolutions(subjects: &[Subject]) {
+    check(subjects, 50, 1e-5, |it| {
+        let channels = it.net.pick(&[2, 13, 16, 24, 67]);
+        let x = it.images([it.net.between(1, 2), channels, it.net.pick(&[5, 7, 17]), it.net.between(5, 16)])?;
+        it.tail(it.conv(&x, channels, [it.window(), it.window()], channels)?)
+    });
+}
+
+fn pooling_and_joining(subjects: &[Subject]) {
+    check(subjects, 24, 0.0, |it| {
+        let x = it.images([it.net.between(1, 2), it.net.pick(&[3, 16, 83]), 7, 6])?;
+        let windows = [Window { size: 3, stride: 2, dilation: 1, pad_before: 1, pad_after: 1 }; 2];
+        let pooled = x.pool(PoolKind::Max, &windows, &[4, 3])?;
+        let branch =
+            || Ok::<_, mxpred::Error>(it.requantize(&it.conv(&pooled, 20, [Window::POINT; 2], 1)?)?[0].clone());
+        let joined = Value::concat(&[branch()?, pooled.clone(), branch()?], 1)?;
+        Ok(it.requantize(&joined)?[1].clone())
+    });
+}
+
+/// Past 2^24, where float32 would round them, and with zero points that only a run tells.
+fn integer_sums_are_exact(subjects: &[Subject]) {
+    check(subjects, 16, 0.0, |it| {
+        let [left, right] = [(); 2].map(|()| it.net.pick(&BYTES));
+        let depth = it.net.pick(&[5, 257, 1501]);
+        let columns = it.net.pick(&[3, 33]);
+        let x = it.net.fed(it.random_codes(left, &[it.net.between(1, 9), depth]));
+        let weights = it.net.builder.constant(it.random_codes(right, &[depth, columns]))?;
+        let x_zero = it.net.fed(Tensor::from_fn(left, &[], |_| left.range().0)?);
+        let weight_zero = it.net.builder.tabulate(right, &[columns], |column| right.range().1 - column as f64)?;
+        if !it.is_plain {
+            return x.integer_matmul(&weights, [&x_zero, &weight_zero]);
+        }
+        let steps = |codes: &Value, zero: &Value| codes.convert(DType::I32)?.sub(zero.convert(DType::I32)?);
+        steps(&x, &x_zero)?.matmul(&steps(&weights, &weight_zero)?)
+    });
+}
+
+fn block_product(it: &Spelling) -> Result<Value> {
+    let packing = Packing { bits: it.net.pick(&[2, 4, 4, 8, 8]), signed: it.net.pick(&[true, false]) };
+    let filters = it.net.pick(&[1, 15, 32, 33, 70]);
+    let blocks = it.net.between(1, 3);
+    let block = it.net.pick(&[16, 32, 32, 48, 128]);
+    let depth = blocks * block - it.net.pick(&[0, 0, 5]);
+    let zero_points = it.constant_codes(packing, it.net.pick(&[&[][..], &[filters, blocks, 1]]))?;
+    let scales = it.scales(f64::from(1 << packing.bits).recip(), &[filters, blocks, 1])?;
+    let weights = it.dequantize(&it.constant_codes(packing, &[filters, blocks, block])?, &scales, &zero_points)?;
+    let x = it.net.input(&[it.net.pick(&[1, 1, 2, 7, 15, 70]), depth]);
+    x.matmul(&weights.merge_axes(1..3)?.slice(1, 0..depth)?.transposed()?)
+}
+
+fn blocks_of_weights(subjects: &[Subject]) {
+    check(subjects, 50, 1e-4, |it| {
+        let y = it.bias(&block_product(it)?)?;
+        y.add(it.net.input(y.shape()))?.activate(Activation::Gelu)
+    });
+}
+
+fn blocks_of_weights_with_rounded_activations(subjects: &[Subject]) {
+    check(subjects, 50, 0.02, |it| block_product(it).inspect(Value::permit_rounded_operand));
+}
+
+on_every_backend!(
+    convolutions,
+    three_by_three_convolutions,
+    pointwise_convolutions,
+    depthwise_convolutions,
+    pooling_and_joining,
+    integer_sums_are_exact,
+    blocks_of_weights,
+    blocks_of_weights_with_rounded_activations,
+);
+
+fn kernels(graph: &Graph, options: &Options) -> Vec<String> {
+    let plan = backend::open(Device::Cpu, options).unwrap().compile(graph).unwrap();
+    plan.steps().iter().map(|step| step.kernel.clone()).collect()
+}
+
+#[test]
+fn a_residual_block_is_one_step_for_each_layer() {
+    let (graph, _) = built(1, false, |it| {
+        let same = [Window { size: 3, stride: 1, dilation: 1, pad_before: 1, pad_after: 1 }; 2];
+        let x = it.images([1, 16, 8, 8])?.pool(PoolKind::Max, &same, &[8, 8])?;
+        let [y, _] = it.requantize(&it.conv(&x, 16, same, 16)?.relu()?)?;
+        let [y, _] = it.requantize(&it.conv(&y, 16, same, 1)?)?;
+        it.requantize(&y.add(&x)?.relu()?)?[1].move_axis(1, 3)
+    });
+    let kernels = kernels(&optimized(graph), &Options::default());
+    let expected = ["max pool int8", "depthwise int8", "conv int8"];
+    assert!(
+        kernels.len() == 3 && kernels.iter().zip(expected).all(|(name, start)| name.starts_with(start)),
+        "{kernels:?}"
+    );
+}
+
+#[test]
+fn a_float_product_is_rounded_only_where_that_is_permitted() {
+    for (seed, subject) in (0..).zip(with_every_dot(&Subject::cpus())) {
+        let net = Net::new(seed);
+        let rows = net.pick(&[1, 9, 70]);
+        let y = net.input(&[rows, 100]).matmul(&net.weights(&[100, 70])).unwrap();
+        let y = y.mul(net.weights(&[70])).unwrap().add(net.input(&[rows, 70])).unwrap().relu().unwrap();
+        let (graph, inputs) = net.finish(&[y]);
+        let expected = &Subject::reference().run(&graph, &inputs).unwrap()[0];
+        let graph = optimized(graph);
+        assert_close(&subject.run(&graph, &inputs).unwrap()[0], expected, "in floats");
+        let subject = Subject { options: Options { quantize: Quantize::Int8, ..subject.options }, ..subject };
+        assert!(kernels(&graph, &subject.options)[0].starts_with("product int8"));
+        assert_within(0.03, &subject.run(&graph, &inputs).unwrap()[0], expected, "in int8");
+    }
+}
+
+#[test]
+fn rounded_activations_pass_on_what_is_not_finite() {
+    for subject in with_every_dot(&Subject::cpus()) {
+        let (graph, _) = built(0, false, |it| {
+            let weights = it.weights(&[8, 64])?.transposed()?;
+            it.net.input(&[4, 64]).matmul(&weights).inspect(Value::permit_rounded_operand)
+        });
+        let first_of_row = [f64::NAN, f64::INFINITY, 0.0, 1e-42];
+        let x = Tensor::from_fn(DType::F32, &[4, 64], |at| if at % 64 == 0 { first_of_row[at / 64] } else { 0.0 });
+        let y = subject.run(&optimized(graph), &[x.unwrap()]).unwrap().remove(0);
+        let (spoilt, clean) = y.elements::<f32>().split_at(16);
+        assert!(spoilt.iter().all(|y| !y.is_finite()) && clean.iter().all(|y| y.abs() < 1e-30), "{spoilt:?} {clean:?}");
+    }
+}
