@@ -22,11 +22,15 @@ from onnx.reference import ReferenceEvaluator
 
 TYPES = {"f32": "float32", "f64": "float64", "f16": "float16", "u8": "uint8"}
 TYPES |= {"i8": "int8", "i32": "int32", "i64": "int64", "bool": "bool"}
+NIBBLES = {"i4": onnx.TensorProto.INT4, "u4": onnx.TensorProto.UINT4}
 LAST_ML_OPSET = 5
 TENSOR = re.compile(r"!?(\w+)\(([\d,]*)\)(?:\[(.*)\])?")
 
 
 def tensor(word: str, seed: int) -> np.ndarray:
+    if word[1:3] in NIBBLES:
+        low_halves = tensor(f"u8{word[3:]}", seed) & 15
+        return low_halves.view(helper.tensor_dtype_to_np_dtype(NIBBLES[word[1:3]]))
     if not (match := TENSOR.fullmatch(word)):
         return np.array(ast.literal_eval(word), np.float32 if "." in word else np.int64)
     dtype, shape = np.dtype(TYPES[match[1]]), [int(size) for size in match[2].split(",") if size]

@@ -6,6 +6,7 @@ mod control;
 mod damage;
 mod domains;
 mod operators;
+mod quantized;
 mod random;
 mod refusals;
 mod shapes;

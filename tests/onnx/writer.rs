@@ -8,6 +8,7 @@
 //! | `3`, `0.5`, `[1,2]`, `[0.5,1.0]` | an int64 or float32 constant |
 //! | `f32(2,3)[..]` | an input of the graph with these elements; without them, with a fixed pattern |
 //! | `!f32(2,3)[..]` | the same as a constant |
+//! | `!i4(4)[..]`, `!u4(4)[..]` | a constant of 4-bit integers |
 //! | `key='text'`, `key=@outer`, `key=$graph` | a string, a function's attribute, or a [`Onnx::subgraph`] |
 
 use std::collections::HashMap;
@@ -106,6 +107,12 @@ pub fn tensor_header(name: &str, type_number: i64, shape: &[usize]) -> Message {
 
 pub fn tensor_message(name: &str, tensor: &Tensor) -> Message {
     tensor_header(name, type_number(tensor.dtype()), tensor.shape()).bytes(9, tensor.bytes())
+}
+
+/// The low halves of a tensor's bytes, two to a byte.
+fn nibbles_message(type_number: i64, tensor: &Tensor) -> Message {
+    let packed = tensor.bytes().chunks(2).map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |second| second << 4));
+    tensor_header("", type_number, tensor.shape()).bytes(9, packed.collect::<Vec<_>>())
 }
 
 fn node_message(operator: &str, inputs: &[String], outputs: &str) -> Message {
@@ -213,12 +220,17 @@ impl Onnx {
             return word.trim_matches('_').to_owned();
         }
         let name = format!("#{}", self.literals);
-        let literal = tensor(word, self.literals);
+        let literal = tensor(&word.replacen("!i4", "!i8", 1).replacen("!u4", "!u8", 1), self.literals);
         self.literals += 1;
         if is_word {
             self.fed.push((name.clone(), literal));
         } else {
-            let value = message().bytes(1, "value").int(20, 4).bytes(5, tensor_message("", &literal));
+            let stored = match word.get(..3) {
+                Some("!u4") => nibbles_message(21, &literal),
+                Some("!i4") => nibbles_message(22, &literal),
+                _ => tensor_message("", &literal),
+            };
+            let value = message().bytes(1, "value").int(20, 4).bytes(5, stored);
             nodes.push(node_message("Constant", &[], &name).bytes(5, value));
         }
         name

@@ -6,7 +6,7 @@ use super::conversion::quantize_by_range;
 use super::{Scales, as_operator, checked_scale, dequantized, dynamic_scale, per_axis, quantized, single, zero_point};
 use crate::Result;
 use crate::graph::Value;
-use crate::import::onnx::call::{Call, Item, distinct_axes};
+use crate::import::onnx::call::{Call, Item};
 
 pub const OPERATORS: Table = &[
     ("com.microsoft.DynamicQuantizeLSTM", Many(lstm)),
@@ -19,7 +19,6 @@ pub const OPERATORS: Table = &[
     ("com.microsoft.QLinearGlobalAveragePool", One(|call| average(call, "GlobalAveragePool"))),
     ("com.microsoft.QLinearLeakyRelu", One(|call| unary(call, &|x| first_result(call, "LeakyRelu", x)))),
     ("com.microsoft.QLinearMul", One(|call| binary(call, |left, right| left.mul(right)))),
-    ("com.microsoft.QLinearReduceMean", One(mean)),
     ("com.microsoft.QLinearSigmoid", One(|call| unary(call, &Value::sigmoid))),
     ("com.microsoft.QLinearSoftmax", One(softmax)),
     ("com.microsoft.QLinearWhere", One(select)),
@@ -44,13 +43,6 @@ fn pool(call: &Call, name: &str, x: &Value, channels_last: bool) -> Result<Value
 
 fn average(call: &Call, name: &str) -> Result<Value> {
     unary(call, &|x| pool(call, name, x, call.flag("channels_last")?))
-}
-
-fn mean(call: &Call) -> Result<Value> {
-    unary(call, &|x| {
-        let axes = distinct_axes(&call.required::<Vec<i64>>("axes")?, x.rank())?;
-        x.mean(&axes, call.required("keepdims")?)
-    })
 }
 
 fn softmax(call: &Call) -> Result<Value> {
