@@ -248,7 +248,27 @@ fn blocks_of_weights_with_rounded_activations(subjects: &[Subject]) {
     check(subjects, 50, 0.02, |it| block_product(it).inspect(Value::permit_rounded_operand));
 }
 
+/// In any layout, with NaN, and also where a cast is not of whole numbers.
+fn maps_between_codes(subjects: &[Subject]) {
+    crate::harness::check(subjects, 30, |net| {
+        let it = Spelling { net: Net::new(net.between(0, 1000) as u64), is_plain: false };
+        let dtype = net.pick(&BYTES);
+        let shape = [net.pick(&[1, 3, 40]), net.pick(&[2, 17, 1100])];
+        let number = |dtype, number: f64| net.builder.full(dtype, &[], number);
+        let scale = number(DType::F32, 0.25)?;
+        let zero_point = net.fed(it.random_codes(dtype, &[]));
+        let x = net.fed(it.random_codes(dtype, &shape)).dequantize(&scale, &zero_point)?;
+        let codes =
+            x.mul(1.5)?.replace_where(&x.equal(0.25)?, f64::NAN)?.quantize(&scale, &zero_point, dtype.range())?;
+        let cut = x.clamp(0.0, 100.5)?.convert(dtype)?;
+        let wrapped = x.mul(9.0)?.clamp(-300.0, 300.0)?.convert(dtype)?;
+        let again = x.quantize(&number(DType::F32, 0.5)?, &number(dtype, 3.0)?, dtype.range())?.to_float()?;
+        Ok(vec![if net.pick(&[true, false]) { codes.transposed()? } else { codes }, cut, wrapped, again])
+    });
+}
+
 on_every_backend!(
+    maps_between_codes,
     convolutions,
     three_by_three_convolutions,
     pointwise_convolutions,

@@ -206,7 +206,7 @@ fn adjacent_rows(starts: &[isize]) -> impl Iterator<Item = (usize, usize)> {
 /// Calls `visit` with each element's index in a register and its position in the buffer. It goes down the columns
 /// where rows are short, or where that keeps to one cache line for longer.
 #[inline(always)]
-fn each_element(starts: &[isize], stride: isize, columns: usize, mut visit: impl FnMut(usize, isize)) {
+pub fn each_element(starts: &[isize], stride: isize, columns: usize, mut visit: impl FnMut(usize, isize)) {
     if columns < SHORT_ROW || is_transposed(starts, stride, columns) {
         for column in 0..columns {
             let along = column as isize * stride;

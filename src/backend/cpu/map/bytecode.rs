@@ -1,12 +1,18 @@
 //! Turns an expression into instructions for the interpreter, and gives each result a slot of the scratch space.
 
+use super::codes::clamped_source;
 use super::registers::Class;
 use super::tiling::Tiling;
+use crate::graph::quantized::is_bytes;
 use crate::graph::{Activation, BinaryOp, DType, Expr, Instr, Reg};
 
 #[derive(Clone, Copy)]
 pub enum Operation {
     Load(usize),
+    /// An input of bytes, as floats.
+    LoadBytes(usize),
+    /// Floats converted to bytes that hold them all, and kept as floats.
+    Truncate(Reg),
     Gather {
         input: usize,
         offsets: Reg,
@@ -46,7 +52,8 @@ pub struct Instruction {
 impl Instruction {
     fn operands(&self) -> Vec<Reg> {
         match self.operation {
-            Operation::Load(_) | Operation::GatherRows { .. } => Vec::new(),
+            Operation::Load(_) | Operation::LoadBytes(_) | Operation::GatherRows { .. } => Vec::new(),
+            Operation::Truncate(operand) => vec![operand],
             Operation::Gather { offsets: operand, .. } | Operation::Power { base: operand, .. } => vec![operand],
             Operation::Compute(instr) => instr.operands().collect(),
         }
@@ -60,7 +67,7 @@ impl Instruction {
             Operation::Compute(Instr::Activate(Activation::Clamp { .. }, _)) => 2,
             Operation::Compute(Instr::Unary(..) | Instr::Activate(..)) | Operation::Power { .. } => 20,
             _ if self.class != Class::F32 => 16,
-            Operation::Load(_) | Operation::GatherRows { .. } => 6,
+            Operation::Load(_) | Operation::LoadBytes(_) | Operation::Truncate(_) | Operation::GatherRows { .. } => 6,
             Operation::Compute(_) => 2,
         }
     }
@@ -76,7 +83,7 @@ pub struct Bytecode {
 impl Bytecode {
     pub fn new(expr: &Expr, tiling: &Tiling) -> Self {
         let mut instructions: Vec<Instruction> =
-            expr.code.iter().map(|&(instr, dtype)| instruction(expr, tiling, instr, dtype)).collect();
+            (0..expr.code.len()).map(|register| instruction(expr, tiling, register)).collect();
         let mut last_use = vec![None; instructions.len()];
         last_use[instructions.len() - 1] = Some(usize::MAX);
         for index in (0..instructions.len()).rev() {
@@ -110,8 +117,17 @@ impl Bytecode {
     }
 }
 
-fn instruction(expr: &Expr, tiling: &Tiling, instr: Instr, dtype: DType) -> Instruction {
+fn instruction(expr: &Expr, tiling: &Tiling, register: Reg) -> Instruction {
+    let (instr, dtype) = expr.code[register];
+    let is_last = register + 1 == expr.code.len();
     let operation = match instr {
+        Instr::Cast(x) if dtype == DType::F32 && is_bytes(expr.code[x].1) => match expr.code[x].0 {
+            Instr::Load(input) => Operation::LoadBytes(input),
+            _ => clamped_source(expr, x).map_or(Operation::Compute(instr), Operation::Truncate),
+        },
+        Instr::Cast(_) if is_last => {
+            clamped_source(expr, register).map_or(Operation::Compute(instr), Operation::Truncate)
+        }
         Instr::Load(input) => Operation::Load(input),
         Instr::Gather { input, offset } => match expr.code[offset].0 {
             Instr::Load(offsets) if tiling.inputs[offsets].column_stride == 0 => {
@@ -125,13 +141,13 @@ fn instruction(expr: &Expr, tiling: &Tiling, instr: Instr, dtype: DType) -> Inst
         },
         _ => Operation::Compute(instr),
     };
-    let once =
-        matches!(instr, Instr::Const(_)) || matches!(instr, Instr::Load(input) if tiling.inputs[input].stationary);
+    let once = matches!(instr, Instr::Const(_))
+        || matches!(operation, Operation::Load(input) | Operation::LoadBytes(input) if tiling.inputs[input].stationary);
     Instruction {
         operation,
         timing: if once { Timing::Once } else { Timing::EachTile },
         dtype,
-        class: Class::of(dtype),
+        class: if matches!(operation, Operation::Truncate(_)) { Class::F32 } else { Class::of(dtype) },
         slot: 0,
     }
 }

@@ -3,6 +3,7 @@
 
 mod access;
 mod bytecode;
+mod codes;
 mod floats;
 mod order;
 mod reduce;
@@ -15,6 +16,7 @@ use std::ops::Range;
 use super::kernel::{Context, Kernel, Target};
 use super::simd::Simd;
 use crate::Result;
+use crate::graph::quantized::is_bytes;
 use crate::graph::{DType, Graph, Map, Node, Op, ReduceOp};
 use bytecode::{Bytecode, Operation, Timing};
 use reduce::Reducer;
@@ -72,7 +74,9 @@ impl MapKernel {
                 let Some(op) = self.reduction else {
                     let direct = self.tiling.output.contiguous && Class::of(self.dtype).dtype() == self.dtype;
                     let value = interpreter.execute(Timing::EachTile, &first, direct.then_some(output));
-                    if value.data != output {
+                    if is_bytes(self.dtype) && value.class == Class::F32 {
+                        codes::store(self.simd, value, &self.tiling.output, &first, output);
+                    } else if value.data != output {
                         access::store(self.simd, value, &self.tiling.output, &first, self.dtype, output);
                     }
                     continue;
@@ -143,6 +147,10 @@ impl Interpreter<'_> {
             unsafe {
                 match instruction.operation {
                     Operation::Load(input) => target = operand(input).load(simd, tile, target),
+                    Operation::LoadBytes(input) => codes::load(simd, &operand(input), tile, target),
+                    Operation::Truncate(x) => {
+                        codes::truncate(simd, registers[x].elements(len), target.elements_mut(len))
+                    }
                     Operation::Gather { input, offsets } => {
                         operand(input).gather(tile, registers[offsets].elements(len), target);
                     }
