@@ -97,7 +97,12 @@ fn add_clamp(epilogue: &mut Epilogue, low: f32, high: f32) -> bool {
     low <= high && add_activation(epilogue, Activation::Clamp { low, high })
 }
 
-pub(super) fn add_constants(epilogue: &mut Epilogue, op: BinaryOp, mut values: Vec<f32>, has_residual: bool) -> Result<bool> {
+pub(super) fn add_constants(
+    epilogue: &mut Epilogue,
+    op: BinaryOp,
+    mut values: Vec<f32>,
+    has_residual: bool,
+) -> Result<bool> {
     for value in &mut values {
         match op {
             BinaryOp::Sub => *value = -*value,

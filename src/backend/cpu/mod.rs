@@ -52,7 +52,13 @@ pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
     // Now, since a compilation holds up forks, and registering the pool's fork handler can wait for one.
     Team::new(target.threads)?;
     let arithmetics = Arithmetics::detect(target.simd, options.precision)?;
-    Ok(Arc::new(Cpu { target, algorithms: options.algorithms, arithmetics, packed: PackedWeights::default(), quantized: QuantizedKernels::new(target, options) }))
+    Ok(Arc::new(Cpu {
+        target,
+        algorithms: options.algorithms,
+        arithmetics,
+        packed: PackedWeights::default(),
+        quantized: QuantizedKernels::new(target, options),
+    }))
 }
 
 impl Backend for Cpu {

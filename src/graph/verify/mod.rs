@@ -6,8 +6,8 @@ mod quantized;
 
 use super::quantized::is_bytes;
 use super::{
-    PoolKind,     BinaryOp, Conv, DType, Graph, Instr, Layout, Map, Node, NodeId, Op, Port, Recurrence, ReduceOp, Tensor, UnaryOp,
-    View, element_count,
+    BinaryOp, Conv, DType, Graph, Instr, Layout, Map, Node, NodeId, Op, PoolKind, Port, Recurrence, ReduceOp, Tensor,
+    UnaryOp, View, element_count,
 };
 use crate::Result;
 

@@ -17,7 +17,12 @@ impl Operands<'_> {
             _ => false,
         };
         let has_valid_blocks = is_one_block || op.block > 0 && op.block.is_multiple_of(QuantizedConv::BLOCK_UNIT);
-        ensure!(suits_images && has_valid_blocks, Internal, "blocks of {} do not suit its images of {images}", op.block);
+        ensure!(
+            suits_images && has_valid_blocks,
+            Internal,
+            "blocks of {} do not suit its images of {images}",
+            op.block
+        );
         let per_block = [filters, channels.div_ceil(op.block)];
         self.expect_codes(QuantizedConv::CODES, &op.codes, &shape)?;
         self.expect_codes(QuantizedConv::ZERO_POINTS, &op.zero_points, &per_block)?;

@@ -25,7 +25,10 @@ pub fn splice(symbol: &mut Symbol, node: &mut Node, subgraph: Vec<Node>, result:
     let is_unsigned = is_never_negative(&subgraph[result.node])?;
     // For each node of the subgraph: the operand that a variable stands for, or the first output of an operator.
     let mut placed = Vec::<Entry>::new();
-    let outer = |placed: &[Entry], entry: Entry| Entry { output: placed[entry.node].output.saturating_add(entry.output), ..placed[entry.node] };
+    let outer = |placed: &[Entry], entry: Entry| Entry {
+        output: placed[entry.node].output.saturating_add(entry.output),
+        ..placed[entry.node]
+    };
     for mut inner in subgraph {
         if inner.operator.is_none() {
             placed.extend(operands.next());
@@ -43,7 +46,8 @@ pub fn splice(symbol: &mut Symbol, node: &mut Node, subgraph: Vec<Node>, result:
 fn real_operands(symbol: &mut Symbol, node: &Node, count: usize) -> Result<Vec<Entry>> {
     let attributes = &node.attributes;
     let is_quantized = attributes.flag("quantized")?;
-    let has_float_weights = node.operator.as_deref() == Some("_sg_mkldnn_conv") || attributes.flag("channel_wise_quantize")?;
+    let has_float_weights =
+        node.operator.as_deref() == Some("_sg_mkldnn_conv") || attributes.flag("channel_wise_quantize")?;
     let coded = match (is_quantized, has_float_weights) {
         (false, _) => Vec::new(),
         (true, false) => (0..count).collect(),
@@ -52,7 +56,11 @@ fn real_operands(symbol: &mut Symbol, node: &Node, count: usize) -> Result<Vec<E
     };
     let expected = count + 2 * coded.len();
     let found = node.inputs.len();
-    ensure!(count > WEIGHTS && found == expected, InvalidModel, "it has {found} inputs, and its subgraph needs {expected}");
+    ensure!(
+        count > WEIGHTS && found == expected,
+        InvalidModel,
+        "it has {found} inputs, and its subgraph needs {expected}"
+    );
 
     let mut add = |operator: &str, inputs: Vec<Entry>, is_per_filter: bool| {
         let mut attributes = Attributes::default();

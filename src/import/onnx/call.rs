@@ -79,6 +79,7 @@ impl<'a> Call<'a> {
         let other = Self { inputs, ..self.clone() };
         let results = lower(&other);
         self.unread.swap(&other.unread);
+        ensure!(other.needed_input().is_none(), Internal, "an operator asked for an input that is not the node's");
         results
     }
 

@@ -46,7 +46,8 @@ impl Census {
     pub fn room(&self, depth: usize) -> Option<usize> {
         let counts = self.0.elements::<u32>().iter().map(|&count| count as usize);
         let most = counts.clone().max()?;
-        (counts.clone().sum::<usize>() * POSITIONS_PER_ENTRY <= counts.len() * depth && most <= depth / 2).then_some(most)
+        (counts.clone().sum::<usize>() * POSITIONS_PER_ENTRY <= counts.len() * depth && most <= depth / 2)
+            .then_some(most)
     }
 }
 

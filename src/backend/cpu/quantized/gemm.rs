@@ -4,7 +4,9 @@
 //! a lane of the dot product sums at a time.
 
 use super::SLAB;
-use crate::backend::cpu::simd::integers::{Dot, DotUnit, IntegerIsa, Operands, SmallPairs, WideWeights, Words, entered, with_dot};
+use crate::backend::cpu::simd::integers::{
+    Dot, DotUnit, IntegerIsa, Operands, SmallPairs, WideWeights, Words, entered, with_dot,
+};
 use crate::backend::cpu::simd::{Isa, prefetch};
 
 /// 6 rows by 2 strips fill 16 registers, with the weights, a broadcast and a product; by 4 strips they fill 32.

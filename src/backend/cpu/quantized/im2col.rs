@@ -67,7 +67,9 @@ impl Patches<'_> {
             if has_short_lines && left >= 0 && left as usize + horizontal.size <= width {
                 for line in 0..vertical.size {
                     // SAFETY: the images go on for a piece after the last line.
-                    unsafe { row.add(line * line_bytes).copy_from_nonoverlapping(corner.add(line * line_pitch), PIECE) };
+                    unsafe {
+                        row.add(line * line_bytes).copy_from_nonoverlapping(corner.add(line * line_pitch), PIECE)
+                    };
                 }
                 continue;
             }

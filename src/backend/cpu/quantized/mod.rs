@@ -51,7 +51,15 @@ pub struct QuantizedKernels {
 impl QuantizedKernels {
     pub fn new(target: Target, options: &Options) -> Self {
         let unit = DotUnit::best(target.simd, options.cpu_int8);
-        Self { target, unit, highest: options.cpu_int8, quantize: options.quantize, #[cfg(target_arch = "x86_64")] algorithms: options.algorithms, packed: WeightCache::default() }
+        Self {
+            target,
+            unit,
+            highest: options.cpu_int8,
+            quantize: options.quantize,
+            #[cfg(target_arch = "x86_64")]
+            algorithms: options.algorithms,
+            packed: WeightCache::default(),
+        }
     }
 
     /// Whether [`Self::prepare`] takes the node: it works on codes, or is a float product that may be rounded.
@@ -91,7 +99,9 @@ impl QuantizedKernels {
             return Ok(Box::new(Depthwise::new(layer(true)?, images, &packer)?));
         }
         #[cfg(target_arch = "x86_64")]
-        if self.algorithms == crate::backend::Algorithms::Fast && winograd::Winograd::suits(&geometry, op.conv.groups, self.unit) {
+        if self.algorithms == crate::backend::Algorithms::Fast
+            && winograd::Winograd::suits(&geometry, op.conv.groups, self.unit)
+        {
             return Ok(Box::new(winograd::Winograd::new(layer(true)?, images, &packer)?));
         }
         Ok(Box::new(IntegerConv::new(layer(true)?, images, op.conv.groups, &packer, self.highest)?))

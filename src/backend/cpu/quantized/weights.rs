@@ -159,12 +159,19 @@ fn round_floats(weight: impl Fn(usize) -> f32, row: &mut [u8]) -> f32 {
 /// The order that a kernel wants its weights in.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Arrangement {
-    Strips { groups: usize, padded_depth: usize },
+    Strips {
+        groups: usize,
+        padded_depth: usize,
+    },
     Depthwise,
-    Census { groups: usize },
+    Census {
+        groups: usize,
+    },
     #[cfg(target_arch = "x86_64")]
     Winograd,
-    Blocks { rounds: bool },
+    Blocks {
+        rounds: bool,
+    },
 }
 
 /// Everything that packed weights depend on.

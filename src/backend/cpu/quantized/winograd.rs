@@ -53,16 +53,25 @@ struct Workspace {
     transformed: *mut i16,
 }
 
+#[inline(always)]
+fn column<const N: usize>(lines: &[[__m256i; N]; 4], j: usize) -> [__m256i; 4] {
+    [lines[0][j], lines[1][j], lines[2][j], lines[3][j]]
+}
+
 fn transform_taps([a, b, c]: [i16; 3]) -> [i16; 4] {
     [2 * a, a + b + c, a - b + c, 2 * c]
 }
 
+/// # Safety
+/// The CPU has AVX2.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn transform_pixels([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
     [_mm256_sub_epi16(a, c), _mm256_add_epi16(b, c), _mm256_sub_epi16(c, b), _mm256_sub_epi16(b, d)]
 }
 
+/// # Safety
+/// The CPU has AVX2.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn transform_products([a, b, c, d]: [__m256i; 4]) -> [__m256i; 2] {
@@ -85,26 +94,40 @@ impl Winograd {
         let Geometry { batch, channels, filters, output, .. } = layer.geometry;
         let lanes = layer.unit.lanes();
         let point_len = channels * lanes;
-        let weights = packer.pack(Arrangement::Winograd, filters.div_ceil(SLAB), 2 * POINTS * channels * SLAB, &|slab, packed, filter| {
-            let packed: &mut [i16] = bytemuck::cast_slice_mut(packed);
-            for column in 0..SLAB.min(filters - slab * SLAB) {
-                packer.weights.read(slab * SLAB + column, filter);
-                for channel in 0..channels {
-                    let tap = |tap: usize| i16::from(filter.codes[tap * channels + channel]) - i16::from(filter.zero_points[0]);
-                    let lines: [[i16; 4]; 3] = from_fn(|i| transform_taps(from_fn(|j| tap(3 * i + j))));
-                    let place = column / lanes * point_len + (channel / 2 * lanes + column % lanes) * 2 + channel % 2;
-                    for j in 0..4 {
-                        for (i, weight) in transform_taps(lines.map(|line| line[j])).into_iter().enumerate() {
-                            packed[(4 * i + j) * channels * SLAB + place] = weight;
+        let weights = packer.pack(
+            Arrangement::Winograd,
+            filters.div_ceil(SLAB),
+            2 * POINTS * channels * SLAB,
+            &|slab, packed, filter| {
+                let packed: &mut [i16] = bytemuck::cast_slice_mut(packed);
+                for column in 0..SLAB.min(filters - slab * SLAB) {
+                    packer.weights.read(slab * SLAB + column, filter);
+                    for channel in 0..channels {
+                        let tap = |tap: usize| {
+                            i16::from(filter.codes[tap * channels + channel]) - i16::from(filter.zero_points[0])
+                        };
+                        let lines: [[i16; 4]; 3] = from_fn(|i| transform_taps(from_fn(|j| tap(3 * i + j))));
+                        let place =
+                            column / lanes * point_len + (channel / 2 * lanes + column % lanes) * 2 + channel % 2;
+                        for j in 0..4 {
+                            for (i, weight) in transform_taps(lines.map(|line| line[j])).into_iter().enumerate() {
+                                packed[(4 * i + j) * channels * SLAB + place] = weight;
+                            }
                         }
                     }
                 }
-            }
-        })?;
+            },
+        )?;
         let tiles = output.map(|size| size.div_ceil(2));
         let count = batch * tiles[0] * tiles[1];
         let tasks = layer.target.tasks_for(count.saturating_mul(POINTS * channels * filters) / PRODUCTS_PER_CYCLE);
-        Ok(Self { layer, images, weights, tiles, tiling: Tiling::new(count, gemm::TILE_ROWS, MOST_TILES, filters, tasks) })
+        Ok(Self {
+            layer,
+            images,
+            weights,
+            tiles,
+            tiling: Tiling::new(count, gemm::TILE_ROWS, MOST_TILES, filters, tasks),
+        })
     }
 
     fn workspace(scratch: &Scratch) -> Workspace {
@@ -182,7 +205,7 @@ impl Winograd {
                         *line = transform_pixels(*line);
                     }
                     for j in 0..4 {
-                        let mut points = transform_pixels([lines[0][j], lines[1][j], lines[2][j], lines[3][j]]);
+                        let mut points = transform_pixels(column(&lines, j));
                         if j == 1 {
                             points[1] = _mm256_sub_epi16(points[1], four_zero_points);
                         }
@@ -224,7 +247,7 @@ impl Winograd {
                             *line = transform_products(points);
                         }
                         for j in 0..2 {
-                            let sums = transform_products([lines[0][j], lines[1][j], lines[2][j], lines[3][j]]);
+                            let sums = transform_products(self::column(&lines, j));
                             for (i, &sum) in sums.iter().enumerate() {
                                 let place = i * ROW_LEN + (2 * index + j) * SLAB + column;
                                 _mm256_storeu_si256(workspace.sums.add(place).cast(), _mm256_srai_epi32::<2>(sum));

@@ -264,7 +264,11 @@ fn add(n: &Layer) -> Result<Vec<Value>> {
 fn multiply(n: &Layer) -> Result<Vec<Value>> {
     let [left, right] = real_pair(n)?;
     let product = left.mul(right)?;
-    if n.flag("enable_float_output")? { Ok(vec![product]) } else { Quantized::from_result(n, product, DType::I8)?.outputs() }
+    if n.flag("enable_float_output")? {
+        Ok(vec![product])
+    } else {
+        Quantized::from_result(n, product, DType::I8)?.outputs()
+    }
 }
 
 fn batch_norm(n: &Layer) -> Result<Vec<Value>> {

@@ -58,7 +58,8 @@ impl Format {
     }
 
     fn block_bytes(&self) -> usize {
-        self.header_bytes() + (WIDTH * self.lanes * self.groups_per_block * self.group >> usize::from(self.has_nibbles))
+        self.header_bytes()
+            + WIDTH * self.lanes * self.groups_per_block * self.group / if self.has_nibbles { 2 } else { 1 }
     }
 
     /// The scales and the zero points of one vector of a block's filters.

@@ -86,6 +86,9 @@ impl NeonDot {
 }
 
 /// Written out, since its intrinsic is not stable.
+///
+/// # Safety
+/// The CPU has these features.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
 fn sdot(mut sums: int32x4_t, first: int32x4_t, second: int32x4_t) -> int32x4_t {
@@ -109,6 +112,8 @@ impl Dot for NeonDot {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        /// # Safety
+        /// The CPU has these features.
         #[target_feature(enable = "neon,dotprod")]
         #[inline(never)]
         fn dotprod<R>(body: impl FnOnce() -> R) -> R {

@@ -164,6 +164,8 @@ impl Dot for AvxVnni {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        /// # Safety
+        /// The CPU has these features.
         #[target_feature(enable = "avx2,fma,avxvnni")]
         #[inline(never)]
         fn vnni<R>(body: impl FnOnce() -> R) -> R {
@@ -199,6 +201,8 @@ impl Dot for Avx512Vnni {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        /// # Safety
+        /// The CPU has these features.
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")]
         #[inline(never)]
         fn vnni<R>(body: impl FnOnce() -> R) -> R {

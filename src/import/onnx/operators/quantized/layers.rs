@@ -6,7 +6,8 @@ use super::conversion::quantize_by_range;
 use super::{Scales, as_operator, checked_scale, dequantized, dynamic_scale, per_axis, quantized, single, zero_point};
 use crate::Result;
 use crate::graph::Value;
-use crate::import::onnx::call::{Call, Item};
+use crate::import::onnx::call::Call;
+use crate::import::script::Item;
 
 pub const OPERATORS: Table = &[
     ("com.microsoft.DynamicQuantizeLSTM", Many(lstm)),

@@ -10,7 +10,8 @@ use super::Lowering;
 use crate::Result;
 use crate::graph::quantized::is_bytes;
 use crate::graph::{DType, Value};
-use crate::import::onnx::call::{Call, Item};
+use crate::import::onnx::call::Call;
+use crate::import::script::Item;
 
 /// Which finite scales make sense.
 #[derive(Clone, Copy, PartialEq)]

@@ -7,7 +7,8 @@ use super::conversion::quantize_by_range;
 use super::{Scales, checked_scale, dynamic_scale, per_axis, quantized, single, zero_point};
 use crate::Result;
 use crate::graph::{DType, Value};
-use crate::import::onnx::call::{Call, Item};
+use crate::import::onnx::call::Call;
+use crate::import::script::Item;
 
 pub const OPERATORS: Table = &[
     ("ConvInteger", One(|call| conv_sums(call, [0, 1], [2, 3]))),
