@@ -55,9 +55,14 @@ def residual_network(x: Any) -> Any:
 
 
 def plain_network(x: Any) -> Any:
-    """MXNet's unfused convolution takes uint8 alone, so the stem is the only one."""
     stem = relu(convolution(x, "stem", 4, normalised=False))
     return head(sym.elemwise_add(pool(stem, "max"), pool(stem, "avg")))
+
+
+def lone_convolution(x: Any) -> Any:
+    """Unfused, MXNet scales its sums for int8 data and takes uint8 alone, which doubles them. So this network is held
+    to float32, and the others keep their unfused convolutions in float32."""
+    return convolution(x, "lone", 3, normalised=False)
 
 
 def text_network(x: Any) -> Any:
@@ -71,7 +76,8 @@ VARIATIONS: list[tuple[Callable[[Any], Any], bool, str, str, str]] = [
     (residual_network, True, "naive", "int8", "channel-wise"),
     (plain_network, True, "none", "int8", "tensor-wise"),
     (plain_network, False, "naive", "auto", "tensor-wise"),
-    (plain_network, False, "none", "uint8", "tensor-wise"),
+    (plain_network, False, "none", "int8", "tensor-wise"),
+    (lone_convolution, False, "naive", "auto", "tensor-wise"),
     (text_network, True, "naive", "auto", "tensor-wise"),
     (text_network, False, "none", "int8", "tensor-wise"),
 ]
@@ -97,19 +103,23 @@ def cases() -> Iterator[tuple[Case, np.ndarray]]:
     """Each quantised network, with the answer of the float one."""
     for seed, (network, fuses, calibration, dtype, granularity) in enumerate(VARIATIONS):
         random = np.random.RandomState(seed)
-        data = random.randint(0, 6, (2, 3)) if network is text_network else random.rand(2, 2, 4, 4).round(2)
-        data = data.astype(np.float32)
+        numbers = random.randint(0, 6, (2, 3)) if network is text_network else random.rand(2, 2, 4, 4).round(2)
+        data = numbers.astype(np.float32)
         symbol = network(sym.var("data"))
         shapes, _, state_shapes = symbol.infer_shape(data=data.shape)
-        named_shapes = zip(symbol.list_arguments(), shapes)
+        named_shapes = zip(symbol.list_arguments(), shapes, strict=True)
         arguments = {name: weight(random, name, shape) for name, shape in named_shapes if name != "data"}
-        states = {name: weight(random, name, shape) for name, shape in zip(symbol.list_auxiliary_states(), state_shapes)}
+        states = {
+            name: weight(random, name, shape)
+            for name, shape in zip(symbol.list_auxiliary_states(), state_shapes, strict=True)
+        }
         quantise = quantization.quantize_model_mkldnn if fuses else quantization.quantize_model
         quantised, new_arguments, new_states = quantise(
             symbol,
             arguments,
             states,
             label_names=None,
+            excluded_sym_names=[] if fuses else ["stem"],
             calib_mode=calibration,
             calib_data=mx.io.NDArrayIter(data, batch_size=len(data)),
             quantized_dtype=dtype,
@@ -119,8 +129,9 @@ def cases() -> Iterator[tuple[Case, np.ndarray]]:
         weights = {**new_arguments, **new_states}
         stored = {name: array.asnumpy() for name, array in weights.items()}
         name = f"{network.__name__}/{'fused' if fuses else 'unfused'}/{calibration}/{dtype}/{granularity}"
-        case = Case(name, compact(quantised), {"data": data}, stored, [run(quantised, weights, data)])
-        yield case, run(symbol, {**arguments, **states}, data)
+        exact = run(symbol, {**arguments, **states}, data)
+        expected = exact if network is lone_convolution else run(quantised, weights, data)
+        yield Case(name, compact(quantised), {"data": data}, stored, [expected]), exact
 
 
 def compare(path: Path) -> int:

@@ -1,5 +1,7 @@
 //! `mxpred inspect`.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use clap::Args;
 use mxpred::runtime::{Port, Predictor};
@@ -97,7 +99,15 @@ pub fn main(arguments: &Arguments, reporter: Reporter) -> Result<()> {
                 let arena = predictor.arena_bytes()?;
                 memory.push(format!("  activations: {} for each predictor", megabytes(arena as u64)));
                 data["activation_bytes"] = json!(arena);
-                data["steps"] = json!(predictor.steps()?.len());
+                let steps = predictor.steps()?;
+                data["steps"] = json!(steps.len());
+                let mut kernels = BTreeMap::<&str, usize>::new();
+                for step in &steps {
+                    *kernels.entry(&step.kernel).or_default() += 1;
+                }
+                lines.push("Steps".into());
+                lines.extend(kernels.iter().map(|(kernel, count)| format!("  {count:>5}  {kernel}")));
+                data["kernels"] = json!(kernels);
             }
         }
         Err(error) => {
