@@ -96,6 +96,10 @@ def weight(random: np.random.RandomState, name: str, shape: tuple[int, ...]) -> 
         values = random.uniform(0.5, 1.5, shape)
     else:
         values = random.randn(*shape) * (1.3 / np.sqrt(np.prod(shape[1:])) if len(shape) > 1 else 0.1)
+    if len(shape) > 1 and not name.startswith(("words", "gates")):
+        # Without VNNI, oneDNN saturates the sum of two neighbouring products, so one of each two is zero.
+        values[:, 1::2] = 0
+        values *= 1.4
     return mx.nd.array(values.round(3))
 
 
