@@ -5,6 +5,7 @@
 mod copies;
 mod epilogue;
 mod fold;
+mod fold_cache;
 mod fuse;
 mod powers;
 mod quantized;
@@ -12,6 +13,8 @@ mod recognize;
 mod repeats;
 mod schedule;
 mod tidy;
+
+pub use fold_cache::{FoldCache, KeptConstants};
 
 use crate::Result;
 use crate::graph::eval::Evaluator;

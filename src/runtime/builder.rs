@@ -123,7 +123,8 @@ impl Builder {
         let queue_depth = settings.queue_depth()?;
         let options = settings.backend_options(|name| std::env::var_os(name))?;
         let backend = backend::open(device.kind(), &options)?;
-        let origin = Origin { model, backend, device, threads: options.threads, queue_depth, seed };
+        let origin =
+            Origin { model, backend, fold_cache: Arc::default(), device, threads: options.threads, queue_depth, seed };
         let predictor = Predictor::compile(origin, request)?;
         options.lazy_outputs.iter().try_for_each(|&index| predictor.output_port(index).map(drop))?;
         Ok(predictor)

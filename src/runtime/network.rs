@@ -9,6 +9,7 @@ use super::{Device, Port};
 use crate::Result;
 use crate::backend::{Backend, Buffer, grown};
 use crate::import::{self, Signature};
+use crate::optimize::FoldCache;
 
 /// A shape that a run can copy without allocating.
 pub(super) type Shape = SmallVec<[usize; 6]>;
@@ -18,6 +19,7 @@ pub(super) type Shape = SmallVec<[usize; 6]>;
 pub(super) struct Origin {
     pub model: Arc<dyn import::Model>,
     pub backend: Arc<dyn Backend>,
+    pub fold_cache: Arc<FoldCache>,
     pub device: Device,
     pub threads: usize,
     pub queue_depth: usize,

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::network::Shape;
+use super::network::{Origin, Shape};
 use super::{Port, process};
-use crate::backend::{self, Backend, Plan};
+use crate::backend::{self, Plan};
 use crate::graph::Node;
 use crate::import::{Lowerer, Sequel, Signature, Stage};
 use crate::lock::lock;
-use crate::optimize::optimize;
+use crate::optimize::{KeptConstants, optimize};
 use crate::{Error, ErrorCode, Result, sorting};
 
 /// What a model's plans may take together, weights aside, before those that ran longest ago are dropped.
@@ -37,26 +37,30 @@ pub(super) struct CompiledStage {
     pub sequel: Option<Sequel>,
     /// The model's last output, if it is also computed last.
     pub final_output: Option<usize>,
+    /// What dropping it frees, about.
     bytes: usize,
+    _folded: KeptConstants,
 }
 
 impl CompiledStage {
-    fn new(backend: &dyn Backend, stage: Stage) -> Result<Self> {
-        let Stage { graph, layer_count, sequel } = stage;
+    fn new(origin: &Origin, stage: Stage) -> Result<Self> {
+        let Stage { mut graph, layer_count, sequel } = stage;
+        let folded = origin.fold_cache.fold(&mut graph, backend::evaluate_constant)?;
         let graph = optimize(graph, backend::evaluate_constant)?;
         let own_constants = graph.nodes.iter().filter_map(Node::constant).filter(|tensor| !tensor.is_shared());
         let bytes =
             own_constants.map(|tensor| tensor.bytes().len()).sum::<usize>() + BYTES_PER_NODE * graph.nodes.len();
         let computed_last = (0..graph.outputs.len()).max_by_key(|&index| graph.outputs[index].node);
         Ok(Self {
-            plan: graph.results().next().map(|_| backend.compile(&graph)).transpose()?,
+            plan: graph.results().next().map(|_| origin.backend.compile(&graph)).transpose()?,
             checks: graph.checks.iter().map(|check| check.message.clone()).collect(),
             inputs: graph.inputs.iter().map(|input| input.port.clone()).collect(),
             outputs: graph.outputs.iter().map(|output| output.port.clone()).collect(),
             final_output: computed_last.filter(|index| index + 1 == graph.outputs.len() && sequel.is_none()),
             layer_count,
             sequel,
-            bytes,
+            bytes: bytes + folded.new_bytes,
+            _folded: folded,
         })
     }
 
@@ -125,7 +129,7 @@ impl Cache {
 
 /// The plans of one program, shared by a handle and its clones.
 pub(super) struct Planner {
-    backend: Arc<dyn Backend>,
+    origin: Origin,
     lowerer: Arc<dyn Lowerer>,
     /// For the shapes at creation. It is never dropped, and so keeps its packed weights for the others.
     at_creation: Option<(Key, Arc<CompiledStage>)>,
@@ -144,16 +148,16 @@ pub(super) fn write_first_key<'a>(key: &mut Key, shapes: impl Iterator<Item = &'
 impl Planner {
     /// The caller delays forks.
     pub fn new(
-        backend: Arc<dyn Backend>,
+        origin: Origin,
         lowerer: Arc<dyn Lowerer>,
         signature: &Signature,
         first_stage: Option<Stage>,
     ) -> Result<Self> {
         let mut key = Key::new();
         write_first_key(&mut key, signature.inputs.iter().map(|input| &*input.port.shape));
-        let compiled = first_stage.map(|stage| CompiledStage::new(&*backend, stage)).transpose()?;
+        let compiled = first_stage.map(|stage| CompiledStage::new(&origin, stage)).transpose()?;
         let at_creation = compiled.map(|stage| (key, Arc::new(stage)));
-        Ok(Self { backend, lowerer, at_creation, cache: Mutex::default() })
+        Ok(Self { origin, lowerer, at_creation, cache: Mutex::default() })
     }
 
     pub fn at_creation(&self) -> Option<&Arc<CompiledStage>> {
@@ -190,7 +194,7 @@ impl Planner {
         let mut is_new = false;
         let stage = slot.get_or_init(|| {
             is_new = true;
-            CompiledStage::new(&*self.backend, lower()?).map(Arc::new)
+            CompiledStage::new(&self.origin, lower()?).map(Arc::new)
         });
         let dropped = match stage {
             Ok(stage) if is_new => lock(&self.cache).account_for(key, stage.bytes),

@@ -19,7 +19,7 @@ pub(super) struct Program {
 
 fn open(origin: &Origin, request: &Request) -> Result<(Signature, Planner)> {
     let Opened { signature, lowerer, first_stage } = origin.model.clone().open(request)?;
-    let planner = Planner::new(origin.backend.clone(), lowerer, &signature, first_stage)?;
+    let planner = Planner::new(origin.clone(), lowerer, &signature, first_stage)?;
     Ok((signature, planner))
 }
 

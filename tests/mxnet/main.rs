@@ -6,6 +6,7 @@
 #[path = "../backends/harness.rs"]
 mod harness;
 
+mod control_flow;
 mod damage;
 mod files;
 mod generator;

@@ -72,12 +72,11 @@ fn missing_and_misshapen_weights_are_named() {
 
 #[test]
 fn every_unsupported_operator_is_in_one_message() {
-    let lines =
-        "a = relu(data)\n b = Custom(a) op_type=nms\n c = _foreach(b)\n d = _sg_mkldnn_selfatt_qk(c)\n e = _foreach(d)";
+    let lines = "a = relu(data)\n b = Custom(a) op_type=nms\n c = _odd(b)\n d = _sg_mkldnn_selfatt_qk(c)\n e = _odd(d)";
     let model = import::load(Some(symbol(lines, &[]).to_string().as_bytes()), &[]).unwrap();
-    assert_refused(model.lower(&request(&data())), Unsupported, &[": Custom (nms), _foreach, _sg_mkldnn_selfatt_qk"]);
+    assert_refused(model.lower(&request(&data())), Unsupported, &[": Custom (nms), _odd, _sg_mkldnn_selfatt_qk"]);
     assert_eq!(model.summary().unsupported.len(), 3);
-    assert_eq!(model.summary().operators["_foreach"], 2);
+    assert_eq!(model.summary().operators["_odd"], 2);
     let before_them = Request { outputs: vec!["a".into()], ..request(&data()) };
     assert_eq!(model.lower(&before_them).unwrap().outputs[0].port.name, "a_output");
 }

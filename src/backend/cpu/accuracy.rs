@@ -89,6 +89,10 @@ pub fn permitted_algorithms(graph: &Graph, algorithms: Algorithms) -> Vec<Permit
     let image_pixels = image_pixels(graph);
     let mut permitted = vec![Permitted::ALL; graph.nodes.len()];
     let mut demands = vec![Demand::NONE; graph.nodes.len()];
+    // What a later stage does with a value is not known here, so its zeros and whole numbers must be exact.
+    for output in graph.outputs.iter().filter(|output| output.is_carried) {
+        demands[output.node] = Demand::ZERO_PIXELS.and(Demand::EXACT_VALUES);
+    }
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         let Some(pixels) = image_pixels[id] else { continue };
         let demand = demands[id];

@@ -122,6 +122,11 @@ impl Builder {
         Ok(())
     }
 
+    /// The graph's inputs so far.
+    pub fn inputs(&self) -> Vec<Input> {
+        self.0.borrow().graph.inputs.clone()
+    }
+
     /// The graph as built; its values must not be used afterwards.
     pub fn finish(self) -> Graph {
         self.0.take().graph

@@ -1,7 +1,9 @@
 //! One node of a symbol, as its lowering function sees it.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
+use super::Network;
 use super::attributes::{Attributes, Parse};
 use crate::Result;
 use crate::graph::{Builder, DType, Value};
@@ -16,6 +18,8 @@ pub struct Layer<'a> {
     pub inferred_shape: Option<&'a [usize]>,
     /// Whether a tensor may have no axes; otherwise a scalar has shape `(1,)`.
     pub numpy_shapes: bool,
+    /// The graphs that a control-flow operator runs.
+    pub subgraphs: &'a [Arc<Network>],
 }
 
 impl Deref for Layer<'_> {

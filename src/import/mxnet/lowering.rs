@@ -3,31 +3,83 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use super::Network;
 use super::inference::{self, Shapes};
 use super::layer::Layer;
 use super::operators::Operator;
 use super::selection::{Role, Selection, name_list};
 use super::symbol::{Entry, Node};
-use crate::graph::{Builder, DType, Graph, Tensor, Value};
+use crate::graph::{Builder, DType, Tensor, Value};
 use crate::import::Request;
 use crate::{Error, Result};
 
 /// How many of a layer's inputs a message describes.
 const DESCRIBED_INPUTS: usize = 6;
 
-pub fn lower(selection: &Selection, request: &Request) -> Result<Graph> {
-    let nodes = &selection.network.symbol.nodes[..];
-    let states = nodes.iter().map(|_| State::default()).collect();
-    let dtypes = request.dtypes.iter().rev().map(|(name, dtype)| (name.as_str(), *dtype)).collect();
-    let mut lowering =
-        Lowering { selection, request, dtypes, nodes, builder: Builder::new(), states, queue: BTreeSet::new() };
+/// What lowering has settled about a node.
+#[derive(Default)]
+pub struct Lowered {
+    pub outputs: Vec<Value>,
+    /// The shape that later layers gave it, if its attributes left that open.
+    pub inferred_shape: Option<Vec<usize>>,
+}
+
+/// The graph, and each node in it. Control-flow operators give values of the right shapes, and no more.
+pub fn lower(selection: &Selection, request: &Request) -> Result<(Builder, Vec<Lowered>)> {
+    let mut lowering = Lowering::new(selection, request, Builder::new());
     lowering.add_listed_inputs()?;
-    for id in (0..nodes.len()).filter(|&id| selection.roles[id] != Role::Unused) {
-        lowering.visit(id)?;
-    }
-    lowering.ensure_complete()?;
+    lowering.visit_all()?;
     lowering.add_outputs()?;
-    Ok(lowering.builder.finish())
+    Ok((lowering.builder.clone(), lowering.into_nodes()))
+}
+
+/// Each node of a control-flow operator's subgraph, with its variables bound to these values.
+pub fn lower_subgraph(network: &Network, builder: &Builder, arguments: &[Value]) -> Result<Vec<Lowered>> {
+    let selection = Selection::of(network, network.symbol.heads.clone());
+    let request = Request::default();
+    let mut lowering = Lowering::new(&selection, &request, builder.clone());
+    let variables = network.symbol.arguments();
+    let (expected, actual) = (variables.len(), arguments.len());
+    ensure!(expected == actual, InvalidModel, "its subgraph has {expected} variables, and is given {actual} inputs");
+    for (id, value) in variables.into_iter().zip(arguments) {
+        lowering.states[id].outputs = Some(vec![value.clone()]);
+    }
+    lowering.visit_all()?;
+    for &head in &network.symbol.heads {
+        lowering.value(head)?;
+    }
+    Ok(lowering.into_nodes())
+}
+
+/// Lowers one node from the values of its inputs.
+pub fn lower_node(
+    network: &Network,
+    id: usize,
+    builder: &Builder,
+    inputs: &[Value],
+    inferred_shape: Option<&[usize]>,
+) -> Result<Vec<Value>> {
+    let node = &network.symbol.nodes[id];
+    let operator = network.operators[id].expect("it is a supported operator");
+    builder.enter_layer(node.name.clone());
+    operator.lower(&Layer {
+        builder,
+        name: &node.name,
+        attributes: &node.attributes,
+        inputs,
+        inferred_shape,
+        numpy_shapes: network.symbol.numpy_shapes || operator.is_numpy(),
+        subgraphs: &network.subgraphs[id],
+    })
+}
+
+/// The name that MXNet gives one of a node's `count` outputs.
+pub fn output_name(network: &Network, entry: Entry, count: usize) -> String {
+    let name = &network.symbol.nodes[entry.node].name;
+    match network.operators[entry.node] {
+        Some(operator) => format!("{name}_{}", operator.output_name(entry.output, count)),
+        None => name.to_string(),
+    }
 }
 
 struct Lowering<'a> {
@@ -53,7 +105,31 @@ struct State {
     waiting_readers: Vec<usize>,
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    fn new(selection: &'a Selection<'a>, request: &'a Request, builder: Builder) -> Self {
+        let nodes = &selection.network.symbol.nodes[..];
+        let states = nodes.iter().map(|_| State::default()).collect();
+        let dtypes = request.dtypes.iter().rev().map(|(name, dtype)| (name.as_str(), *dtype)).collect();
+        Self { selection, request, dtypes, nodes, builder, states, queue: BTreeSet::new() }
+    }
+
+    fn visit_all(&mut self) -> Result<()> {
+        for id in 0..self.nodes.len() {
+            if self.selection.roles[id] != Role::Unused {
+                self.visit(id)?;
+            }
+        }
+        self.ensure_complete()
+    }
+
+    fn into_nodes(self) -> Vec<Lowered> {
+        let lowered = |state: State| Lowered {
+            outputs: state.outputs.unwrap_or_default(),
+            inferred_shape: state.is_open.then_some(state.shape),
+        };
+        self.states.into_iter().map(lowered).collect()
+    }
+
     fn operator(&self, id: usize) -> Option<&'static Operator> {
         self.selection.network.operators[id]
     }
@@ -136,7 +212,7 @@ impl Lowering<'_> {
                 if read.iter().any(|input| self.states[input.node].outputs.is_none()) {
                     return Ok(());
                 }
-                self.lower_layer(id, operator, read).map_err(|error| self.explain(id, error))?
+                self.lower_layer(id, read).map_err(|error| self.explain(id, error))?
             }
         };
         self.states[id].outputs = Some(outputs);
@@ -144,18 +220,10 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn lower_layer(&self, id: usize, operator: &Operator, read: &[Entry]) -> Result<Vec<Value>> {
-        let node = &self.nodes[id];
+    fn lower_layer(&self, id: usize, read: &[Entry]) -> Result<Vec<Value>> {
         let inputs = read.iter().map(|&entry| self.value(entry).cloned()).collect::<Result<Vec<_>>>()?;
-        self.builder.enter_layer(node.name.clone());
-        operator.lower(&Layer {
-            builder: &self.builder,
-            name: &node.name,
-            attributes: &node.attributes,
-            inputs: &inputs,
-            inferred_shape: self.states[id].is_open.then_some(&self.states[id].shape),
-            numpy_shapes: self.selection.network.symbol.numpy_shapes || operator.is_numpy(),
-        })
+        let inferred_shape = self.states[id].is_open.then_some(&self.states[id].shape[..]);
+        lower_node(self.selection.network, id, &self.builder, &inputs, inferred_shape)
     }
 
     fn value(&self, entry: Entry) -> Result<&Value> {
@@ -240,10 +308,7 @@ impl Lowering<'_> {
             let value = self.value(entry)?;
             let node = &self.nodes[entry.node];
             let count = self.states[entry.node].outputs.as_ref().map_or(0, Vec::len);
-            let name = match self.operator(entry.node) {
-                Some(operator) => format!("{}_{}", node.name, operator.output_name(entry.output, count)),
-                None => node.name.to_string(),
-            };
+            let name = output_name(self.selection.network, entry, count);
             self.builder.enter_layer(node.name.clone());
             self.builder.output(&name, value)?;
         }

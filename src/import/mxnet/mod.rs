@@ -9,6 +9,7 @@ mod lowering;
 mod opening;
 mod operators;
 pub(super) mod params;
+mod scripting;
 mod selection;
 mod symbol;
 mod weights;
@@ -25,19 +26,27 @@ use selection::{Role, Selection};
 use symbol::Symbol;
 use weights::Weights;
 
-pub(super) struct Network {
+pub struct Network {
     symbol: Symbol,
     /// For each node; `None` for a variable, or an operator that we do not run.
     operators: Vec<Option<&'static Operator>>,
     weights: Weights,
+    /// For each node, the graphs that it runs. They have no weights of their own.
+    subgraphs: Vec<Vec<Arc<Network>>>,
 }
 
 impl Network {
-    pub fn parse(symbol: &[u8], weights: FileBytes) -> Result<Self> {
+    pub(super) fn parse(symbol: &[u8], weights: FileBytes) -> Result<Self> {
         let symbol = Symbol::parse(symbol)?;
         let weights = Weights::read(weights, &symbol)?;
+        Ok(Self::new(symbol, weights))
+    }
+
+    fn new(mut symbol: Symbol, weights: Weights) -> Self {
         let operators = symbol.nodes.iter().map(|node| operators::find(node.operator.as_deref()?)).collect();
-        Ok(Self { symbol, operators, weights })
+        let inner = |symbol: Symbol| Arc::new(Self::new(symbol, Weights::default()));
+        let subgraphs = symbol.nodes.iter_mut().map(|node| node.subgraphs.drain(..).map(inner).collect()).collect();
+        Self { symbol, operators, weights, subgraphs }
     }
 }
 

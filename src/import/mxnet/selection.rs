@@ -66,6 +66,10 @@ impl<'a> Selection<'a> {
         self.network.symbol.nodes.iter().enumerate().filter(|&(id, _)| self.roles[id] >= Role::Read)
     }
 
+    pub fn has_control_flow(&self) -> bool {
+        self.nodes().any(|(id, _)| !self.network.subgraphs[id].is_empty())
+    }
+
     /// The operators that we do not run, each once.
     pub fn unsupported(&self) -> Vec<String> {
         let unknown = self.nodes().filter(|&(id, _)| self.network.operators[id].is_none());
@@ -73,7 +77,10 @@ impl<'a> Selection<'a> {
             let operator = node.operator.as_deref()?;
             Some(node.attributes.text("op_type").map_or(operator.into(), |kind| format!("{operator} ({kind})")))
         });
-        let mut names = sorting::sorted(names.collect(), String::cmp);
+        let bodies = self.nodes().filter(|&(id, _)| self.network.operators[id].is_some());
+        let bodies = bodies.flat_map(|(id, _)| &self.network.subgraphs[id]);
+        let inner = bodies.flat_map(|body| Selection::of(body, body.symbol.heads.clone()).unsupported());
+        let mut names = sorting::sorted(names.chain(inner).collect(), String::cmp);
         names.dedup();
         names
     }

@@ -32,6 +32,8 @@ pub struct Node {
     pub name: Arc<str>,
     pub attributes: Attributes,
     pub inputs: Vec<Entry>,
+    /// The bodies and conditions of a control-flow operator.
+    pub subgraphs: Vec<Symbol>,
 }
 
 /// One output of a node.
@@ -61,7 +63,7 @@ struct FileNode<'a> {
     param: Option<Attributes>,
     attr: Option<Attributes>,
     attrs: Option<Attributes>,
-    #[serde(borrow, default)]
+    #[serde(default, borrow)]
     subgraphs: Vec<File<'a>>,
 }
 
@@ -73,12 +75,16 @@ impl Symbol {
             serde_json::error::Category::Data => error!(InvalidModel, "the JSON is not an MXNet symbol: {cause}"),
             _ => error!(InvalidModel, "the symbol is not valid JSON: {cause}"),
         })?;
-        ensure!(!file.heads.is_empty(), InvalidModel, "the symbol has no outputs: its \"heads\" are empty");
         // Graph attributes are pairs of a type and a value.
         let integer = |key: &str| file.attrs.get(key).and_then(|pair| pair.get(1)?.as_i64());
         let version = integer("mxnet_version").unwrap_or(OLDEST_VERSION);
         let numpy_shapes = integer("is_np_shape").is_some_and(|flag| flag != 0);
+        Self::new(file, version, numpy_shapes)
+    }
 
+    /// Recurses into subgraphs, whose depth the limit on the JSON's nesting bounds.
+    fn new(file: File, version: i64, numpy_shapes: bool) -> Result<Self> {
+        ensure!(!file.heads.is_empty(), InvalidModel, "the symbol has no outputs: its \"heads\" are empty");
         let mut symbol = Self { nodes: Vec::new(), heads: Vec::new(), variables: HashMap::new(), numpy_shapes };
         // Nodes are added and merged on the way, so positions in the file are mapped to ours.
         let mut positions = Vec::with_capacity(file.nodes.len());
@@ -90,10 +96,14 @@ impl Symbol {
             }
             let inputs = entries(&node.inputs, &positions)
                 .map_err(|error| error.context(format_args!("node {:?}", node.name)))?;
-            let subgraphs = if fused::is_fused(&node.op) { node.subgraphs } else { Vec::new() };
-            let mut node = Node { operator: Some(node.op.into()), name: node.name.into(), attributes, inputs };
+            let (fused, bodies) =
+                if fused::is_fused(&node.op) { (node.subgraphs, Vec::new()) } else { (Vec::new(), node.subgraphs) };
+            let subgraphs = bodies.into_iter().map(|file| Self::new(file, version, numpy_shapes));
+            let subgraphs = subgraphs.collect::<Result<_>>().map_err(|error| error.context(&node.name))?;
+            let mut node =
+                Node { operator: Some(node.op.into()), name: node.name.into(), attributes, inputs, subgraphs };
             symbol.normalize(&mut node, version);
-            if let Some(subgraph) = subgraphs.into_iter().next() {
+            if let Some(subgraph) = fused.into_iter().next() {
                 let name = node.name.clone();
                 symbol.splice(&mut node, subgraph).map_err(|error| error.context(format_args!("node {name:?}")))?;
             }
@@ -101,6 +111,21 @@ impl Symbol {
         }
         symbol.heads = entries(&file.heads, &positions).map_err(|error| error.context("the symbol's \"heads\""))?;
         Ok(symbol)
+    }
+
+    /// The positions of the variables in the order in which MXNet lists them: as a depth-first walk from the heads
+    /// meets them. A control-flow operator binds its subgraphs' variables by that order.
+    pub fn arguments(&self) -> Vec<usize> {
+        let mut arguments = Vec::new();
+        let mut is_seen = vec![false; self.nodes.len()];
+        let mut pending: Vec<usize> = self.heads.iter().rev().map(|head| head.node).collect();
+        while let Some(id) = pending.pop() {
+            if !std::mem::replace(&mut is_seen[id], true) {
+                arguments.extend(self.nodes[id].operator.is_none().then_some(id));
+                pending.extend(self.nodes[id].inputs.iter().rev().map(|input| input.node));
+            }
+        }
+        arguments
     }
 
     /// Appends an operator, and gives its first output.
@@ -118,7 +143,7 @@ impl Symbol {
             let attributes = [inner.param, inner.attr, inner.attrs].into_iter().flatten().collect();
             let operator = (inner.op != "null").then(|| inner.op.into());
             positions.push(nodes.len());
-            nodes.push(Node { operator, name: inner.name.into(), attributes, inputs });
+            nodes.push(Node { operator, name: inner.name.into(), attributes, inputs, subgraphs: Vec::new() });
         }
         let [result] = entries(&subgraph.heads, &positions)?[..] else {
             bail!(InvalidModel, "its subgraph has {} outputs, not one", subgraph.heads.len());
@@ -129,7 +154,7 @@ impl Symbol {
     fn add_variable(&mut self, name: &str, attributes: Attributes) -> usize {
         let name: Arc<str> = name.into();
         *self.variables.entry(name.clone()).or_insert_with(|| {
-            self.nodes.push(Node { operator: None, name, attributes, inputs: Vec::new() });
+            self.nodes.push(Node { operator: None, name, attributes, inputs: Vec::new(), subgraphs: Vec::new() });
             self.nodes.len() - 1
         })
     }

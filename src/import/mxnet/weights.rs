@@ -7,6 +7,7 @@ use crate::Result;
 use crate::graph::Tensor;
 use crate::import::arrays::{self, Array, FileBytes};
 
+#[derive(Default)]
 pub struct Weights {
     tensors: HashMap<String, Tensor>,
     /// The key of the first array that the symbol does not name.

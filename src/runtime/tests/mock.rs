@@ -148,7 +148,15 @@ impl import::Model for Mock {
 
 pub fn predictor(device: Device, depth: usize, midway: impl Fn(&dyn Observer) + Send + Sync + 'static) -> Predictor {
     let mock = Arc::new(Mock(Arc::new(midway)));
-    let origin = Origin { model: mock.clone(), backend: mock, device, threads: 1, queue_depth: depth, seed: None };
+    let origin = Origin {
+        model: mock.clone(),
+        backend: mock,
+        fold_cache: Arc::default(),
+        device,
+        threads: 1,
+        queue_depth: depth,
+        seed: None,
+    };
     Predictor::compile(origin, Request::default()).unwrap()
 }
 

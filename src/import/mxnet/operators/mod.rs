@@ -1,6 +1,7 @@
 //! The operator table. An operator is one row and one lowering function, in the file of its family.
 
 mod boxes;
+pub(super) mod control;
 mod convolution;
 mod creation;
 mod elementwise;
@@ -39,7 +40,7 @@ const TRAINING_SUFFIXES: [&str; 5] = ["lr_mult", "wd_mult", "ctx_group", "force_
 /// Related operators, under a title for the manual.
 pub type Family = (&'static str, &'static [Operator]);
 
-pub fn families() -> [Family; 22] {
+pub fn families() -> [Family; 23] {
     [
         ("Element-wise", elementwise::OPERATORS),
         ("Reductions and sorting", reduce::OPERATORS),
@@ -57,6 +58,7 @@ pub fn families() -> [Family; 22] {
         ("Boxes", boxes::OPERATORS),
         ("Region proposals", proposal::OPERATORS),
         ("Region pooling", regions::OPERATORS),
+        ("Control flow", control::OPERATORS),
         ("Quantised", quantized::OPERATORS),
         ("Training heads", heads::OPERATORS),
         ("NumPy mode: element-wise", numpy::elementwise::OPERATORS),

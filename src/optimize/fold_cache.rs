@@ -1,0 +1,123 @@
+//! Keeps large folded constants, so that a new shape does not convert or rearrange a model's weights again.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use crate::Result;
+use crate::graph::eval::Evaluator;
+use crate::graph::{Graph, NodeId, Op, Tensor};
+use crate::lock::lock;
+
+/// Below this many elements, folding again is as quick as finding the result.
+const FEWEST_ELEMENTS: usize = 4096;
+
+/// Constants by a hash of how they are computed, each kept only while some plan holds it.
+#[derive(Default)]
+pub struct FoldCache {
+    constants: Mutex<HashMap<u128, Weak<Tensor>>>,
+    /// A model's first graph keeps nothing: if it stays the only one, the packed weights are all that is needed.
+    has_seen_a_graph: AtomicBool,
+}
+
+/// The constants that a graph's plan is to hold.
+#[derive(Default)]
+pub struct KeptConstants {
+    _tensors: Vec<Arc<Tensor>>,
+    /// Of those that no other plan had.
+    pub new_bytes: usize,
+}
+
+/// For each node, whether it is a constant or computed from constants by maps and joins alone.
+fn foldable(graph: &Graph) -> Vec<bool> {
+    let results = graph.result_indices();
+    let mut is_foldable = Vec::with_capacity(graph.nodes.len());
+    for (node, result) in graph.nodes.iter().zip(results) {
+        let is_simple = matches!(node.op, Op::Constant(_) | Op::Map(_) | Op::Concat { .. }) && result.is_none();
+        is_foldable.push(is_simple && node.inputs.iter().all(|input| is_foldable[input.node]));
+    }
+    is_foldable
+}
+
+/// For each node, whether one of the roots depends on it through nodes that `passes`.
+fn ancestors(graph: &Graph, roots: impl Iterator<Item = NodeId>, passes: impl Fn(NodeId) -> bool) -> Vec<bool> {
+    let mut is_needed = vec![false; graph.nodes.len()];
+    for root in roots {
+        is_needed[root] = true;
+    }
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if is_needed[id] && passes(id) {
+            for input in &node.inputs {
+                is_needed[input.node] = true;
+            }
+        }
+    }
+    is_needed
+}
+
+/// The hash of each node that the wanted ones depend on.
+fn hashes(graph: &Graph, wanted: &[NodeId]) -> Vec<u128> {
+    let mut hashes = vec![0; graph.nodes.len()];
+    for (id, _) in ancestors(graph, wanted.iter().copied(), |_| true).into_iter().enumerate().filter(|&(_, is)| is) {
+        let node = &graph[id];
+        let mut hasher = Xxh3Default::new();
+        (node.dtype, &node.shape).hash(&mut hasher);
+        match &node.op {
+            Op::Constant(tensor) => tensor.fingerprint().hash(&mut hasher),
+            // As text, since floats do not hash.
+            op => format!("{op:?}").hash(&mut hasher),
+        }
+        for input in &node.inputs {
+            (hashes[input.node], &input.layout).hash(&mut hasher);
+        }
+        hashes[id] = hasher.digest128();
+    }
+    hashes
+}
+
+impl FoldCache {
+    /// Folds the large constants that a run reads, or finds them folded.
+    pub fn fold(&self, graph: &mut Graph, evaluate: Evaluator) -> Result<KeptConstants> {
+        if !self.has_seen_a_graph.swap(true, Ordering::Relaxed) {
+            return Ok(KeptConstants::default());
+        }
+        let is_foldable = foldable(graph);
+        let is_read = ancestors(graph, graph.results(), |id| !is_foldable[id]);
+        let is_worth_keeping = |&id: &NodeId| graph[id].is_computed() && graph[id].len() >= FEWEST_ELEMENTS;
+        let wanted = (0..graph.nodes.len()).filter(|&id| is_read[id] && is_foldable[id]).filter(is_worth_keeping);
+        let wanted: Vec<NodeId> = wanted.collect();
+        let hashes = hashes(graph, &wanted);
+
+        let mut tensors = Vec::new();
+        let mut missing = Vec::new();
+        for id in wanted {
+            let Some(tensor) = lock(&self.constants).get(&hashes[id]).and_then(Weak::upgrade) else {
+                missing.push(id);
+                continue;
+            };
+            graph[id].op = Op::Constant((*tensor).clone());
+            graph[id].inputs.clear();
+            tensors.push(tensor);
+        }
+        for (id, _) in ancestors(graph, missing.iter().copied(), |_| true).into_iter().enumerate().filter(|&(_, is)| is)
+        {
+            graph.fold(id, evaluate)?;
+        }
+        let mut new_bytes = 0;
+        let mut constants = lock(&self.constants);
+        for id in missing {
+            let tensor = Arc::new(graph[id].constant().expect("it has just been folded").clone());
+            // Sweeping only when the table would grow keeps insertion constant on average.
+            if constants.len() == constants.capacity() {
+                constants.retain(|_, tensor| tensor.strong_count() > 0);
+            }
+            constants.insert(hashes[id], Arc::downgrade(&tensor));
+            new_bytes += tensor.bytes().len();
+            tensors.push(tensor);
+        }
+        Ok(KeptConstants { _tensors: tensors, new_bytes })
+    }
+}
