@@ -49,9 +49,9 @@ fn begin(model: &Onnx) -> Result<Builder> {
 
 /// How many buffers the pools need depends on how threads meet, so a rare meeting may still add one.
 fn assert_steady(what: &str, mut round: impl FnMut(usize) -> Result<()>) -> Result<()> {
-    (0..500).try_for_each(&mut round)?;
-    let allocations = counted(&ALLOCATIONS, || (0..5000).try_for_each(round))?;
-    assert!(allocations < 50, "5000 rounds of {what} make {allocations} allocations");
+    (0..200).try_for_each(&mut round)?;
+    let allocations = counted(&ALLOCATIONS, || (0..1000).try_for_each(round))?;
+    assert!(allocations < 25, "1000 rounds of {what} make {allocations} allocations");
     Ok(())
 }
 

@@ -1,7 +1,12 @@
 //! How the elements of a tensor lie in a flat buffer.
 
+use smallvec::SmallVec;
+
 use super::limits;
 use crate::{Result, sorting};
+
+/// Something for each axis. Planning a new shape makes thousands, so usual ranks take no allocation.
+pub type Axes<T> = SmallVec<[T; 5]>;
 
 /// The number of elements of a shape, if it is within the limits. Empty shapes obey them too, so that any product
 /// of an accepted shape's sizes fits an `isize`.
@@ -16,21 +21,28 @@ pub fn element_count(shape: &[usize]) -> Result<usize> {
 
 /// Element `i` of the tensor lies at `offset + sum(i[axis] * strides[axis])`, counted in elements.
 /// A stride of 0 broadcasts and a negative one reverses; that of an axis of size 1 means nothing.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
-    pub shape: Vec<usize>,
-    pub strides: Vec<isize>,
+    pub shape: Axes<usize>,
+    pub strides: Axes<isize>,
     pub offset: isize,
+}
+
+impl Clone for Layout {
+    /// By copying whole slices, which the derived one does not.
+    fn clone(&self) -> Self {
+        Self { shape: Axes::from_slice(&self.shape), strides: Axes::from_slice(&self.strides), offset: self.offset }
+    }
 }
 
 impl Layout {
     /// Row-major, from the start of the buffer.
     pub fn dense(shape: &[usize]) -> Self {
-        let mut strides = vec![1; shape.len()];
+        let mut strides = Axes::from_elem(1, shape.len());
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis] * shape[axis] as isize;
         }
-        Self { shape: shape.to_vec(), strides, offset: 0 }
+        Self { shape: Axes::from_slice(shape), strides, offset: 0 }
     }
 
     pub fn rank(&self) -> usize {
@@ -80,7 +92,7 @@ impl Layout {
 
     /// The position of every element, in row-major order.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
-        let mut coordinates = vec![0; self.rank()];
+        let mut coordinates = Axes::from_elem(0, self.rank());
         let mut next = self.offset;
         (0..self.len()).map(move |_| {
             let position = next as usize;
@@ -101,7 +113,7 @@ impl Layout {
     /// stay behind the axis before them.
     pub fn memory_order(&self) -> Vec<usize> {
         let mut reach = usize::MAX;
-        let reaches: Vec<_> = self
+        let reaches: Axes<_> = self
             .axes()
             .map(|(size, stride)| {
                 if size > 1 && stride != 0 {
@@ -110,6 +122,9 @@ impl Layout {
                 std::cmp::Reverse(reach)
             })
             .collect();
+        if reaches.is_sorted() {
+            return (0..reaches.len()).collect();
+        }
         sorting::positions_by_key(reaches.len(), |axis| reaches[axis])
     }
 
@@ -136,7 +151,7 @@ impl Layout {
         let mut runs = merged[0].axes().rev();
         let mut left = 1;
         let mut stride = 1;
-        let mut strides = vec![0; shape.len()];
+        let mut strides = Axes::from_elem(0, shape.len());
         for (axis, &size) in shape.iter().enumerate().rev() {
             if left == 1 && size > 1 {
                 (left, stride) = runs.next()?;
@@ -147,7 +162,7 @@ impl Layout {
             strides[axis] = stride;
             (left, stride) = (left / size, stride * size as isize);
         }
-        Some(Self { shape: shape.to_vec(), strides, offset: self.offset })
+        Some(Self { shape: Axes::from_slice(shape), strides, offset: self.offset })
     }
 }
 
@@ -156,7 +171,7 @@ impl Layout {
 pub fn coalesce(layouts: &mut [Layout], boundary: usize) -> usize {
     let Some(shape) = layouts.first().map(|layout| layout.shape.clone()) else { return boundary };
     // Each run of merged axes is its size and its innermost axis.
-    let mut runs: Vec<(usize, usize)> = Vec::new();
+    let mut runs: Axes<(usize, usize)> = Axes::new();
     for (axis, &size) in shape.iter().enumerate().filter(|&(_, &size)| size != 1) {
         match runs.last_mut() {
             Some((run_size, inner))

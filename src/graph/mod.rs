@@ -23,7 +23,7 @@ pub mod walk;
 pub use builder::{Builder, Deformation, Operand, PadMode, Recurrent, Taps, Value, broadcast_shapes};
 pub use dtype::{DType, Element, Scalar};
 pub use expr::{Activation, BinaryOp, Expr, Instr, Reg, UnaryOp};
-pub use layout::{Layout, coalesce, element_count};
+pub use layout::{Axes, Layout, coalesce, element_count};
 pub use memory::{Bytes, ensure_fits};
 pub use network::{Check, Graph, Input, Node, NodeId, Output, Port, View};
 pub use op::{Conv, Epilogue, Map, Nms, Op, Pool, PoolKind, ReduceOp, Reduction, RegionMode, ScatterOp, Window};

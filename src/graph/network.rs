@@ -3,6 +3,8 @@
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::eval::Evaluator;
 use super::{DType, Instr, Layout, Map, Op, Tensor};
 use crate::Result;
@@ -53,8 +55,8 @@ impl Node {
     }
 
     /// The nodes that it reads, each once.
-    pub fn sources(&self) -> Vec<NodeId> {
-        let mut ids: Vec<NodeId> = self.inputs.iter().map(|input| input.node).collect();
+    pub fn sources(&self) -> SmallVec<[NodeId; 4]> {
+        let mut ids: SmallVec<_> = self.inputs.iter().map(|input| input.node).collect();
         ids.sort_unstable();
         ids.dedup();
         ids

@@ -95,10 +95,21 @@ impl Tensor {
         shape: &[usize],
         mut element: impl FnMut(usize) -> S,
     ) -> Result<Self> {
+        Self::from_scalars(dtype, shape, &mut |index| element(index).into())
+    }
+
+    fn from_scalars(dtype: DType, shape: &[usize], element: &mut dyn FnMut(usize) -> Scalar) -> Result<Self> {
         Self::build(dtype, shape, |bytes| {
             let bytes = &mut **bytes;
-            for index in 0..bytes.len() / dtype.size() {
-                element(index).into().write(dtype, bytes, index);
+            // A new shape fills many tables of these two types.
+            match dtype {
+                DType::F32 => fill(bytemuck::cast_slice_mut(bytes), |index| element(index).as_f64() as f32),
+                DType::I64 => fill(bytemuck::cast_slice_mut(bytes), |index| element(index).as_i64()),
+                _ => {
+                    for index in 0..bytes.len() / dtype.size() {
+                        element(index).write(dtype, bytes, index);
+                    }
+                }
             }
             Ok(())
         })
@@ -132,6 +143,16 @@ impl Tensor {
 
     pub fn get(&self, index: usize) -> Scalar {
         Scalar::read(self.dtype, self.bytes(), index)
+    }
+
+    /// `count` elements that lie `stride` apart, as float32.
+    pub fn floats(&self, start: usize, stride: isize, count: usize) -> Vec<f32> {
+        let positions = (0..count).map(|index| start.wrapping_add_signed(stride * index as isize));
+        if self.dtype == DType::F32 {
+            let elements = self.elements::<f32>();
+            return positions.map(|position| elements[position]).collect();
+        }
+        positions.map(|position| self.get(position).as_f64() as f32).collect()
     }
 
     pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> {
@@ -232,6 +253,12 @@ impl Tensor {
     /// A hash of the bytes, computed once. Plans share packed weights by it.
     pub fn fingerprint(&self) -> u128 {
         *self.data.fingerprint.get_or_init(|| xxhash_rust::xxh3::xxh3_128(self.bytes()))
+    }
+}
+
+fn fill<T>(slots: &mut [T], mut element: impl FnMut(usize) -> T) {
+    for (index, slot) in slots.iter_mut().enumerate() {
+        *slot = element(index);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Sees through a view of a map to the map's own inputs.
 
-use super::{Layout, View};
+use super::{Axes, Layout, View};
 
 /// The axis of `grid` that a stride moves along, and by how many of its elements.
 pub fn step_along(grid: &Layout, stride: isize) -> Option<(usize, isize)> {
@@ -10,18 +10,18 @@ pub fn step_along(grid: &Layout, stride: isize) -> Option<(usize, isize)> {
 
 /// A reader's loops as a path through the coordinates of its source.
 pub struct Walk {
-    start: Vec<usize>,
-    shape: Vec<usize>,
+    start: Axes<usize>,
+    shape: Axes<usize>,
     /// For each loop, the source's axis that it moves along and the step; `None` if it stays in place.
-    moves: Vec<Option<(usize, isize)>>,
+    moves: Axes<Option<(usize, isize)>>,
 }
 
 impl Walk {
     /// `None` if some coordinate would carry into the next.
     pub fn of(layout: &Layout, grid: &Layout) -> Option<Self> {
-        let start: Vec<usize> = grid.axes().map(|(size, unit)| (layout.offset / unit) as usize % size).collect();
-        let mut reach: Vec<(isize, isize)> = start.iter().map(|&at| (at as isize, at as isize)).collect();
-        let mut moves = Vec::new();
+        let start: Axes<usize> = grid.axes().map(|(size, unit)| (layout.offset / unit) as usize % size).collect();
+        let mut reach: Axes<(isize, isize)> = start.iter().map(|&at| (at as isize, at as isize)).collect();
+        let mut moves = Axes::new();
         for (size, stride) in layout.axes() {
             moves.push(if stride == 0 { None } else { Some(step_along(grid, stride)?) });
             if let Some((axis, step)) = moves[moves.len() - 1] {

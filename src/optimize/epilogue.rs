@@ -75,7 +75,7 @@ pub(super) fn per_filter(graph: &Graph, reader: &Node, operand: Instr, filters: 
             let tensor = graph[*node].constant()?;
             let pixels = layout.len() / filters;
             let matrix = layout.reshaped(&[pixels, filters]).filter(|matrix| pixels == 1 || matrix.strides[0] == 0)?;
-            Some((0..filters).map(|filter| tensor.get(matrix.position(&[0, filter])).as_f64() as f32).collect())
+            Some(tensor.floats(matrix.offset as usize, matrix.strides[1], filters))
         }
         _ => None,
     }

@@ -99,7 +99,7 @@ fn split_loops(node: &mut Node, input: usize, grid: &Layout) -> Option<()> {
         sizes.splice(axis..=axis, [size / room, room]);
         for View { layout, .. } in &mut node.inputs {
             layout.strides.insert(axis, layout.strides[axis] * room as isize);
-            layout.shape.clone_from(&sizes);
+            layout.shape = sizes[..].into();
         }
         tidy::set_loops(node, &sizes, node.shape.len() + usize::from(axis < node.shape.len()));
     }

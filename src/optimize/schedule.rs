@@ -24,8 +24,16 @@ pub fn run(graph: &mut Graph) {
             }
         }
     }
-    let mut old: Vec<_> = std::mem::take(&mut graph.nodes).into_iter().map(Some).collect();
-    graph.nodes = order.into_iter().filter_map(|id| old[id].take()).collect();
+    // In place, since nodes are large and most stay where they are.
+    let mut original: Vec<NodeId> = (0..graph.nodes.len()).collect();
+    let mut current = original.clone();
+    for (place, &id) in order.iter().enumerate() {
+        let from = current[id];
+        graph.nodes.swap(place, from);
+        current[original[place]] = from;
+        original[from] = original[place];
+    }
+    graph.nodes.truncate(order.len());
     let views = graph.nodes.iter_mut().flat_map(|node| &mut node.inputs).map(|view| &mut view.node);
     for id in views.chain(graph.inputs.iter_mut().map(|input| &mut input.node)) {
         *id = position[*id];

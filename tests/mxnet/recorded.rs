@@ -99,7 +99,9 @@ on_every_backend!(quantized_networks, classic_operators, numpy_operators);
 fn every_operator_has_a_case() {
     let nodes = cases().chain(parse(QUANTIZED)).flat_map(|case| case.symbol["nodes"].as_array().unwrap().clone());
     let recorded: HashSet<String> = nodes.map(|node| node["op"].as_str().unwrap().to_owned()).collect();
-    let operators = families().into_iter().flat_map(|(_, operators)| operators);
+    // Subgraphs have tests of their own.
+    let operators =
+        families().into_iter().filter(|(title, _)| *title != "Control flow").flat_map(|(_, operators)| operators);
     let lacking = operators.filter(|operator| !operator.names().any(|name| recorded.contains(name)));
     assert_eq!(lacking.filter_map(|operator| operator.names().next()).collect::<Vec<_>>(), [""; 0]);
 }

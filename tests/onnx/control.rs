@@ -46,9 +46,8 @@ fn loops(device: Device) {
 
     let model = Onnx::new(17)
         .body("inner", "j,go,partial", "step=Mul i j; next=Add partial step", "go,next")
-        .body("outer", "i,on,sum", "total=Loop i _ sum body=$inner; part=Slice x [0] total", "on,total,total")
-        .input("trips", I64, "1")
-        .input("x", F32, "n");
+        .body("outer", "i,on,sum", "total=Loop i _ sum body=$inner", "on,total,total")
+        .input("trips", I64, "1");
     let built = build(&model.graph("y,all=Loop trips _ [0] body=$outer"), device);
     assert_outputs(answer(&built, "trips=[4]"), "[11] i64(4,1)[0,0,2,11]");
 

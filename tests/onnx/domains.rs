@@ -64,8 +64,9 @@ fn a_tree_has_the_same_tables_for_every_batch_size() {
     use mxpred::import::{self, Request};
     let nodes = stump("x", "target_weights=[1.0,2.0] nodes_falsenodeids=[2,0,0]");
     let model = import::load(None, &Onnx::new(17).input("x", F32, "n,2").graph(&nodes).bytes()).unwrap();
+    let lowerer = model.open(&Request::default()).unwrap().lowerer;
     let branch_table = |batch: usize| {
-        let graph = model.lower(&Request { shapes: vec![("x".into(), vec![batch, 2])], ..Request::default() }).unwrap();
+        let graph = lowerer.clone().first_stage(&[&[batch, 2]]).unwrap().graph;
         graph.nodes.iter().filter_map(|node| node.constant()).find(|table| table.shape() == [3, 4]).unwrap().clone()
     };
     let tables = [1, 5].map(branch_table);

@@ -37,6 +37,13 @@ impl PadMode {
     }
 }
 
+/// The one axis that grows, if no other changes.
+fn only_padded_axis(widths: &[(i64, i64)]) -> Option<usize> {
+    let mut changed = widths.iter().enumerate().filter(|(_, widths)| **widths != (0, 0));
+    let (axis, &(before, after)) = changed.next()?;
+    (changed.next().is_none() && before.min(after) >= 0).then_some(axis)
+}
+
 impl Value {
     /// Joins values of one type whose shapes differ only along `axis`.
     pub fn concat(parts: &[Value], axis: usize) -> Result<Value> {
@@ -88,6 +95,29 @@ impl Value {
         {
             return self.builder.full(self.dtype, &padded, fill);
         }
+        let result = match (mode, only_padded_axis(widths)) {
+            (PadMode::Constant(fill), Some(axis)) => self.pad_by_joining(axis, widths[axis], fill)?,
+            _ => self.pad_by_gathering(widths, &padded, mode)?,
+        };
+        if matches!(mode, PadMode::Constant(fill) if !fill.is_true()) && result.view.node != self.view.node {
+            self.builder.0.borrow_mut().zero_pads.insert(result.view.clone(), (self.view.clone(), widths.to_vec()));
+        }
+        Ok(result)
+    }
+
+    /// Needs no table of positions, which for a long axis is as large as the data.
+    fn pad_by_joining(&self, axis: usize, (before, after): (i64, i64), fill: Scalar) -> Result<Value> {
+        let margin = |width: i64| {
+            let mut shape = self.shape().to_vec();
+            shape[axis] = width as usize;
+            self.builder.full(self.dtype, &shape, fill)
+        };
+        Value::concat(&[margin(before)?, self.clone(), margin(after)?], axis)
+    }
+
+    fn pad_by_gathering(&self, widths: &[(i64, i64)], padded: &[usize], mode: PadMode) -> Result<Value> {
+        let shape = self.shape();
+        let rank = self.rank();
         let mut source = self.clone();
         let mut indices = Vec::new();
         let mut inside = None::<Value>;
@@ -105,11 +135,7 @@ impl Value {
         }
         let gathered = source.gather(&indices.iter().map(|(axis, index)| (*axis, index)).collect::<Vec<_>>())?;
         let (PadMode::Constant(fill), Some(inside)) = (mode, inside) else { return Ok(gathered) };
-        let result = gathered.keep_where(&inside, fill)?;
-        if !fill.is_true() {
-            self.builder.0.borrow_mut().zero_pads.insert(result.view.clone(), (self.view.clone(), widths.to_vec()));
-        }
-        Ok(result)
+        gathered.keep_where(&inside, fill)
     }
 
     /// Reads the listed axes at the coordinates that their index tensors hold, and the other axes in place.

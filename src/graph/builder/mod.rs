@@ -115,7 +115,8 @@ impl Builder {
     /// Fails any run in which an element of `violated` is not zero. The message should name the operator and layer.
     pub fn check(&self, violated: &Value, message: &str) -> Result<()> {
         if !violated.is_empty() {
-            let any = violated.cast(DType::Bool)?.reduce(ReduceOp::Max, &violated.all_axes(), false)?;
+            let any =
+                violated.without_repeats().cast(DType::Bool)?.reduce(ReduceOp::Max, &violated.all_axes(), false)?;
             let node = any.store(DType::Bool)?.view.node;
             self.0.borrow_mut().graph.checks.push(Check { node, message: message.to_owned() });
         }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::Value;
-use crate::graph::{Layout, element_count};
+use crate::graph::{Axes, Layout, element_count};
 use crate::{Result, sorting};
 
 /// NumPy's broadcasting of two shapes.
@@ -55,6 +55,9 @@ fn order_for_reshape(layout: &Layout, shape: &[usize]) -> Vec<usize> {
 impl Value {
     pub fn reshape(&self, shape: &[usize]) -> Result<Value> {
         ensure!(element_count(shape)? == self.len(), InvalidModel, "cannot reshape {:?} to {shape:?}", self.shape());
+        if shape == self.shape() {
+            return Ok(self.clone());
+        }
         if let Some(layout) = self.layout().reshaped(shape) {
             return Ok(self.viewed(layout));
         }
@@ -127,12 +130,25 @@ impl Value {
 
     /// NumPy's `broadcast_to`.
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Value> {
+        if shape == self.shape() && !shape.contains(&1) {
+            return Ok(self.clone());
+        }
         element_count(shape)?;
-        let fits = broadcast_shapes(self.shape(), shape).is_ok_and(|joint| joint == shape);
+        let mut pairs = self.shape().iter().rev().zip(shape.iter().rev());
+        let fits = self.rank() <= shape.len() && pairs.all(|(&own, &size)| own == size || own == 1);
         ensure!(fits, InvalidModel, "cannot broadcast {:?} to {shape:?}", self.shape());
-        let mut strides = vec![0; shape.len() - self.rank()];
+        let mut strides = Axes::from_elem(0, shape.len() - self.rank());
         strides.extend(self.layout().axes().map(|(size, stride)| if size == 1 { 0 } else { stride }));
-        Ok(self.viewed(Layout { shape: shape.to_vec(), strides, offset: self.layout().offset }))
+        Ok(self.viewed(Layout { shape: Axes::from_slice(shape), strides, offset: self.layout().offset }))
+    }
+
+    /// The same value with size 1 along each axis that is broadcast.
+    pub(super) fn without_repeats(&self) -> Value {
+        let mut layout = self.layout().clone();
+        for (size, _) in layout.shape.iter_mut().zip(&layout.strides).filter(|&(_, &stride)| stride == 0) {
+            *size = (*size).min(1);
+        }
+        self.viewed(layout)
     }
 
     /// `count` elements along an axis: `start`, `start + step`, and so on. All must exist.

@@ -248,6 +248,9 @@ fn lowerer(lowering: Lowering, site: &Site<'_>, may_show_padding: bool) -> Lower
         }
         let mut results = results?;
         call.expect_all_read()?;
+        if let Some(name) = node.outputs.iter().skip(results.len()).find(|name| !name.is_empty()) {
+            return Err(error!(InvalidModel, "it has no output to give as '{name}'").into());
+        }
         if let Some(Item::Padded(padded)) = results.first_mut() {
             padded.shows_padding &= may_show_padding;
         }

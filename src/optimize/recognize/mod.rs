@@ -31,7 +31,7 @@ pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
         } else {
             continue;
         }
-        account_for(graph, &mut readers, id, old_sources);
+        account_for(graph, &mut readers, id, old_sources.into_vec());
     }
     Ok(())
 }

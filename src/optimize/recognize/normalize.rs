@@ -92,7 +92,11 @@ impl NormalizeMatch {
         let View { node, layout } = usable(graph, id, self.input, is_dense);
         let mut inputs = vec![View { node, layout: Layout { offset: layout.offset, ..Layout::dense(&shape) } }];
         for neutral in [1.0, 0.0] {
-            inputs.push(add_constant(graph, id, Tensor::from_fn(DType::F32, &[self.row_len], |_| neutral)?));
+            inputs.push(add_constant(
+                graph,
+                id,
+                Tensor::from_slice::<f32>(&[self.row_len], &vec![neutral; self.row_len])?,
+            ));
         }
         let node = &mut graph[id];
         node.op = Op::Normalize { epsilon: self.epsilon, center: self.center };
@@ -106,31 +110,18 @@ impl NormalizeMatch {
 pub struct Affine {
     normalization: NodeId,
     is_product: bool,
-    operand: Row,
-    scale: Row,
-    bias: Row,
+    /// Each with an element for each column.
+    operand: Vec<f32>,
+    scale: Vec<f32>,
+    bias: Vec<f32>,
 }
 
-/// A constant that is the same for every row.
-enum Row {
-    Number(f64),
-    Stored(Tensor, Layout),
-}
-
-impl Row {
-    fn of(graph: &Graph, term: &Term, shape: &[usize]) -> Option<Self> {
-        let Some(View { node, layout }) = term.view() else { return term.number().map(Self::Number) };
-        let matrix =
-            layout.reshaped(&[layout.len() / shape[1], shape[1]]).filter(|m| m.shape[0] == 1 || m.strides[0] == 0)?;
-        Some(Self::Stored(graph[*node].constant()?.clone(), matrix))
-    }
-
-    fn at(&self, column: usize) -> f64 {
-        match self {
-            Self::Number(number) => *number,
-            Self::Stored(tensor, matrix) => tensor.get(matrix.position(&[0, column])).as_f64(),
-        }
-    }
+/// The term's value in each column, if it is a constant that is the same for every row.
+fn constant_row(graph: &Graph, term: &Term, columns: usize) -> Option<Vec<f32>> {
+    let Some(View { node, layout }) = term.view() else { return Some(vec![term.number()? as f32; columns]) };
+    let matrix =
+        layout.reshaped(&[layout.len() / columns, columns]).filter(|m| m.shape[0] == 1 || m.strides[0] == 0)?;
+    Some(graph[*node].constant()?.floats(matrix.offset as usize, matrix.strides[1], columns))
 }
 
 pub fn find_affine(patterns: &Patterns<'_>, id: NodeId) -> Option<Affine> {
@@ -144,23 +135,27 @@ pub fn find_affine(patterns: &Patterns<'_>, id: NodeId) -> Option<Affine> {
         return None;
     }
     let node = &graph[source.node];
-    let row = |term: &Term| Row::of(graph, term, &node.shape);
+    let row = |term: &Term| constant_row(graph, term, node.shape[1]);
     let scale = row(&Term::View(node.inputs[1].clone()))?;
     let bias = row(&Term::View(node.inputs[2].clone()))?;
     // An infinite factor would turn a bias of zero into NaN.
-    let operand = row(&operand).filter(|row| (0..node.shape[1]).all(|column| row.at(column).is_finite()))?;
+    let operand = row(&operand).filter(|row| row.iter().all(|x| x.is_finite()))?;
     Some(Affine { normalization: source.node, is_product: op == BinaryOp::Mul, operand, scale, bias })
 }
 
 impl Affine {
-    pub fn replace(self, graph: &mut Graph, id: NodeId) -> Result<()> {
+    pub fn replace(mut self, graph: &mut Graph, id: NodeId) -> Result<()> {
         let mut node = graph[self.normalization].clone();
-        let factor = |column| if self.is_product { self.operand.at(column) } else { 1.0 };
-        let shift = |column| if self.is_product { 0.0 } else { self.operand.at(column) };
-        let scale = Tensor::from_fn(DType::F32, &node.shape[1..], |i| self.scale.at(i) * factor(i))?;
-        let bias = Tensor::from_fn(DType::F32, &node.shape[1..], |i| self.bias.at(i) * factor(i) + shift(i))?;
-        node.inputs[1] = add_constant(graph, id, scale);
-        node.inputs[2] = add_constant(graph, id, bias);
+        for ((scale, bias), operand) in self.scale.iter_mut().zip(&mut self.bias).zip(self.operand) {
+            if self.is_product {
+                *scale *= operand;
+                *bias *= operand;
+            } else {
+                *bias += operand;
+            }
+        }
+        node.inputs[1] = add_constant(graph, id, Tensor::from_slice(&node.shape[1..], &self.scale)?);
+        node.inputs[2] = add_constant(graph, id, Tensor::from_slice(&node.shape[1..], &self.bias)?);
         node.layers.clone_from(&graph[id].layers);
         graph[id] = node;
         Ok(())

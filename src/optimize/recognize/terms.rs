@@ -95,6 +95,12 @@ impl Patterns<'_> {
 /// What `outer` picks from the elements of `inner`, counted in row-major order.
 pub fn through(outer: &Layout, inner: &View) -> Term {
     let outer = without_idle_strides(outer.clone());
+    if inner.layout.is_dense() {
+        return Term::View(View {
+            node: inner.node,
+            layout: Layout { offset: outer.offset + inner.layout.offset, ..outer },
+        });
+    }
     let mut layouts = [Layout::dense(inner.shape()), inner.layout.clone()];
     coalesce(&mut layouts, 0);
     let [grid, layout] = layouts;
@@ -110,7 +116,9 @@ pub fn whole(node: NodeId, shape: &[usize]) -> View {
 
 /// The stride of an axis of size 1 means nothing, so it must not make two views differ.
 pub fn without_idle_strides(mut layout: Layout) -> Layout {
-    layout.strides = layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
+    for (stride, _) in layout.strides.iter_mut().zip(&layout.shape).filter(|&(_, &size)| size == 1) {
+        *stride = 0;
+    }
     layout
 }
 

@@ -55,7 +55,7 @@ pub struct Dense {
 impl Dense {
     pub fn of(node: &Node, index: usize) -> Self {
         let layout = &node.inputs[index].layout;
-        Self { index, offset: layout.offset as usize, shape: layout.shape.clone() }
+        Self { index, offset: layout.offset as usize, shape: layout.shape.to_vec() }
     }
 
     /// The first element, if the context is that of the input's node and `T` is its type.

@@ -128,7 +128,7 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
     let [_, height, width, channels] = four(&images.layout.shape);
     // Offsets within a window have 32 bits.
     let shape = vec![conv.window[0].span(), conv.window[1].span(), channels];
-    let (low, high) = Layout { shape, strides: strides[1..].to_vec(), offset: 0 }.bounds();
+    let (low, high) = Layout { shape: shape.into(), strides: strides[1..].into(), offset: 0 }.bounds();
     ensure!(i32::try_from(high - low).is_ok(), LimitExceeded, "a window spans too much memory for the GPU's kernels");
 
     let mut params = Params::default();

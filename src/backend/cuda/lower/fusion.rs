@@ -33,13 +33,14 @@ fn unfold_patches(graph: &mut Graph, id: NodeId) -> Option<()> {
     // Terms follow the order in which files keep weights: channel, row, column.
     let weights_layout = weights.layout.permuted(&[0, 3, 1, 2]).reshaped(&[filters, 1, 1, depth])?;
     let patches = Layout {
-        shape: vec![count, height, width, channels, y.size, x.size],
-        strides: vec![image_step, y_step * y.size as isize, x_step * x.size as isize, channel_step, y_step, x_step],
+        shape: vec![count, height, width, channels, y.size, x.size].into(),
+        strides: vec![image_step, y_step * y.size as isize, x_step * x.size as isize, channel_step, y_step, x_step]
+            .into(),
         offset: source.layout.offset,
     };
     let conv = Conv { window: [Window::POINT; 2], ..conv.clone() };
     let copy = images.node;
-    graph[copy].shape.clone_from(&patches.shape);
+    graph[copy].shape = patches.shape.to_vec();
     graph[copy].inputs = vec![View { node: source.node, layout: patches }];
     graph[id].inputs[0].layout = Layout::dense(&[count, height, width, depth]);
     graph[id].inputs[1].layout = weights_layout;

@@ -137,7 +137,7 @@ pub fn reduce(
     let positions = Layout::dense(&reduction.shape);
     let shape = [&out.layout.shape[..], &positions.shape].concat();
     let strides = [&out.layout.strides[..], &positions.strides].concat();
-    let mut layouts = layouts_of(sources, Layout { shape, strides, offset: 0 });
+    let mut layouts = layouts_of(sources, Layout { shape: shape.into(), strides: strides.into(), offset: 0 });
     let wide = needs_wide_indices(&layouts);
     let boundary = coalesce(&mut layouts, out.layout.rank());
     let rank = layouts[0].rank();

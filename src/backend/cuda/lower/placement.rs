@@ -16,7 +16,8 @@ const ALIGNMENT: usize = 256;
 /// The layout of `shape` in a part of a concatenation, if strides can express it.
 fn layout_in(slot: ConcatSlot, shape: &[usize]) -> Option<Layout> {
     let rows = shape.iter().product::<usize>() / slot.row;
-    Layout { shape: vec![rows, slot.row], strides: vec![slot.pitch as isize, 1], offset: 0 }.reshaped(shape)
+    Layout { shape: [rows, slot.row][..].into(), strides: [slot.pitch as isize, 1][..].into(), offset: 0 }
+        .reshaped(shape)
 }
 
 fn can_write(node: &Node, slot: ConcatSlot) -> bool {

@@ -27,6 +27,13 @@ fn from_start(indices: &Value, size: usize) -> Result<Value> {
 
 /// As [`from_start`], and all must lie on the axis.
 pub fn checked(call: &Call, indices: &Value, size: usize) -> Result<Value> {
+    // Shape arithmetic has many of these, and nothing is left to check in a run.
+    if indices.len() == 1
+        && let Some(known) = indices.to_tensor()?
+        && (0..size as i64).contains(&known.get(0).as_i64())
+    {
+        return indices.cast(DType::I64);
+    }
     let wide = indices.cast(DType::I64)?;
     let outside = wide.less(-(size as i64))?.or(&wide.greater_equal(size as i64)?)?;
     call.forbid(&outside, &format!("an index is out of range for an axis of size {size}"))?;

@@ -224,12 +224,12 @@ fn trace_scores(patterns: &Patterns<'_>, scores: &Term, steps_left: usize) -> Op
 fn in_blocks(layout: &Layout, block: &[usize]) -> Option<Layout> {
     let outer = layout.rank().checked_sub(block.len())?;
     let len = block.iter().product::<usize>() as isize;
-    let inner = Layout { shape: layout.shape[outer..].to_vec(), strides: layout.strides[outer..].to_vec(), offset: 0 };
+    let inner = Layout { shape: layout.shape[outer..].into(), strides: layout.strides[outer..].into(), offset: 0 };
     let Layout { mut shape, mut strides, offset } = terms::without_idle_strides(layout.clone());
     shape.truncate(outer);
     strides.truncate(outer);
     let aligned =
-        inner.shape == block && inner.is_dense() && strides.iter().chain([&offset]).all(|step| step % len == 0);
+        *inner.shape == *block && inner.is_dense() && strides.iter().chain([&offset]).all(|step| step % len == 0);
     aligned.then(|| Layout {
         shape,
         strides: strides.iter().map(|stride| stride / len).collect(),
@@ -245,7 +245,8 @@ fn factors(patterns: &Patterns<'_>, product: &View) -> Option<(View, View)> {
         let matrix = Layout::dense(&input.shape()[input.shape().len() - 2..]);
         let len = matrix.len() as isize;
         let strides = batch.strides.iter().map(|stride| stride * len).chain(matrix.strides).collect();
-        let loops = Layout { shape: [&batch.shape[..], &matrix.shape].concat(), strides, offset: batch.offset * len };
+        let loops =
+            Layout { shape: [&batch.shape[..], &matrix.shape].concat().into(), strides, offset: batch.offset * len };
         terms::through(&loops, input).view().cloned()
     };
     Some((factor(&node.inputs[0])?, transposed(factor(&node.inputs[1])?)))

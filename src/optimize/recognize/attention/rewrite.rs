@@ -38,7 +38,7 @@ impl AttentionMatch {
         }
         let root = &mut graph[id];
         root.op = Op::Map(Map { expr, reduction: None });
-        root.shape = layout.shape.clone();
+        root.shape = layout.shape.to_vec();
         root.inputs = vec![View { node, layout }];
         Ok(())
     }
@@ -86,13 +86,13 @@ impl AttentionMatch {
         let varies = |axis: usize| inputs.iter().any(|view| view.layout.strides[axis] != 0);
         let shape: Vec<usize> = (0..full.len()).map(|axis| if varies(axis) { full[axis] } else { 1 }).collect();
         for view in inputs.iter_mut() {
-            view.layout.shape.clone_from(&shape);
+            view.layout.shape = shape[..].into();
         }
         let whole = add_node(graph, id, Op::Map(Map { expr, reduction: None }), inputs, &shape);
         tidy::drop_unused(&mut graph[whole.node]);
         let mut mask = graph[whole.node].copied_view().cloned().unwrap_or(whole);
         graph.fold(mask.node, evaluate)?;
-        mask.layout.shape = full;
+        mask.layout.shape = full.into();
         Ok(Some(mask))
     }
 }
