@@ -229,8 +229,8 @@ impl Value {
         }
         let layout = index.layout();
         Ok(Some(index.viewed(Layout {
-            shape: vec![count],
-            strides: vec![layout.strides[axis]],
+            shape: [count][..].into(),
+            strides: [layout.strides[axis]][..].into(),
             offset: layout.offset,
         })))
     }
