@@ -59,6 +59,18 @@ impl Prefetcher {
         Self { at, streams, apart, step }
     }
 
+    /// As `count` steps of one stream, without asking for a cache line again and again.
+    #[inline(always)]
+    pub fn steps(&mut self, count: usize) {
+        prefetch(self.at);
+        if count * self.step > 64 {
+            for step in 1..count {
+                prefetch(self.at.wrapping_byte_add(step * self.step));
+            }
+        }
+        self.at = self.at.wrapping_byte_add(count * self.step);
+    }
+
     /// A kernel whose steps are too short for `SEVERAL` streams never needs them either.
     #[inline(always)]
     pub fn step<const SEVERAL: bool>(&mut self) {

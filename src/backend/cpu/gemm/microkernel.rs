@@ -76,6 +76,18 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
                 for &run in rows.runs {
                     let mut left = first_row.add(run);
                     let end = right.add(run_length * PANEL);
+                    if const { I::LANES == 8 && R > 2 } {
+                        unrolled_steps(
+                            isa,
+                            &mut sums,
+                            (left, rows.pitch),
+                            (right, panels.pitch),
+                            run_length,
+                            &mut ahead,
+                        );
+                        right = end;
+                        continue;
+                    }
                     while right != end {
                         step(isa, &mut sums, (left, rows.pitch), (right, panels.pitch), &mut ahead);
                         left = left.add(1);
@@ -97,17 +109,57 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
     *prefetcher = ahead;
 }
 
+/// Takes `count` steps, four at a time. Eight lanes leave a step with so few multiply-adds that advancing each row's
+/// address would take a third of its instructions.
+///
+/// # Safety
+/// As for [`step`], for `count` columns of `left` and as many rows of `right`.
+#[inline(always)]
+unsafe fn unrolled_steps<I: Isa, const R: usize, const V: usize>(
+    isa: I,
+    sums: &mut [[I::Vector; V]; R],
+    (mut left, row_pitch): (*const f32, usize),
+    (mut right, panel_pitch): (*const f32, usize),
+    count: usize,
+    ahead: &mut Prefetcher,
+) {
+    macro_rules! steps {
+        ($($at:literal),+) => {{
+            $(
+                // SAFETY: passed on to the caller.
+                unsafe { multiply_add(isa, sums, (left.add($at), row_pitch), (right.add($at * PANEL), panel_pitch)) };
+                each_of_tile!(R, V, |row, vector| sums[row][vector] = sums[row][vector].settled());
+            )+
+            let taken = [$($at),+].len();
+            ahead.steps(taken);
+            left = left.wrapping_add(taken);
+            right = right.wrapping_add(taken * PANEL);
+        }};
+    }
+    let end = right.wrapping_add(count * PANEL);
+    let end_of_fours = right.wrapping_add(count / 4 * 4 * PANEL);
+    while right != end_of_fours {
+        steps!(0, 1, 2, 3);
+    }
+    // The rows of a first layer's window are mostly three long.
+    if count % 4 == 3 {
+        steps!(0, 1, 2);
+    }
+    while right != end {
+        steps!(0);
+    }
+}
+
 /// Adds the products of one column of rows with one row of panels. Each comes with its pitch.
 ///
 /// # Safety
 /// `left` has `R` rows, and `right` a row in each panel that `V` vectors span.
 #[inline(always)]
-unsafe fn step<I: Isa, const R: usize, const V: usize>(
+unsafe fn multiply_add<I: Isa, const R: usize, const V: usize>(
     isa: I,
     sums: &mut [[I::Vector; V]; R],
     (left, row_pitch): (*const f32, usize),
     (right, panel_pitch): (*const f32, usize),
-    ahead: &mut Prefetcher,
 ) {
     let mut weights = [isa.zero(); V];
     // SAFETY: passed on to the caller.
@@ -120,6 +172,22 @@ unsafe fn step<I: Isa, const R: usize, const V: usize>(
             sums[row][vector] = isa.splat(*left.add(row * row_pitch)).mul_add(weights[vector], sums[row][vector]);
         });
     }
+}
+
+/// As [`multiply_add`], and fetches ahead.
+///
+/// # Safety
+/// As for [`multiply_add`].
+#[inline(always)]
+unsafe fn step<I: Isa, const R: usize, const V: usize>(
+    isa: I,
+    sums: &mut [[I::Vector; V]; R],
+    left: (*const f32, usize),
+    right: (*const f32, usize),
+    ahead: &mut Prefetcher,
+) {
+    // SAFETY: passed on to the caller.
+    unsafe { multiply_add(isa, sums, left, right) };
     // A row or two read so fast that the hardware's own prefetching does best.
     match (R, V * I::LANES / PANEL) {
         (..=2, _) => {}

@@ -10,6 +10,16 @@ pub struct Avx2(());
 #[derive(Clone, Copy)]
 pub struct F32x8(pub(super) __m256);
 
+/// # Safety
+/// The CPU has AVX.
+#[target_feature(enable = "avx")]
+#[inline]
+fn in_register(mut vector: __m256) -> __m256 {
+    // SAFETY: it has no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+    vector
+}
+
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
@@ -93,6 +103,7 @@ impl Vector for F32x8 {
     intrinsics! {
         fn constant(self, value: f32) -> Self { Self(_mm256_set1_ps(value)) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn settled(self) -> Self { Self(in_register(self.0)) }
         fn at_least(self, bound: Self) -> Self { Self(_mm256_max_ps(bound.0, self.0)) }
         fn at_most(self, bound: Self) -> Self { Self(_mm256_min_ps(bound.0, self.0)) }
         fn sqrt(self) -> Self { Self(_mm256_sqrt_ps(self.0)) }

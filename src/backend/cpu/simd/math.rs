@@ -155,6 +155,20 @@ pub unsafe fn activate<I: Isa>(isa: I, activation: Activation, source: *const f3
     macro_rules! each {
         (|$x:ident| $value:expr) => {{
             let mut at = 0;
+            // Two vectors at a time overlap their long chains of dependent instructions.
+            while I::IS_TUNED && !I::HAS_MASKS && at + 2 * I::LANES <= count {
+                // SAFETY: stays within `count`.
+                unsafe {
+                    let mut pair = [isa.load(source.add(at)), isa.load(source.add(at + I::LANES))];
+                    for value in &mut pair {
+                        let $x = *value;
+                        *value = $value;
+                    }
+                    pair[0].store(target.add(at));
+                    pair[1].store(target.add(at + I::LANES));
+                }
+                at += 2 * I::LANES;
+            }
             while at < count {
                 // SAFETY: stays within `count`.
                 let $x = unsafe { isa.load_up_to(source.add(at), count - at) };

@@ -136,6 +136,12 @@ pub trait Vector:
 
     /// `self * factor + addend`, rounded once where the CPU can.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The same vector, which the compiler must have in a register at this point. That keeps it from interleaving the
+    /// steps of an unrolled loop until the registers run out.
+    #[inline(always)]
+    fn settled(self) -> Self {
+        self
+    }
     /// The greater of `self` and `bound`. A NaN in `self` is passed on; one in `bound` may not be.
     fn at_least(self, bound: Self) -> Self;
     /// The lesser of `self` and `bound`, with NaN as in [`Vector::at_least`].
