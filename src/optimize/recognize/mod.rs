@@ -15,7 +15,7 @@ use terms::Patterns;
 pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
     let mut readers = graph.reader_counts();
     for id in 0..graph.nodes.len() {
-        if graph[id].dtype != DType::F32 || graph[id].is_empty() {
+        if graph[id].dtype != DType::F32 || graph[id].is_empty() || !graph[id].is_computed() {
             continue;
         }
         let patterns = Patterns { graph, readers: &readers };

@@ -14,6 +14,8 @@ pub struct NormalizeMatch {
 
 /// Matches `y / sqrt(mean(y^2) + epsilon)`, where `y` may be `x - mean(x)`.
 pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<NormalizeMatch> {
+    let Op::Map(map) = &patterns.graph[id].op else { return None };
+    let Some((Instr::Binary(BinaryOp::Mul | BinaryOp::Div, ..), _)) = map.expr.code.last() else { return None };
     let (numerator, radicand) = match patterns.open(&patterns.root(id))? {
         Operation::Binary(BinaryOp::Div, numerator, root) => (numerator, under_root(patterns, &root)?),
         Operation::Binary(BinaryOp::Mul, a, b) => match under_inverse_root(patterns, &b) {

@@ -45,7 +45,32 @@ pub unsafe fn sweep<I: Isa, const ROWS: usize, const STRIDE: usize>(isa: I, chan
             if STRIDE == 1 {
                 add_column!(this 1, next 0);
             }
-            for _ in 0..outputs {
+            let mut left = outputs;
+            while left > 0 {
+                // Inside the image, three outputs in a row bring the sums back to the registers that they started in.
+                while I::IS_TUNED && STRIDE == 1 && left >= 3 && x >= 0 && x as usize + 3 <= count {
+                    let mut at = x as usize * pitch;
+                    for _ in 0..3 {
+                        let mut later = bias;
+                        for (row, weights) in rows.iter().zip(&weights) {
+                            let value = isa.load(row.add(at));
+                            this = value.mul_add(weights[2], this);
+                            next = value.mul_add(weights[1], next);
+                            later = value.mul_add(weights[0], later);
+                        }
+                        this.at_least(low).at_most(high).store(target);
+                        this = next.settled();
+                        next = later.settled();
+                        target = target.wrapping_add(sink.pitch);
+                        at += pitch;
+                    }
+                    x += 3;
+                    left -= 3;
+                }
+                if left == 0 {
+                    break;
+                }
+                left -= 1;
                 let mut later = bias;
                 if STRIDE == 1 {
                     add_column!(this 2, next 1, later 0);

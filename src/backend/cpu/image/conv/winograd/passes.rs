@@ -89,6 +89,20 @@ impl Pass {
         let Self { source, along, width, .. } = *self;
         for (from, to, _) in self.lines() {
             let mut at = 0;
+            // Without masks, asking of each point whether it exists costs more than transforming it.
+            while I::IS_TUNED && !I::HAS_MASKS && mask + 1 == 1 << N && at + I::LANES <= width {
+                // SAFETY: all inputs are valid, and the vector is whole.
+                unsafe {
+                    let mut inputs = [isa.zero(); N];
+                    for (point, input) in inputs.iter_mut().enumerate() {
+                        *input = isa.load(source.wrapping_add(from + at).add(point * along.source));
+                    }
+                    for (point, value) in to_points(isa, inputs).into_iter().enumerate() {
+                        value.store(target.add(to + at + point * along.target));
+                    }
+                }
+                at += I::LANES;
+            }
             while at < width {
                 let source = source.wrapping_add(from + at);
                 let target = target.wrapping_add(to + at);
