@@ -27,6 +27,12 @@ const LARGE_NETWORK_BYTES: f32 = 100e6;
 /// The bytes that each layer may add to its weights at no price.
 const FREE_BYTES: usize = 3 << 19;
 
+/// A network that stays in the cache may grow by this factor, which a strided transform can exceed fourfold. YOLOv8's
+/// layers on Zen 3 were no quicker for that memory.
+const CACHED_GROWTH: usize = 6;
+/// The weights of a layer that are too few to matter, however much they have grown.
+const NEGLIGIBLE_BYTES: usize = 256 << 10;
+
 /// Cycles for each element of an image that is copied into another layout.
 pub const COPY_CYCLES: f32 = 3.0;
 /// The time of a matrix-vector product on unpacked weights, as a share of that on packed ones.
@@ -84,9 +90,12 @@ impl CostModel {
         Self { target, arithmetics, panel_cycles, caches_weights, cycles_per_byte }
     }
 
-    /// The cycles that an algorithm must save to justify `bytes` of further weights, which also take time to make.
-    pub(super) fn price_of_memory(&self, bytes: usize) -> f32 {
-        self.cycles_per_byte * bytes.saturating_sub(FREE_BYTES) as f32
+    /// The cycles that an algorithm must save to justify weights that are larger than the filters, and take time to make.
+    pub(super) fn price_of_memory(&self, packed_bytes: usize, filter_bytes: usize) -> f32 {
+        if self.caches_weights && packed_bytes > NEGLIGIBLE_BYTES.max(CACHED_GROWTH * filter_bytes) {
+            return f32::INFINITY;
+        }
+        self.cycles_per_byte * packed_bytes.saturating_sub(filter_bytes + FREE_BYTES) as f32
     }
 
     /// Cycles to apply `operations` vector instructions to each of `floats` values.

@@ -68,6 +68,6 @@ pub fn cycles(dims: &ConvDims, arithmetic: Arithmetic, points: [usize; 2], costs
         (shape.count * tiles) as f32 * (POINT_CYCLES + forward + costs.vector_cycles(shape.columns, operations));
     let calls = (shape.count * blocking.blocks) as f32 * CALL_CYCLES;
     let filter_bytes = 4 * dims.geometry.taps() * dims.channels() * dims.geometry.filters;
-    let memory = costs.price_of_memory(shape.bytes().saturating_sub(filter_bytes));
+    let memory = costs.price_of_memory(shape.bytes(), filter_bytes);
     transforms + calls + memory + costs.product_cycles(&shape, tiles, blocking.tiles)
 }
