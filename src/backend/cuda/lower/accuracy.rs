@@ -11,6 +11,8 @@ use crate::graph::{Graph, Node, Op};
 const SHORT_RANKING: usize = 10;
 /// Up to so many products for each float that it reads or writes, a layer spends much of its time on memory.
 const THIN_PRODUCTS: usize = 100;
+/// Sums of up to so many terms are one step of the tensor cores, so their time is that of moving the data.
+const SHALLOW_DEPTH: usize = 8;
 
 pub struct Accuracy {
     /// Rounding would reorder the nearly equal scores of a detector, and so change which boxes it finds.
@@ -28,11 +30,20 @@ impl Accuracy {
 
     /// What a node is lowered for. A 16-bit precision asks for speed, and is left alone.
     pub fn target_for<'a>(&self, node: &Node, target: &'a Target) -> Cow<'a, Target> {
-        let is_sensitive = self.ranks || self.has_bottlenecks && is_thin(node);
+        let is_sensitive = self.ranks || is_shallow(node) || self.has_bottlenecks && is_thin(node);
         if is_sensitive && target.passes == 1 && target.narrow == Element::FLOAT {
             return Cow::Owned(Target { path: Path::Mma, passes: 3, ..target.clone() });
         }
         Cow::Borrowed(target)
+    }
+}
+
+/// Such products transform coordinates, of which ten bits would lose whole pixels.
+fn is_shallow(node: &Node) -> bool {
+    match node.op {
+        Op::Conv(_) => node.inputs[1].shape()[1..].iter().product::<usize>() <= SHALLOW_DEPTH,
+        Op::MatMul => node.inputs[0].shape().last().is_some_and(|&depth| depth <= SHALLOW_DEPTH),
+        _ => false,
     }
 }
 
