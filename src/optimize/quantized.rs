@@ -1,6 +1,8 @@
 //! Moves what follows a [`QuantizedConv`] into it, so that activations stay codes from layer to layer: the rescaling of
 //! integer sums, bias, residual, activation, and the quantising and dequantising between them.
 
+use smallvec::smallvec;
+
 use super::epilogue::{add_activation, add_constants, per_filter};
 use crate::Result;
 use crate::graph::quantized::{Dequantizer, QuantizedConv, Quantizer};
@@ -143,5 +145,5 @@ fn absorb(graph: &Graph, conv: &mut Node, reader: &Node, input: usize) -> Result
 fn along_filters(layout: &Layout, filters: usize) -> Option<Layout> {
     let pixels = layout.len() / filters;
     let matrix = layout.reshaped(&[pixels, filters]).filter(|matrix| pixels == 1 || matrix.strides[0] == 0)?;
-    Some(Layout { shape: vec![filters], strides: vec![matrix.strides[1]], offset: matrix.offset })
+    Some(Layout { shape: smallvec![filters], strides: smallvec![matrix.strides[1]], offset: matrix.offset })
 }

@@ -47,7 +47,7 @@ impl Operands<'_> {
         let bytes = &self.node.inputs[index];
         let fits = is_bytes(self.dtype(index))
             && self.graph.is_whole(bytes)
-            && layout.shape == shape
+            && layout.shape[..] == *shape
             && is_within(layout, bytes.layout.len() * packing.per_byte());
         ensure!(fits, Internal, "operand {index} does not hold codes {shape:?} as {layout:?}");
         Ok(())

@@ -66,7 +66,7 @@ fn real_operands(symbol: &mut Symbol, node: &Node, count: usize) -> Result<Vec<E
         let mut attributes = Attributes::default();
         attributes.set(PER_FILTER, if is_per_filter { "true" } else { "false" });
         let name = format!("{}{operator}", node.name).into();
-        symbol.add(Node { operator: Some(operator.into()), name, attributes, inputs })
+        symbol.add(Node { operator: Some(operator.into()), name, attributes, inputs, subgraphs: Vec::new() })
     };
     let mut operands = node.inputs[..count].to_vec();
     for (&position, range) in coded.iter().zip(node.inputs[count..].chunks(2)) {

@@ -34,7 +34,7 @@ use super::row_order::RowOrder;
 use super::target::Target;
 use crate::Result;
 use crate::backend::RowFunction;
-use crate::graph::{DType, Graph, Layout, Map, NodeId, Op, View};
+use crate::graph::{Axes, DType, Graph, Layout, Map, NodeId, Op, View};
 
 pub enum Work {
     Ready(Launch),
@@ -101,13 +101,13 @@ impl Lowering<'_> {
             return Ok(None);
         }
         let Some(tensor) = constant.filter(|_| view.layout.strides[3] > 1) else { return self.operand(view).map(Some) };
-        let shape: Vec<usize> = view.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
+        let shape: Axes<usize> = view.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
         let strides = Layout::dense(&shape).axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
         let base = self.constants.add(Constant::Selected(tensor.clone(), Layout { shape, ..view.layout.clone() }));
         Ok(Some(Operand {
             base,
             element: Element::FLOAT,
-            layout: Layout { shape: view.shape().to_vec(), strides, offset: 0 },
+            layout: Layout { shape: view.shape().into(), strides, offset: 0 },
         }))
     }
 

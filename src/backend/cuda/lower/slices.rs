@@ -155,7 +155,7 @@ pub fn slice_batch(graph: &mut Graph) -> Option<Slicing> {
                 }
                 view.node = new_ids[view.node];
             }
-            node.shape = samples_of(&Layout::dense(&node.shape), &samples, batch).shape;
+            node.shape = samples_of(&Layout::dense(&node.shape), &samples, batch).shape.to_vec();
             let layout = Layout::dense(&node.shape);
             new_ids[id] = add(&mut graph.nodes, node);
             pieces.push(View { node: new_ids[id], layout });

@@ -5,7 +5,7 @@ mod definition;
 mod integer;
 mod narrow;
 
-use super::map::Nest;
+use super::map::LoopNest;
 use super::{Builder, Value};
 use crate::Result;
 use crate::graph::quantized::{Affine, Dequantizer, Packing, Parameter, is_bytes};
@@ -33,7 +33,7 @@ impl Builder {
 }
 
 /// Loads an operand of a map as float32.
-fn load_float(nest: &mut Nest, operand: usize) -> Reg {
+fn load_float(nest: &mut LoopNest, operand: usize) -> Reg {
     let stored = nest.load(operand);
     if nest.expr.dtype() == DType::F32 { stored } else { nest.expr.push(Instr::Cast(stored), DType::F32) }
 }
@@ -43,7 +43,7 @@ impl Value {
     pub fn dequantize(&self, scale: &Value, zero_point: &Value) -> Result<Value> {
         self.expect_dtype_of(zero_point)?;
         ensure!(scale.is_f32(), InvalidModel, "a scale must be of float32 or float16, not {}", scale.dtype);
-        let mut nest = Nest::new(&[&self.without_gaps()?, zero_point, scale])?;
+        let mut nest = LoopNest::new(&[&self.without_gaps()?, zero_point, scale])?;
         let code = load_float(&mut nest, 0);
         let zero_point = load_float(&mut nest, 1);
         let steps = nest.expr.push(Instr::Binary(BinaryOp::Sub, code, zero_point), DType::F32);
@@ -81,7 +81,7 @@ impl Value {
         {
             return Ok(codes);
         }
-        let mut nest = Nest::new(&[self, scale, zero_point])?;
+        let mut nest = LoopNest::new(&[self, scale, zero_point])?;
         let real = load_float(&mut nest, 0);
         let divisor = nest.load(1);
         let steps = nest.expr.push(Instr::Binary(BinaryOp::Div, real, divisor), DType::F32);
@@ -103,7 +103,7 @@ impl Value {
         }
         let shift = |code: usize| f64::from(1 << (code * packing.bits)).recip();
         let shifts = self.builder.tabulate(DType::F32, &[packing.per_byte()], shift)?;
-        let mut nest = Nest::new(&[&self.dense()?.reshape(&[self.len(), 1])?, &shifts])?.ordered(vec![0, 1]);
+        let mut nest = LoopNest::new(&[&self.dense()?.reshape(&[self.len(), 1])?, &shifts])?.ordered(vec![0, 1]);
         nest.input(0);
         nest.input(1);
         nest.expr = packing.unpacking();
@@ -195,7 +195,7 @@ impl Value {
         if self.layout().permuted(&self.layout().memory_order()).is_dense() {
             return Ok(self.clone());
         }
-        let mut nest = Nest::new(&[self])?;
+        let mut nest = LoopNest::new(&[self])?;
         nest.load(0);
         nest.finish(self.dtype)
     }

@@ -1,5 +1,7 @@
 //! Keeps weights narrow: a convolution that would read dequantised constants reads their codes.
 
+use smallvec::smallvec;
+
 use super::{Dequantized, HAS_KERNELS};
 use crate::Result;
 use crate::graph::quantized::{Affine, Codes, Packing, QuantizedConv};
@@ -106,7 +108,8 @@ impl Value {
 /// Weights as `[filters, kernel h, kernel w, blocks, block]`. The last block may reach past the channels.
 fn in_blocks(weights: &Layout, block: usize) -> Layout {
     let mut layout = weights.clone();
-    layout.shape.splice(3.., [weights.shape[3].div_ceil(block), block]);
+    layout.shape[3] = weights.shape[3].div_ceil(block);
+    layout.shape.push(block);
     layout.strides.insert(3, weights.strides[3] * block as isize);
     layout.strides = layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
     layout
@@ -116,5 +119,5 @@ fn in_blocks(weights: &Layout, block: usize) -> Layout {
 fn per_block(walk: &Walk, node: NodeId, parameter: &Layout) -> Option<Layout> {
     let Layout { shape, strides, offset } = walk.through(&View { node, layout: parameter.clone() }).layout;
     let [per_filter, 0, 0, per_block, 0] = strides[..] else { return None };
-    Some(Layout { shape: vec![shape[0], shape[3]], strides: vec![per_filter, per_block], offset })
+    Some(Layout { shape: smallvec![shape[0], shape[3]], strides: smallvec![per_filter, per_block], offset })
 }
