@@ -9,6 +9,7 @@ pub mod mxnet;
 #[cfg(feature = "onnx")]
 pub mod onnx;
 mod safetensors;
+#[cfg_attr(not(feature = "onnx"), allow(dead_code, unused_imports, reason = "MXNet needs only part of it"))]
 mod script;
 mod stage;
 mod tensor_list;

@@ -26,6 +26,7 @@ impl Term {
 }
 
 /// What a map of one instruction computes.
+#[allow(clippy::large_enum_variant, reason = "it is matched at once, and a box would cost each plan an allocation")]
 pub enum Operation {
     Copy(Term),
     /// Between float32 and boolean.
