@@ -80,6 +80,8 @@ struct Options {
   MXPRED_ALGORITHMS algorithms = MXPRED_ALGORITHMS_DEFAULT;
   bool true_box_count = false;
   std::uint64_t seed = 0;
+  MXPRED_QUANTIZE quantize = MXPRED_QUANTIZE_DEFAULT;
+  MXPRED_CPU_INT8 cpu_int8 = MXPRED_CPU_INT8_DEFAULT;
 };
 
 struct RunTime {
@@ -491,6 +493,8 @@ class Predictor : public PredictorView {
     raw.algorithms = options.algorithms;
     raw.true_box_count = options.true_box_count;
     raw.seed = options.seed;
+    raw.quantize = options.quantize;
+    raw.cpu_int8 = options.cpu_int8;
     return Predictor(detail::ask<PredictorHandle>(function, model..., infos.data(), infos.size(), &raw));
   }
 };
