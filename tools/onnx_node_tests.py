@@ -87,7 +87,8 @@ def main() -> int:
     os.environ["MXPRED_PRECISION"] = "f32"
     library = Library(args.lib)
     with warnings.catch_warnings(action="ignore"):
-        tests = [test for test in collect_testcases() if args.k in test.name and has_our_types(test.model.graph)]
+        named = [test for test in collect_testcases() if args.k in test.name]
+    tests = [test for test in named if test.model and has_our_types(test.model.graph)]
     counts: collections.Counter[str] = collections.Counter()
     for test in tests:
         kind, cause = verdict(library, test, args.constants, args.device)
