@@ -68,7 +68,8 @@ fn an_early_output_is_read_while_the_run_goes_on() {
     assert_eq!([p.is_output_ready(0), p.is_output_ready(1), p.is_ready()], [Ok(true), Ok(false), Ok(false)]);
     assert_eq!(run.wait_timeout(Duration::from_millis(1)), Ok(false));
     gate.pass(1);
-    assert_eq!(run.time().unwrap().compute, Duration::from_secs(7));
+    // The executor reports seven seconds, to which finding the plan adds a little.
+    assert_eq!(run.time().unwrap().compute.as_secs(), 7);
 }
 
 #[test]

@@ -159,7 +159,18 @@ fn a_depthwise_layer_joins_a_narrow_pointwise_one() {
 fn long_rankings_keep_float_accuracy_by_default() {
     let is_exact = |precision, build: Build| sketch(90, precision, 1, build)[0].label.contains("three-pass");
     assert!(is_exact(Precision::Tf32, networks::ranking));
-    assert!(!is_exact(Precision::F16, networks::ranking) && !is_exact(Precision::Tf32, networks::wide_layers));
+    assert!(!is_exact(Precision::F16, networks::ranking));
+}
+
+#[test]
+fn shallow_products_keep_float_accuracy_by_default() {
+    let is_exact = |channels| {
+        let launches =
+            sketch(90, Precision::Tf32, 1, |net| Ok(vec![pointwise(net, &net.input(&[1, channels, 5, 5]), 32)?]));
+        launches.iter().any(|launch| launch.label.contains("three-pass"))
+    };
+    assert!(is_exact(4));
+    assert!(!is_exact(64));
 }
 
 #[test]

@@ -17,6 +17,7 @@ pub const TILE_ROWS: usize = 6;
 pub enum Mode {
     Plain,
     SmallPairs,
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "integer Winograd is for x86-64"))]
     WideWeights,
 }
 

@@ -203,8 +203,6 @@ impl DotUnit {
                 x86::Avx512Vnni::detect(isa).filter(|_| may_dot).map_or(Self::Avx512(isa), Self::Avx512Vnni)
             }
             #[cfg(target_arch = "aarch64")]
-            Simd::Neon(_) if highest.is_none() => Self::Portable(super::portable::Portable),
-            #[cfg(target_arch = "aarch64")]
             Simd::Neon(isa) => neon::NeonDot::detect(isa).filter(|_| may_dot).map_or(Self::Neon(isa), Self::NeonDot),
         }
     }
