@@ -19,6 +19,11 @@ impl<K, V> Default for WeightCache<K, V> {
 }
 
 impl<K: Eq + Hash, V> WeightCache<K, V> {
+    /// Whether some plan holds the value for `key`.
+    pub fn holds(&self, key: &K) -> bool {
+        lock(&self.entries).get(key).is_some_and(|value| value.strong_count() > 0)
+    }
+
     /// The value for `key`, made by `pack` if no plan holds one. `pack` runs with no lock held.
     pub fn get_or_pack(&self, key: K, pack: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
         if let Some(value) = lock(&self.entries).get(&key).and_then(Weak::upgrade) {

@@ -20,7 +20,7 @@ pub enum Op {
     /// Float32. Inputs: dense images `[n, h, w, c]`; constant weights `[filters, kernel h, kernel w, c / groups]`;
     /// and optionally a dense residual as long as the result, `[n, out h, out w, filters]`.
     /// A product with a constant matrix is a 1x1 convolution of one image `[1, 1, rows, c]`.
-    Conv(Conv),
+    Conv(Box<Conv>),
     /// A convolution whose weights stay narrow. The type lists its inputs.
     QuantizedConv(Box<QuantizedConv>),
     /// Float32; the greatest also of uint8 and int8. Input: dense images `[n, h, w, c]`. Result: `[n, out h, out w, c]`.

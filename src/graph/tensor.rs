@@ -23,7 +23,7 @@ impl Memory for Vec<u8> {}
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
-    shape: Vec<usize>,
+    shape: Arc<[usize]>,
     data: Arc<Data>,
 }
 
@@ -68,7 +68,7 @@ impl Tensor {
             bounds: OnceLock::new(),
             packed: OnceLock::new(),
         };
-        Ok(Self { dtype, shape: shape.to_vec(), data: Arc::new(data) })
+        Ok(Self { dtype, shape: shape.into(), data: Arc::new(data) })
     }
 
     /// A tensor of zeros, which `fill` may overwrite.
@@ -163,7 +163,7 @@ impl Tensor {
     /// The same elements under a shape of the same size.
     pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
         ensure!(element_count(shape)? == self.len(), InvalidModel, "cannot reshape {:?} to {shape:?}", self.shape);
-        Ok(Self { shape: shape.to_vec(), ..self.clone() })
+        Ok(Self { shape: shape.into(), ..self.clone() })
     }
 
     pub fn cast(&self, dtype: DType) -> Result<Self> {

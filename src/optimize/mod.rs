@@ -7,6 +7,7 @@ mod epilogue;
 mod fold;
 mod fold_cache;
 mod fuse;
+mod lookups;
 mod powers;
 mod quantized;
 mod recognize;
@@ -42,6 +43,8 @@ pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
     debug_verify(&graph, "powers")?;
     fuse::run(&mut graph);
     debug_verify(&graph, "fuse")?;
+    lookups::run(&mut graph);
+    debug_verify(&graph, "lookups")?;
     copies::run(&mut graph);
     debug_verify(&graph, "copies")?;
     repeats::run(&mut graph);

@@ -1,21 +1,33 @@
 //! Computes a map once where several do the same, as when each layer of a transformer builds the same mask.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
-use crate::graph::{Graph, NodeId, Op};
+use smallvec::SmallVec;
+
+use crate::graph::{Graph, Node, NodeId, Op};
 
 pub fn run(graph: &mut Graph) {
     let results = graph.result_indices();
+    // Describing a map is slow, so it waits until a second one reads the same nodes.
+    let mut undescribed_reader: HashMap<SmallVec<[NodeId; 4]>, Option<NodeId>> = HashMap::new();
     let mut first_of_kind = HashMap::new();
     let mut standing_for: Vec<NodeId> = (0..graph.nodes.len()).collect();
-    for (id, node) in graph.nodes.iter_mut().enumerate() {
-        for input in &mut node.inputs {
+    // As text, since floats do not hash, and 0 and -0 compare equal.
+    let kind = |node: &Node| (format!("{:?}", node.op), node.dtype, node.shape.clone(), node.inputs.clone());
+    for (id, result) in results.into_iter().enumerate() {
+        for input in &mut graph[id].inputs {
             input.node = standing_for[input.node];
         }
-        if let (Op::Map(map), None) = (&node.op, results[id]) {
-            // As text, since floats do not hash, and 0 and -0 compare equal.
-            let kind = (format!("{map:?}"), node.dtype, node.shape.clone(), node.inputs.clone());
-            standing_for[id] = *first_of_kind.entry(kind).or_insert(id);
+        if result.is_some() || !matches!(graph[id].op, Op::Map(_)) {
+            continue;
+        }
+        match undescribed_reader.entry(graph[id].sources()) {
+            Entry::Vacant(entry) => _ = entry.insert(Some(id)),
+            Entry::Occupied(mut entry) => {
+                first_of_kind.extend(entry.get_mut().take().map(|first| (kind(&graph[first]), first)));
+                standing_for[id] = *first_of_kind.entry(kind(&graph[id])).or_insert(id);
+            }
         }
     }
 }

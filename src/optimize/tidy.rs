@@ -1,6 +1,11 @@
 //! Clean-ups of a single map, for the passes that rewrite them.
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::graph::{BinaryOp, Expr, Instr, Layout, Node, Op, Reg, View, coalesce};
+
+/// Something for each register or input of a map, without an allocation for the usual short ones.
+type Table<T> = SmallVec<[T; 16]>;
 
 /// The register that an instruction merely passes on.
 fn passed_on(expr: &Expr, instr: Instr) -> Option<Reg> {
@@ -20,9 +25,9 @@ fn passed_on(expr: &Expr, instr: Instr) -> Option<Reg> {
 pub fn drop_unused(node: &mut Node) {
     let Op::Map(map) = &mut node.op else { return };
     let first_alike = |input: usize| node.inputs.iter().position(|view| *view == node.inputs[input]).unwrap_or(input);
-    let mut short = Expr::default();
-    let mut renamed = Vec::<Reg>::new();
-    let mut loaded = vec![None; node.inputs.len()];
+    let mut short = Expr { code: Vec::with_capacity(map.expr.code.len()) };
+    let mut renamed = Table::<Reg>::new();
+    let mut loaded: Table<_> = smallvec![None; node.inputs.len()];
     for &(instr, dtype) in &map.expr.code {
         let register = match instr.renumbered(|reg| renamed[reg], first_alike) {
             Instr::Load(input) => *loaded[input].get_or_insert_with(|| short.push(Instr::Load(input), dtype)),
@@ -32,7 +37,7 @@ pub fn drop_unused(node: &mut Node) {
     }
     short.code.truncate(renamed[renamed.len() - 1] + 1);
 
-    let mut used = vec![false; short.code.len()];
+    let mut used: Table<_> = smallvec![false; short.code.len()];
     used[short.code.len() - 1] = true;
     for (reg, (instr, _)) in short.code.iter().enumerate().rev() {
         if used[reg] {
@@ -41,8 +46,8 @@ pub fn drop_unused(node: &mut Node) {
             }
         }
     }
-    let mut inputs = Vec::<View>::new();
-    let mut kept_as = vec![None; node.inputs.len()];
+    let mut inputs = Vec::<View>::with_capacity(node.inputs.len());
+    let mut kept_as: Table<_> = smallvec![None; node.inputs.len()];
     let mut keep = |input: usize| {
         *kept_as[input].get_or_insert_with(|| {
             inputs.push(node.inputs[input].clone());
@@ -61,7 +66,7 @@ pub fn merge_loops(node: &mut Node) {
     if node.is_empty() {
         return;
     }
-    let mut layouts = vec![Layout::dense(&node.loop_shape())];
+    let mut layouts: SmallVec<[Layout; 4]> = smallvec![Layout::dense(&node.loop_shape())];
     layouts.extend(node.inputs.iter().map(|input| input.layout.clone()));
     let kept = coalesce(&mut layouts, node.shape.len());
     set_loops(node, &layouts[0].shape, kept);
@@ -72,7 +77,7 @@ pub fn merge_loops(node: &mut Node) {
 
 /// Sets the sizes of a map's loops, of which the first `kept` are not reduced.
 pub fn set_loops(node: &mut Node, sizes: &[usize], kept: usize) {
-    node.shape = sizes[..kept].to_vec();
+    sizes[..kept].clone_into(&mut node.shape);
     if let Op::Map(map) = &mut node.op
         && let Some(reduction) = &mut map.reduction
     {

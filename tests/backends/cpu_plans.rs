@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mxpred::Result;
 use mxpred::backend::{Options, Plan, cpu};
-use mxpred::graph::{DType, PoolKind, Value, Window};
+use mxpred::graph::{Activation, DType, Nms, PoolKind, Value, Window};
 
 use crate::harness::{Net, Subject, check, optimized};
 
@@ -50,6 +50,37 @@ fn an_inverted_residual_is_one_step_whose_wide_images_never_exist() {
     });
     assert_eq!(plan.steps().len(), 1, "{:?}", kernels(&*plan));
     assert!(plan.arena_bytes() < 48 * 48 * 48 * 4 / 4);
+}
+
+#[test]
+fn a_factor_and_an_addend_after_the_activation_need_no_step() {
+    for activation in [Activation::HardSwish, Activation::RELU] {
+        let plan = checked_plan(|net| {
+            let x =
+                conv(net, &channels_last_input(net, 48, 8)?, 48, 1, 1)?.activate(activation)?.mul(1.5)?.add(-0.25)?;
+            Ok(vec![conv(net, &x, 48, 3, 48)?.activate(activation)?.add(2.0)?.move_axis(1, 3)?])
+        });
+        assert_eq!(kernels(&*plan), ["conv pointwise + conv depthwise"]);
+    }
+}
+
+#[test]
+fn an_activation_that_has_another_reader_is_not_rescaled() {
+    checked_plan(|net| {
+        let x = conv(net, &channels_last_input(net, 6, 8)?, 20, 1, 1)?.relu()?.move_axis(1, 3)?;
+        Ok(vec![x.mul(3.0)?.add(1.0)?, x])
+    });
+}
+
+#[test]
+fn a_strided_layer_reads_the_rows_of_the_one_before_from_the_cache() {
+    let plan = checked_plan(|net| {
+        let x = conv(net, &net.input(&[1, 3, 70, 72]), 16, 1, 1)?.relu()?;
+        // Weights of one sign rule out Winograd.
+        let weights = net.weights(&[16, 16, 3, 3]).abs()?;
+        Ok(vec![x.conv(&weights, &windows(3, 2), 1)?.move_axis(1, 3)?])
+    });
+    assert_eq!(kernels(&*plan), ["conv planar + conv gathered"]);
 }
 
 #[test]
@@ -130,4 +161,18 @@ fn products_of_wide_types_have_a_kernel_of_their_own() {
             kernels(&*plan)
         );
     }
+}
+
+#[test]
+fn scores_are_selected_from_and_looked_up_where_they_lie() {
+    let plan = checked_plan(|net| {
+        let scores = net.input(&[1, 700, 24]).slice(2, 4..24)?.transposed()?;
+        let least = net.builder.full(DType::F32, &[], 0.9)?;
+        let rule = Nms { threshold: 0.5, inclusive: false };
+        let selected = net.input(&[1, 700, 4]).select_boxes(&scores, Some(&least), rule, 3)?;
+        // Some positions lie outside the table.
+        let positions = net.fed(net.uniform(DType::I64, &[50], -2000.0, 16000.0));
+        Ok(vec![selected, scores.flatten()?.take(0, &positions)?])
+    });
+    assert!(plan.arena_bytes() < 700 * 20 * 4 / 2, "{:?}", kernels(&*plan));
 }

@@ -70,7 +70,7 @@ fn suppression(subjects: &[Subject]) {
 }
 
 fn box_selection(subjects: &[Subject]) {
-    check(subjects, 30, |net| {
+    check(subjects, 40, |net| {
         let batch = net.between(1, 2);
         let len = net.pick(&[0, 1, 33, 400, 2500]);
         let whole = |shape: &[usize], low, high| net.fed(net.uniform(DType::F32, shape, low, high)).floor();
@@ -80,6 +80,10 @@ fn box_selection(subjects: &[Subject]) {
         // Whole scores have many ties.
         let scores = whole(&[batch, net.pick(&[1, 3]), len], -50.0, 50.0)?;
         let scores = scores.replace_where(&scores.equal(7)?, f64::NAN)?;
+        // As a detector's head leaves them: behind each box's coordinates.
+        let classes = net.pick(&[2, 19]);
+        let scores_by_box = whole(&[batch, len, 4 + classes], -50.0, 50.0)?.slice(2, 4..4 + classes)?.transposed()?;
+        let scores = net.pick(&[&scores, &scores_by_box]).clone();
         let least = net.builder.full(DType::F32, &[1], net.pick(&[-45.0, 20.0, 48.0, 60.0]))?;
         let rule = Nms { threshold: net.pick(&[0.0, 0.25, 0.5]), inclusive: false };
         Ok(vec![boxes.select_boxes(

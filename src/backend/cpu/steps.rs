@@ -1,8 +1,9 @@
 //! Turns a graph's nodes into kernels, fusing those that gain from it.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::image::conv::{Compiler, CostModel, Problem};
+use super::image::conv::{Compiler, CostModel, Problem, Rescaling};
 use super::image::{Chain, Geometry, Layer, Link, Pooling};
 use super::kernel::{Kernel, Target};
 use super::quantized::QuantizedKernels;
@@ -35,8 +36,12 @@ pub fn prepare(
         uses[id] += 1;
     }
     let mut bypasses = vec![0; graph.nodes.len()];
-    for node in graph.nodes.iter().filter(|node| view_behind_copy(graph, node, compiler.costs).is_some()) {
-        bypasses[node.inputs[0].node] += 1;
+    for node in &graph.nodes {
+        if view_behind_copy(graph, node, compiler.costs).is_some() {
+            bypasses[node.inputs[0].node] += 1;
+        } else if irregular::scores_behind_copy(graph, node).is_some() {
+            bypasses[node.inputs[1].node] += 1;
+        }
     }
     let concat_slots = assign_concat_slots(graph, |id, slot| match graph[id].op {
         _ if slot.is_contiguous() => true,
@@ -45,12 +50,18 @@ pub fn prepare(
         _ => false,
     });
     let mut steps = StepList { graph, compiler, concat_slots: &concat_slots, prepared_steps: Vec::new(), open: None };
-    for (id, node) in graph.nodes.iter().enumerate().filter(|&(id, node)| node.is_computed() && uses[id] > bypasses[id])
-    {
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let is_needed = node.is_computed() && uses[id] > bypasses[id];
+        if !is_needed || steps.open.as_ref().is_some_and(|open| open.prepared.output == id) {
+            continue;
+        }
         let outcome = match node.op {
             // The feature is asked here, so that a build without it drops the kernels.
             _ if cfg!(feature = "quantized") && quantized.takes(graph, node) => steps.add_quantized(id, quantized),
-            Op::Conv(_) | Op::Pool(_) => steps.add_layer(id, uses[node.inputs[0].node] == 1),
+            Op::Conv(_) | Op::Pool(_) => {
+                let rescaling = rescaling_after(graph, id).filter(|_| uses[id] == 1);
+                steps.add_layer(id, uses[node.inputs[0].node] == 1, rescaling)
+            }
             _ => steps.add_kernel(id),
         };
         outcome.map_err(|error| match node.layers.first() {
@@ -86,7 +97,22 @@ fn problem<'a>(graph: &'a Graph, node: &'a Node, slot: Option<ConcatSlot>) -> Op
     let Op::Conv(conv) = &node.op else { return None };
     let weights = graph[node.inputs[1].node].constant()?;
     let weight_layout = &node.inputs[1].layout;
-    Some(Problem { geometry: geometry(node, slot)?, conv, weights, weight_layout, input_strides: None })
+    Some(Problem {
+        geometry: geometry(node, slot)?,
+        conv,
+        weights,
+        weight_layout,
+        input_strides: None,
+        rescaling: None,
+    })
+}
+
+/// What the node after a convolution does to its result, if the convolution's epilogue can do that too.
+fn rescaling_after(graph: &Graph, id: NodeId) -> Option<Rescaling> {
+    let Op::Conv(conv) = &graph[id].op else { return None };
+    let reader = graph.nodes.get(id + 1)?;
+    let [input] = &reader.inputs[..] else { return None };
+    Rescaling::of(reader).filter(|_| input.node == id && graph.is_whole(input) && conv.epilogue.slopes.is_none())
 }
 
 /// If the node is a convolution that had better read what its input is merely a copy of, that view.
@@ -121,7 +147,11 @@ impl StepList<'_> {
     fn add_kernel(&mut self, id: NodeId) -> Result<()> {
         self.close_chain();
         let graph = self.graph;
-        let node = &self.graph[id];
+        let mut node = Cow::Borrowed(&graph[id]);
+        if let Some(scores) = irregular::scores_behind_copy(graph, &node) {
+            node.to_mut().inputs[1] = scores;
+        }
+        let node = &*node;
         let target = self.target();
         let kernel = match node.op {
             _ if node.is_empty() => None,
@@ -141,7 +171,7 @@ impl StepList<'_> {
             },
             _ => Some(irregular::prepare(graph, node, target)?),
         };
-        self.push(id, kernel);
+        self.push(id, node, kernel);
         Ok(())
     }
 
@@ -149,12 +179,11 @@ impl StepList<'_> {
         self.close_chain();
         let node = &self.graph[id];
         let geometry = geometry(node, self.concat_slots[id]).ok_or_else(|| error!(Internal, "it has no window"))?;
-        self.push(id, Some(kernels.prepare(self.graph, node, geometry, self.compiler.team)?));
+        self.push(id, node, Some(kernels.prepare(self.graph, node, geometry, self.compiler.team)?));
         Ok(())
     }
 
-    fn push(&mut self, id: NodeId, kernel: Option<Box<dyn Kernel>>) {
-        let node = &self.graph[id];
+    fn push(&mut self, id: NodeId, node: &Node, kernel: Option<Box<dyn Kernel>>) {
         let inputs = node.inputs.iter().map(|view| view.node).collect();
         self.prepared_steps.push(PreparedStep {
             kernel,
@@ -165,7 +194,7 @@ impl StepList<'_> {
         });
     }
 
-    fn layer(&self, id: NodeId, source: Option<&View>) -> Result<Box<dyn Layer>> {
+    fn layer(&self, id: NodeId, source: Option<&View>, rescaling: Option<Rescaling>) -> Result<Box<dyn Layer>> {
         let node = &self.graph[id];
         if let (Op::Pool(pool), Some(geometry)) = (&node.op, geometry(node, self.concat_slots[id])) {
             return Ok(Box::new(Pooling { simd: self.target().simd, geometry, kind: pool.kind }));
@@ -173,19 +202,22 @@ impl StepList<'_> {
         let problem = problem(self.graph, node, self.concat_slots[id]);
         let problem = problem.ok_or_else(|| error!(Internal, "a convolution's weights are not constant"))?;
         let input_strides = source.map(|view| std::array::from_fn(|axis| view.layout.strides[axis]));
-        Problem { input_strides, ..problem }.prepare(self.compiler.permitted[id], self.compiler)
+        Problem { input_strides, rescaling, ..problem }.prepare(self.compiler.permitted[id], self.compiler)
     }
 
-    fn add_layer(&mut self, id: NodeId, sole_reader: bool) -> Result<()> {
+    /// With a rescaling, the layer computes the next node too.
+    fn add_layer(&mut self, id: NodeId, sole_reader: bool, rescaling: Option<Rescaling>) -> Result<()> {
         let graph = self.graph;
         let node = &self.graph[id];
         let target = self.target();
         let source = view_behind_copy(graph, node, self.compiler.costs);
-        let layer = self.layer(id, source.as_ref())?;
+        let layer = self.layer(id, source.as_ref(), rescaling)?;
         let input = source.as_ref().unwrap_or(&node.inputs[0]);
         let joins = self.open.as_ref().is_some_and(|open| {
-            let follows =
-                open.prepared.output == input.node && graph.is_whole(input) && graph[input.node].shape == input.shape();
+            let Geometry { batch, output: [height, width], filters, .. } =
+                *open.links[open.links.len() - 1].layer.geometry();
+            let has_same_shape = input.shape() == [batch, height, width, filters];
+            let follows = open.prepared.output == input.node && graph.is_whole(input) && has_same_shape;
             follows && sole_reader && Chain::should_extend(&open.links, &*layer, target)
         });
         if !joins {
@@ -209,11 +241,13 @@ impl StepList<'_> {
             (open.prepared.inputs.len() - 1, view.layout.offset as usize)
         });
         open.links.push(Link { layer, residual });
-        open.prepared.output = id;
+        open.prepared.output = if rescaling.is_some() { id + 1 } else { id };
         if source.is_some() {
             open.prepared.layers.extend_from_slice(&graph[node.inputs[0].node].layers);
         }
-        open.prepared.layers.extend_from_slice(&node.layers);
+        for computed in &graph.nodes[id..=open.prepared.output] {
+            open.prepared.layers.extend_from_slice(&computed.layers);
+        }
         open.prepared.layers.dedup();
         Ok(())
     }

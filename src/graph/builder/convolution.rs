@@ -2,7 +2,7 @@
 
 use super::{PadMode, Value};
 use crate::Result;
-use crate::graph::{Conv, DType, Epilogue, Window, element_count};
+use crate::graph::{Conv, DType, Epilogue, Op, Window, element_count};
 
 impl Value {
     /// The sizes of the spatial axes, one for each window.
@@ -73,6 +73,36 @@ impl Value {
             _ => self.conv_by_frames(weights, windows, groups)?,
         };
         result.reshape(&shape)
+    }
+
+    /// Adds a number to each channel. This value has just been computed, and nothing else is to read it.
+    pub fn into_biased(self, bias: &Value) -> Result<Value> {
+        self.expect_dtype_of(bias)?;
+        ensure!(bias.len() == self.size(1)?, InvalidModel, "the bias {bias:?} does not fit the result {self:?}");
+        if self.store_in_epilogue(bias) { Ok(self) } else { self.add(bias.along(1, self.rank())?) }
+    }
+
+    /// Whether this value is a convolution's, and that could take the bias as it is stored.
+    fn store_in_epilogue(&self, bias: &Value) -> bool {
+        let graph = &mut self.builder.0.borrow_mut().graph;
+        let filters = bias.len();
+        let stored = graph[bias.view.node].constant().filter(|_| graph.is_whole(&bias.view));
+        let Some(tensor) = stored.filter(|tensor| tensor.dtype() == DType::F32 && tensor.shape() == [filters]).cloned()
+        else {
+            return false;
+        };
+        let mut steps = self.layout().axes().enumerate().filter(|&(_, (size, _))| size > 1);
+        let keeps_channels = self.layout().offset == 0
+            && steps.all(|(axis, (_, stride))| if axis == 1 { stride == 1 } else { stride % filters as isize == 0 });
+        let is_last = self.view.node + 1 == graph.nodes.len();
+        let node = &mut graph[self.view.node];
+        match &mut node.op {
+            Op::Conv(conv) if is_last && keeps_channels && node.shape[3] == filters && conv.epilogue.bias.is_none() => {
+                conv.epilogue.bias = Some(tensor);
+                true
+            }
+            _ => false,
+        }
     }
 
     /// If this value is another with zeros around its spatial axes: that one, and windows that add the zeros.

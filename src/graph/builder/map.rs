@@ -1,22 +1,25 @@
 //! Adds [`Map`] nodes, and chooses the memory order of their results.
 
+use smallvec::SmallVec;
+
 use super::Value;
 use super::views::{broadcast_shapes, inverse};
 use crate::Result;
-use crate::graph::{DType, Expr, Instr, Map, Op, ReduceOp, Reduction, Reg, Scalar, View};
+use crate::graph::{Axes, DType, Expr, Instr, Layout, Map, Op, ReduceOp, Reduction, Reg, Scalar, View};
 
 /// The memory order of the largest operand. Among equals, one that has left row-major order did so for a reason.
 pub(super) fn leading_order(operands: &[Value]) -> Vec<usize> {
-    let ranked = operands.iter().map(|operand| {
+    let longest = operands.iter().map(|operand| operand.layout().distinct_len()).max();
+    let ranked = operands.iter().filter(|operand| Some(operand.layout().distinct_len()) == longest).map(|operand| {
         let order = operand.layout().memory_order();
-        ((operand.layout().distinct_len(), !operand.is_constant(), !order.is_sorted()), order)
+        ((!operand.is_constant(), !order.is_sorted()), order)
     });
     ranked.rev().max_by_key(|(rank, _)| *rank).map(|(_, order)| order).unwrap_or_default()
 }
 
 /// A loop nest over operands of one shape.
 pub(super) struct LoopNest {
-    operands: Vec<Value>,
+    operands: SmallVec<[Value; 3]>,
     /// The operands' axes, from the outermost loop to the innermost.
     order: Vec<usize>,
     /// With the number of innermost loops that it reduces.
@@ -28,10 +31,19 @@ pub(super) struct LoopNest {
 impl LoopNest {
     /// Broadcasts the operands against each other.
     pub fn new(operands: &[&Value]) -> Result<Self> {
-        let shape = operands.iter().try_fold(Vec::new(), |shape, operand| broadcast_shapes(&shape, operand.shape()))?;
-        let operands = operands.iter().map(|operand| operand.broadcast_to(&shape)).collect::<Result<Vec<_>>>()?;
-        let order = leading_order(&operands);
-        Ok(Self { operands, order, reduction: None, inputs: Vec::new(), expr: Expr::default() })
+        let mut shape = Axes::from_slice(operands[0].shape());
+        for operand in &operands[1..] {
+            if operand.rank() > 0 && operand.shape() != &shape[..] {
+                shape = broadcast_shapes(&shape, operand.shape())?.into();
+            }
+        }
+        let mut broadcast = SmallVec::new();
+        for operand in operands {
+            broadcast.push(operand.broadcast_to(&shape)?);
+        }
+        let order = leading_order(&broadcast);
+        let inputs = Vec::with_capacity(operands.len());
+        Ok(Self { operands: broadcast, order, reduction: None, inputs, expr: Expr::default() })
     }
 
     pub fn ordered(self, order: Vec<usize>) -> Self {
@@ -83,7 +95,16 @@ impl LoopNest {
         } else {
             builder.push(Op::Map(Map { expr: self.expr, reduction }), self.inputs, dtype.widened(), &shape[..kept])?
         };
-        result.labelled(dtype).reshape(&shape)?.broadcast_to(&full_shape)?.permute(&inverse(&self.order))
+        if result.is_empty() {
+            return result.broadcast_to(&full_shape)?.permute(&inverse(&self.order));
+        }
+        let stored = Layout::dense(&shape);
+        let mut layout = stored.clone();
+        for (position, &axis) in self.order.iter().enumerate() {
+            layout.shape[axis] = full_shape[position];
+            layout.strides[axis] = if shape[position] == 1 { 0 } else { stored.strides[position] };
+        }
+        Ok(Value::new(builder, View { node: result.view.node, layout }, dtype))
     }
 }
 

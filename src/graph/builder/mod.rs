@@ -35,7 +35,8 @@ pub use value::{Operand, Value};
 pub use views::broadcast_shapes;
 
 use super::{
-    Check, DType, Graph, Input, Layout, Node, NodeId, Op, Output, Port, ReduceOp, Scalar, Tensor, View, eval, limits,
+    Axes, Check, DType, Graph, Input, Layout, Node, NodeId, Op, Output, Port, ReduceOp, Scalar, Tensor, View, eval,
+    limits,
 };
 use crate::Result;
 
@@ -49,6 +50,8 @@ struct State {
     /// For each node, whether no input reaches it.
     is_constant: Vec<bool>,
     layer: Option<Arc<str>>,
+    /// The nodes of single numbers, by their type, whether they were given as floats, and their bits.
+    numbers: HashMap<(DType, bool, u64), NodeId>,
     /// For each view that is another one with zeros around it: that view, and the widths.
     zero_pads: HashMap<View, (View, Vec<(i64, i64)>)>,
 }
@@ -56,6 +59,13 @@ struct State {
 impl Builder {
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// With room for so many nodes, which spares a large graph from being moved as it grows.
+    pub fn with_capacity(nodes: usize) -> Self {
+        let builder = Self::new();
+        let _ = builder.0.borrow_mut().graph.nodes.try_reserve(nodes);
+        builder
     }
 
     /// Names the layer of the model that the following operations belong to.
@@ -77,7 +87,7 @@ impl Builder {
             return self.packed_constant(tensor, packing, &shape);
         }
         let dtype = tensor.dtype();
-        let shape = tensor.shape().to_vec();
+        let shape = Axes::from_slice(tensor.shape());
         self.push(Op::Constant(tensor), Vec::new(), dtype, &shape)
     }
 
@@ -94,7 +104,17 @@ impl Builder {
     /// A constant that is `value` everywhere, and takes no memory.
     pub fn full(&self, dtype: DType, shape: &[usize], value: impl Into<Scalar>) -> Result<Value> {
         let value = value.into();
-        self.tabulate(dtype, &[], |_| value)?.broadcast_to(shape)
+        let key = match value {
+            Scalar::Float(number) => (dtype, true, number.to_bits()),
+            Scalar::Int(number) => (dtype, false, number.cast_unsigned()),
+        };
+        let known = self.0.borrow().numbers.get(&key).copied();
+        if let Some(node) = known {
+            return Value::new(self, View { node, layout: Layout::dense(&[]) }, dtype).broadcast_to(shape);
+        }
+        let number = self.tabulate(dtype, &[], |_| value)?;
+        self.0.borrow_mut().numbers.insert(key, number.view.node);
+        number.broadcast_to(shape)
     }
 
     /// `0, 1, .., len - 1` along `axis` of a constant whose other axes have size 1.
@@ -141,7 +161,7 @@ impl Builder {
         ensure!(node < limit, LimitExceeded, "the model lowers to more than {limit} primitives");
         let is_constant = !matches!(op, Op::Input) && inputs.iter().all(|input| state.is_constant[input.node]);
         state.is_constant.push(is_constant);
-        let layers = state.layer.iter().cloned().collect();
+        let layers = state.layer.iter().filter(|_| !matches!(op, Op::Constant(_))).cloned().collect();
         state.graph.nodes.push(Node { op, inputs, dtype, shape: shape.to_vec(), layers });
         Ok(Value::new(self, View { node, layout: Layout::dense(shape) }, dtype))
     }

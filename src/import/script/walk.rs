@@ -7,6 +7,9 @@ use crate::graph::{Builder, DType, Value};
 use crate::import::{Lowerer, Stage, limits};
 use crate::{Error, Result};
 
+/// What exported transformers and image networks lower to, weights included.
+const NODES_PER_INSTRUCTION: usize = 3;
+
 /// What the walk must know of a register to go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Need {
@@ -61,7 +64,7 @@ impl<'a> Walk<'a> {
         registers[ABSENT] = Some(Item::Absent);
         Self {
             script,
-            builder: Builder::new(),
+            builder: Builder::with_capacity(NODES_PER_INSTRUCTION * (script.code.len() - position)),
             position,
             registers,
             written: Vec::new(),

@@ -73,7 +73,16 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
             // SAFETY: the caller vouches for R rows, and for the panels that V vectors span.
             unsafe {
                 each_of_tile!(R, V, |row, vector| sums[row][vector] = sink.bias(isa, vector * I::LANES));
-                for &run in rows.runs {
+                // The rows of a first layer's window are mostly three long, which is too short for a loop.
+                let has_short_runs = const { I::IS_TUNED && R > 2 && V * I::LANES <= 2 * PANEL } && run_length == 3;
+                for &run in if has_short_runs { rows.runs } else { &[] } {
+                    for at in 0..3 {
+                        multiply_add(isa, &mut sums, (first_row.add(run + at), rows.pitch), (right, panels.pitch));
+                        each_of_tile!(R, V, |row, vector| sums[row][vector] = sums[row][vector].settled());
+                        right = right.add(PANEL);
+                    }
+                }
+                for &run in if has_short_runs { &[] } else { rows.runs } {
                     let mut left = first_row.add(run);
                     let end = right.add(run_length * PANEL);
                     if const { I::LANES == 8 && R > 2 } {
@@ -140,10 +149,6 @@ unsafe fn unrolled_steps<I: Isa, const R: usize, const V: usize>(
     let end_of_fours = right.wrapping_add(count / 4 * 4 * PANEL);
     while right != end_of_fours {
         steps!(0, 1, 2, 3);
-    }
-    // The rows of a first layer's window are mostly three long.
-    if count % 4 == 3 {
-        steps!(0, 1, 2);
     }
     while right != end {
         steps!(0);

@@ -130,11 +130,16 @@ impl Sink {
                     tile[row][vector] = tile[row][vector] + isa.load_up_to(source, lanes(vector));
                 });
             }
-            let low = isa.splat(self.low);
-            let high = isa.splat(self.high);
+            // Clamping shares its units with the multiply-adds, of which a shallow tile has few.
+            if self.low != f32::NEG_INFINITY {
+                each_of_tile!(R, V, |row, vector| tile[row][vector] = tile[row][vector].at_least(isa.splat(self.low)));
+            }
+            if self.high != f32::INFINITY {
+                each_of_tile!(R, V, |row, vector| tile[row][vector] = tile[row][vector].at_most(isa.splat(self.high)));
+            }
             each_of_tile!(R, V, |row, vector| {
                 let target = self.output.add(row * self.pitch + vector * I::LANES);
-                tile[row][vector].at_least(low).at_most(high).store_up_to(target, lanes(vector));
+                tile[row][vector].store_up_to(target, lanes(vector));
             });
         }
     }

@@ -49,6 +49,14 @@ impl Geometry {
         self.window.iter().all(is_point) && self.input == self.output
     }
 
+    /// The outputs along an axis whose windows lie wholly inside the image.
+    #[inline(always)]
+    pub fn whole_windows(&self, axis: usize) -> Range<usize> {
+        let window = &self.window[axis];
+        let starts = (self.input[axis] + 1).saturating_sub(window.span());
+        inside(window.source(0, 0), window.stride, self.output[axis], starts)
+    }
+
     /// The taps of one window along an axis that fall inside the image.
     #[inline(always)]
     pub fn taps_inside(&self, axis: usize, output: usize) -> Range<usize> {

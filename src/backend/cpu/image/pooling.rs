@@ -46,10 +46,8 @@ impl Pooling {
     #[inline(always)]
     unsafe fn pool<I: Isa>(&self, isa: I, images: &Images, rows: Range<usize>, channels: Range<usize>) {
         let geometry = &self.geometry;
-        let window = &geometry.window[1];
         let width = geometry.output[1];
-        let starts = (geometry.input[1] + 1).saturating_sub(window.span());
-        let whole = inside(window.source(0, 0), window.stride, width, starts);
+        let whole = geometry.whole_windows(1);
         for row in rows {
             let image = row / geometry.output[0];
             let y = row % geometry.output[0];
@@ -93,6 +91,10 @@ impl Pooling {
         // Rows are found once, as long as they are few enough to remember.
         let row_of = |tap| images.input_row(geometry, at.image, vertical.source(at.y, tap).max(0) as usize);
         let rows: [_; 4] = std::array::from_fn(|tap| row_of(at.taps[0].start + tap.min(at.taps[0].len().max(1) - 1)));
+        if MAX && at.taps.iter().all(|taps| taps.len() == 2) && channels.len().is_multiple_of(I::LANES) {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.greatest_of_four(isa, images, at, [rows[0], rows[1]], channels) };
+        }
         for x in at.xs.clone() {
             let pixel = (at.image * geometry.output[0] + at.y) * geometry.output[1] + x;
             let first = horizontal.source(x, at.taps[1].start) * geometry.channels as isize;
@@ -130,6 +132,42 @@ impl Pooling {
             while channel < channels.end {
                 pool!(1, channels.end - channel);
             }
+        }
+    }
+
+    /// The commonest window, whose loops would cost more than its work.
+    ///
+    /// # Safety
+    /// As for [`Self::windows`], with two taps in each of these rows, and whole vectors of channels.
+    #[inline(always)]
+    unsafe fn greatest_of_four<I: Isa>(
+        &self,
+        isa: I,
+        images: &Images,
+        at: &Windows,
+        [upper, lower]: [*const f32; 2],
+        channels: Range<usize>,
+    ) {
+        let geometry = &self.geometry;
+        let window = &geometry.window[1];
+        let step = window.dilation * geometry.channels;
+        let pixel = (at.image * geometry.output[0] + at.y) * geometry.output[1] + at.xs.start;
+        let mut source = window.source(at.xs.start, at.taps[1].start) as usize * geometry.channels;
+        let mut target = images.output.wrapping_add(pixel * geometry.output_pitch);
+        for _ in at.xs.clone() {
+            let mut channel = channels.start;
+            while channel < channels.end {
+                let left = source + channel;
+                // SAFETY: the taps are inside the image, and these channels of the pixel are this task's.
+                unsafe {
+                    let above = isa.load(upper.add(left)).at_least(isa.load(upper.add(left + step)));
+                    let below = isa.load(lower.add(left)).at_least(isa.load(lower.add(left + step)));
+                    above.at_least(below).store(target.add(channel));
+                }
+                channel += I::LANES;
+            }
+            source += window.stride * geometry.channels;
+            target = target.wrapping_add(geometry.output_pitch);
         }
     }
 

@@ -9,7 +9,7 @@ mod sort;
 
 use super::kernel::{Context, Kernel, Target};
 use crate::Result;
-use crate::graph::{Graph, Node, Op};
+use crate::graph::{DType, Graph, Node, Op, View};
 
 pub fn prepare(graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Kernel>> {
     let mut inputs = (0..node.inputs.len()).map(|index| Dense::of(node, index));
@@ -30,7 +30,7 @@ pub fn prepare(graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Ker
             rule,
             simd: target.simd,
             boxes: next()?,
-            scores: next()?,
+            scores: next().map(|_| node.inputs[1].layout.clone())?,
             least_score: (node.inputs.len() > 2).then(next).transpose()?,
             most: node.shape[2],
         }),
@@ -43,6 +43,16 @@ pub fn prepare(graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Ker
         Op::CumulativeSum => Box::new(sequential::CumulativeSum { dtype: node.dtype, input: next()? }),
         _ => bail!(Internal, "{} is not an irregular primitive", node.op.name()),
     })
+}
+
+/// If the node selects boxes by scores that are a copy, and can read them where they lie, that view.
+pub fn scores_behind_copy(graph: &Graph, node: &Node) -> Option<View> {
+    let (Op::SelectBoxes(_), [_, scores, _threshold]) = (&node.op, &node.inputs[..]) else { return None };
+    let source = graph[scores.node].copied_view().filter(|view| graph[view.node].dtype == DType::F32)?;
+    let layout = source.layout.reshaped(scores.shape()).filter(|_| graph.is_whole(scores))?;
+    let classes = layout.shape[1];
+    let has_rows_of_classes = classes > 1 && layout.strides[1] == 1 && layout.strides[2] >= classes as isize;
+    has_rows_of_classes.then_some(View { node: source.node, layout })
 }
 
 /// A dense input.

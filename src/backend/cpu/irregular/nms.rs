@@ -6,7 +6,7 @@ use super::overlaps::{Block, Kept};
 use super::{Dense, output_row, ranks};
 use crate::backend::cpu::kernel::{Context, Kernel, Scratch};
 use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
-use crate::graph::Nms;
+use crate::graph::{Layout, Nms};
 
 /// Scores that are passed over together if none exceeds the threshold.
 const STRETCH: usize = 32;
@@ -71,33 +71,59 @@ pub struct Selection {
     pub rule: Nms,
     pub simd: Simd,
     pub boxes: Dense,
-    pub scores: Dense,
+    /// Of input 1. Either a class's scores lie side by side or, if there is a threshold, a box's.
+    pub scores: Layout,
     pub least_score: Option<Dense>,
     pub most: usize,
 }
 
-/// Writes the keys of the scores that exceed `least`, and returns their number.
+/// One class's scores of one image.
+#[derive(Clone, Copy)]
+struct List<'a> {
+    /// From its first score to its last.
+    span: &'a [f32],
+    step: usize,
+}
+
+/// Whether any of a whole stretch of scores exceeds `least`.
 #[inline(always)]
-fn collect_passing<I: Isa>(isa: I, scores: &[f32], least: Option<f32>, keys: &mut [u64]) -> usize {
+fn any_passes<I: Isa>(isa: I, stretch: &[f32; STRETCH], least: f32) -> bool {
+    let mut any = isa.zero();
+    for at in (0..STRETCH).step_by(I::LANES) {
+        any = Vector::select(isa.splat(least).less(isa.read(&stretch[at..])), isa.splat(1.0), any);
+    }
+    any.greatest() != 0.0
+}
+
+/// For each class, sets its mark to whether any of these boxes' scores exceeds `least`. A box's scores lie side by side.
+#[inline(always)]
+fn mark_classes<I: Isa>(isa: I, boxes: &[f32], step: usize, least: f32, marks: &mut [f32]) {
+    for (first, marks) in (0..).step_by(I::LANES).zip(marks.chunks_mut(I::LANES)) {
+        let mut any = isa.zero();
+        for scores in boxes[first..].chunks(step) {
+            any = Vector::select(isa.splat(least).less(isa.read(scores)), isa.splat(1.0), any);
+        }
+        any.write(marks);
+    }
+}
+
+/// Writes the keys of the scores that exceed `least`, and returns their number. `may_pass` is asked of each stretch.
+#[inline(always)]
+fn collect_passing(list: List<'_>, least: Option<f32>, may_pass: impl Fn(usize) -> bool, keys: &mut [u64]) -> usize {
+    let len = keys.len();
     let mut count = 0;
-    for (first, stretch) in (0..).step_by(STRETCH).zip(scores.chunks(STRETCH)) {
-        if let (Some(least), Ok(stretch)) = (least, <&[f32; STRETCH]>::try_from(stretch)) {
-            let mut any = isa.zero();
-            for at in (0..STRETCH).step_by(I::LANES) {
-                any = Vector::select(isa.splat(least).less(isa.read(&stretch[at..])), isa.splat(1.0), any);
-            }
-            if any.greatest() == 0.0 {
-                continue;
-            }
+    for stretch in 0..len.div_ceil(STRETCH) {
+        if !may_pass(stretch) {
+            continue;
         }
         // Without a branch, which the scores would make unpredictable.
-        for (position, &score) in (first..).zip(stretch) {
+        for position in stretch * STRETCH..len.min((stretch + 1) * STRETCH) {
             keys[count] = position as u64;
-            count += usize::from(least.is_none_or(|least| score > least));
+            count += usize::from(least.is_none_or(|least| list.span[position * list.step] > least));
         }
     }
     for key in &mut keys[..count] {
-        *key = ranks::key(!ranks::of_float(scores[*key as usize]), *key as usize);
+        *key = ranks::key(!ranks::of_float(list.span[*key as usize * list.step]), *key as usize);
     }
     count
 }
@@ -115,14 +141,61 @@ impl Selection {
         Kept::blocks_for(self.most.min(self.len()))
     }
 
-    /// Writes the positions of one class's selected boxes, and returns their number.
+    /// The distance between one class's scores.
+    fn step(&self) -> usize {
+        if self.len() == 1 { 1 } else { self.scores.strides[2] as usize }
+    }
+
+    /// For each image, each stretch and each class, where a class's scores lie apart.
+    fn mark_count(&self) -> usize {
+        if self.step() == 1 { 0 } else { self.lists() * self.len().div_ceil(STRETCH) }
+    }
+
+    /// `count` scores from that of this class and box on.
+    ///
+    /// # Safety
+    /// The context is the node's, and so many floats lie within the view's bounds.
+    unsafe fn span<'a>(&self, context: &Context<'a>, coordinates: [usize; 3], count: usize) -> &'a [f32] {
+        // SAFETY: passed on to the caller.
+        unsafe { slice::from_raw_parts(context.input::<f32>(1).add(self.scores.position(&coordinates)), count) }
+    }
+
+    /// Finds the stretches in which each class has a score above `least`, in one pass through memory.
+    ///
+    /// # Safety
+    /// As for [`Kernel::run`], with the marks at the start of the shared space.
+    unsafe fn mark_stretches(&self, context: &Context<'_>, least: f32) {
+        let classes = self.scores.shape[1];
+        let stretches = self.len().div_ceil(STRETCH);
+        context.parallel_ranges(self.mark_count() / classes, STRETCH * classes / 4, |items, _| {
+            with_isa!(self.simd, |isa| for item in items {
+                let first = item % stretches * STRETCH;
+                let floats = (STRETCH.min(self.len() - first) - 1) * self.step() + classes;
+                // SAFETY: the span ends with the last class of a box, and each item has marks of its own.
+                unsafe {
+                    let marks = slice::from_raw_parts_mut(context.shared::<f32>().add(item * classes), classes);
+                    mark_classes(
+                        isa,
+                        self.span(context, [item / stretches, 0, first], floats),
+                        self.step(),
+                        least,
+                        marks,
+                    );
+                }
+            });
+        });
+    }
+
+    /// Writes the positions of one class's selected boxes, and returns their number. `marks` start with that of its
+    /// first stretch, if there are any.
     ///
     /// # Safety
     /// The scratch space has the size that the kernel asked for.
     unsafe fn select(
         &self,
         boxes: &[[f32; 4]],
-        scores: &[f32],
+        list: List<'_>,
+        marks: &[f32],
         least: Option<f32>,
         scratch: &Scratch,
         positions: &mut [u32],
@@ -133,7 +206,17 @@ impl Selection {
         let keys =
             unsafe { slice::from_raw_parts_mut(scratch.start::<Block>().add(self.blocks()).cast(), 2 * self.len()) };
         let (keys, spare) = keys.split_at_mut(self.len());
-        let count = with_isa!(self.simd, |isa| collect_passing(isa, scores, least, keys));
+        let count = with_isa!(self.simd, |isa| collect_passing(
+            list,
+            least,
+            #[inline(always)]
+            |stretch| match (least, list.span[stretch * STRETCH..].first_chunk()) {
+                _ if !marks.is_empty() => marks[stretch * self.scores.shape[1]] != 0.0,
+                (Some(least), Some(scores)) => any_passes(isa, scores, least),
+                _ => true,
+            },
+            keys
+        ));
         let keys = &mut keys[..count];
         let mut kept = Kept::new(self.rule, self.simd, blocks);
         let mut sorted = 0;
@@ -167,26 +250,32 @@ impl Kernel for Selection {
         self.blocks() * size_of::<Block>() + 2 * self.len() * size_of::<u64>()
     }
 
-    /// For each image and class, how many boxes were selected and then their positions.
+    /// The marks. Then, for each image and class, how many boxes were selected and their positions.
     fn shared_bytes(&self) -> usize {
-        self.lists() * (1 + self.most) * size_of::<u32>()
+        (self.mark_count() + self.lists() * (1 + self.most)) * size_of::<u32>()
     }
 
     unsafe fn run(&self, context: &Context<'_>) {
         let classes = self.scores.shape[1];
         let len = self.len();
-        let record = |list: usize| context.shared::<u32>().wrapping_add(list * (1 + self.most));
+        let record = |list: usize| context.shared::<u32>().wrapping_add(self.mark_count() + list * (1 + self.most));
         // SAFETY: all inputs are float32, each record belongs to one task, and the result has `most` rows for each.
         unsafe {
             let boxes = self.boxes.elements(context).as_chunks().0;
-            let scores = self.scores.elements::<f32>(context);
             let least = self.least_score.as_ref().map(|least| least.elements::<f32>(context)[0]);
+            if let Some(least) = least.filter(|_| self.mark_count() > 0) {
+                self.mark_stretches(context, least);
+            }
             context.parallel_ranges(self.lists(), 2 * len, |lists, scratch| {
+                let marks = slice::from_raw_parts(context.shared::<f32>(), self.mark_count());
                 for list in lists {
                     let positions = slice::from_raw_parts_mut(record(list).add(1), self.most);
-                    let scores = &scores[list * len..][..len];
-                    *record(list) =
-                        self.select(&boxes[list / classes * len..], scores, least, scratch, positions) as u32;
+                    let image = list / classes;
+                    let class = list % classes;
+                    let span = self.span(context, [image, class, 0], (len - 1) * self.step() + 1);
+                    let scores = List { span, step: self.step() };
+                    let marks = marks.get(image * len.div_ceil(STRETCH) * classes + class..).unwrap_or_default();
+                    *record(list) = self.select(&boxes[image * len..], scores, marks, least, scratch, positions) as u32;
                 }
             });
             let rows = output_row::<[i64; 3]>(context, 0, self.lists() * self.most);

@@ -16,7 +16,7 @@ pub struct Access {
     pub contiguous: bool,
     /// Whether all of it is one element.
     pub uniform: bool,
-    /// Whether every tile starts at the same element and has the same columns.
+    /// Whether every tile starts at the same element, and has the same columns unless it is uniform.
     pub stationary: bool,
 }
 
@@ -128,8 +128,8 @@ impl Tiling {
             let column_stride = order.last().map_or(1, |&axis| layout.strides[axis]);
             let packed = rows.iter().enumerate().all(|(row, &start)| start == (row * columns) as isize);
             let contiguous = column_stride == 1 && packed && (rows.len() == 1 || !columns_vary);
-            let stationary = !columns_vary && loops.iter().all(|along| along.strides[operand] == 0);
             let uniform = column_stride == 0 && rows.iter().all(|&start| start == 0);
+            let stationary = (uniform || !columns_vary) && loops.iter().all(|along| along.strides[operand] == 0);
             Access { rows, column_stride, contiguous, uniform, stationary }
         };
         let mut inputs: Vec<Access> = layouts.iter().enumerate().map(access).collect();

@@ -146,6 +146,7 @@ pub fn binary<T: Held>(op: BinaryOp, a: &[T], b: &[T], target: &mut [T]) {
         BinaryOp::Add => with!(BinaryOp::Add),
         BinaryOp::Sub => with!(BinaryOp::Sub),
         BinaryOp::Mul => with!(BinaryOp::Mul),
+        BinaryOp::Div => with!(BinaryOp::Div),
         BinaryOp::Max => with!(BinaryOp::Max),
         BinaryOp::Min => with!(BinaryOp::Min),
         _ => with!(op),

@@ -7,7 +7,7 @@ use super::SLAB;
 use super::gemm::Product;
 use crate::backend::cpu::simd::prefetch;
 
-pub const TILE_ROWS: usize = 16;
+pub(super) const TILE_ROWS: usize = 16;
 pub const TILE_DEPTH: usize = 64;
 const TILE_FILTERS: usize = 16;
 /// Layers with shorter filters are small enough to stay in the cache.

@@ -12,9 +12,9 @@ use crate::graph::Bytes;
 
 /// An entry is the weight's position as two bytes, its lane, and the excess, which is 0 after the last entry.
 pub const ENTRY_BYTES: usize = 4;
-/// With more entries than one for so many positions of a strip, widening all weights is quicker. An entry takes a cycle
-/// for each row, and on Zen 3 widening costs a tenth of a cycle more for each position.
-const POSITIONS_PER_ENTRY: usize = 10;
+/// With more entries than one for so many positions of a strip, widening all weights is quicker. Measured on Zen 3, with
+/// ResNet-50.
+const POSITIONS_PER_ENTRY: usize = 20;
 
 /// How much of the first of two unsigned codes does not fit.
 fn excess(pair: [u8; 2], middle: u8) -> i32 {

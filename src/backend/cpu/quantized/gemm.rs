@@ -10,7 +10,7 @@ use crate::backend::cpu::simd::integers::{
 use crate::backend::cpu::simd::{Isa, prefetch};
 
 /// 6 rows by 2 strips fill 16 registers, with the weights, a broadcast and a product; by 4 strips they fill 32.
-pub const TILE_ROWS: usize = 6;
+pub(super) const TILE_ROWS: usize = 6;
 
 /// How a unit that widens its operands is used. Any other has just one way.
 #[derive(Clone, Copy, PartialEq, Eq)]

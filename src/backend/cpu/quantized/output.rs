@@ -79,7 +79,7 @@ impl OutputStage {
     ) -> Result<Self> {
         let (conv, op, residual_input) = match &node.op {
             Op::QuantizedConv(op) => (&op.conv, Some(&**op), QuantizedConv::RESIDUAL),
-            Op::Conv(conv) => (conv, None, 2),
+            Op::Conv(conv) => (&**conv, None, 2),
             other => bail!(Internal, "a {} has no epilogue", other.name()),
         };
         let epilogue = &conv.epilogue;
@@ -97,16 +97,19 @@ impl OutputStage {
 
         let image_scales = op.map(|_| &node.inputs[QuantizedConv::IMAGE_SCALES]);
         let known_scales = image_scales.and_then(|view| Some((graph[view.node].constant()?, &view.layout)));
-        let of_filter =
-            |tensor: &Option<Tensor>, filter: usize| Some(f64::from(tensor.as_ref()?.elements::<f32>()[filter]));
-        let factors = per_filter(geometry.filters, &|filter| {
-            let image_scale =
-                known_scales.map_or(1.0, |(scales, layout)| scales.get(layout.position(&[filter])).as_f64());
-            let weight_scale = sum_scales.map_or(1.0, |weights| weights.scale(filter, 0).into());
-            image_scale * weight_scale * of_filter(&epilogue.scale, filter).unwrap_or(1.0) / first_unit
+        let filters = geometry.filters;
+        let image_scales_of_filters =
+            known_scales.map(|(scales, layout)| scales.floats(layout.offset as usize, layout.strides[0], filters));
+        let weight_scales = sum_scales.and_then(|weights| weights.first_scales(filters));
+        let epilogue_scales = epilogue.scale.as_ref().map(Tensor::elements);
+        let of_filter = |numbers: Option<&[f32]>, filter: usize| numbers.map(|numbers| f64::from(numbers[filter]));
+        let factors = per_filter(filters, |filter| {
+            let image_scale = of_filter(image_scales_of_filters.as_deref(), filter).unwrap_or(1.0);
+            let weight_scale = of_filter(weight_scales.as_deref(), filter).unwrap_or(1.0);
+            image_scale * weight_scale * of_filter(epilogue_scales, filter).unwrap_or(1.0) / first_unit
         })?;
-        let biases =
-            per_filter(geometry.filters, &|filter| of_filter(&epilogue.bias, filter).unwrap_or(0.0) / first_unit)?;
+        let biases = epilogue.bias.as_ref().map(Tensor::elements);
+        let biases = per_filter(filters, |filter| of_filter(biases, filter).unwrap_or(0.0) / first_unit)?;
 
         let residual = node.inputs.get(residual_input).map(|view| {
             let dtype = graph[view.node].dtype;
@@ -129,7 +132,7 @@ impl OutputStage {
             bounds: (bound(clamp.0), bound(clamp.1)),
             zero_point: output.map_or(0, |output| output.affine.zero_point as i32),
             dtype: node.dtype,
-            filters: geometry.filters,
+            filters,
             pitch: geometry.output_pitch,
         })
     }
@@ -224,6 +227,7 @@ impl OutputStage {
     unsafe fn run(&self, pass: &Pass) {
         const PLAIN: Steps = Steps { converts: true, rounds: false, residual: None, output: Format::Bytes };
         const FROM_FLOATS: Steps = Steps { converts: false, ..PLAIN };
+        const TO_FLOATS: Steps = Steps { output: Format::Floats, ..PLAIN };
         const WITH_RESIDUAL: Steps = Steps { rounds: true, residual: Some(Format::Bytes), ..PLAIN };
         // SAFETY: passed on to the caller.
         with_isa!(self.simd, |isa| unsafe {
@@ -231,6 +235,7 @@ impl OutputStage {
             match pass.steps {
                 PLAIN => self.rows(isa, pass, PLAIN),
                 FROM_FLOATS => self.rows(isa, pass, FROM_FLOATS),
+                TO_FLOATS => self.rows(isa, pass, TO_FLOATS),
                 WITH_RESIDUAL => self.rows(isa, pass, WITH_RESIDUAL),
                 steps => self.rows(isa, pass, steps),
             }
@@ -275,7 +280,7 @@ impl OutputStage {
     }
 }
 
-fn per_filter(filters: usize, number: &dyn Fn(usize) -> f64) -> Result<Bytes> {
+fn per_filter(filters: usize, number: impl Fn(usize) -> f64) -> Result<Bytes> {
     let mut bytes = Bytes::zeroed(4 * (filters + SLAB))?;
     for (filter, slot) in bytes.elements_mut::<f32>()[..filters].iter_mut().enumerate() {
         *slot = number(filter) as f32;

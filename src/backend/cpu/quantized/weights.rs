@@ -99,6 +99,12 @@ impl<'a> Weights<'a> {
         scales.get(scale_layout.position(&[filter, block])).as_f64() as f32
     }
 
+    /// The stored scale of each filter's first block.
+    pub fn first_scales(&self, filters: usize) -> Option<Vec<f32>> {
+        let Self::Codes { scales, scale_layout, .. } = self else { return None };
+        Some(scales.floats(scale_layout.offset as usize, scale_layout.strides[0], filters))
+    }
+
     pub fn read(&self, index: usize, filter: &mut Filter) {
         for block in 0..self.blocks() {
             filter.zero_points[block] = self.zero_point(index, block);

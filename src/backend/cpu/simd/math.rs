@@ -152,6 +152,31 @@ pub fn leaky<V: Vector>(x: V, slope: V) -> V {
 /// `count` floats are readable at `source` and writable at `target`, and the two are the same or do not overlap.
 #[inline(always)]
 pub unsafe fn activate<I: Isa>(isa: I, activation: Activation, source: *const f32, target: *mut f32, count: usize) {
+    // SAFETY: passed on to the caller.
+    unsafe { activate_and_rescale(isa, activation, None, source, target, count) }
+}
+
+/// As [`activate`], and then multiplies by a factor and adds an addend, if they are given.
+///
+/// # Safety
+/// As for [`activate`].
+#[inline(always)]
+pub unsafe fn activate_and_rescale<I: Isa>(
+    isa: I,
+    activation: Activation,
+    rescaling: Option<[f32; 2]>,
+    source: *const f32,
+    target: *mut f32,
+    count: usize,
+) {
+    macro_rules! rescaled {
+        ($value:expr) => {
+            match rescaling {
+                Some([factor, addend]) => $value.mul_add(isa.splat(factor), isa.splat(addend)),
+                None => $value,
+            }
+        };
+    }
     macro_rules! each {
         (|$x:ident| $value:expr) => {{
             let mut at = 0;
@@ -162,7 +187,7 @@ pub unsafe fn activate<I: Isa>(isa: I, activation: Activation, source: *const f3
                     let mut pair = [isa.load(source.add(at)), isa.load(source.add(at + I::LANES))];
                     for value in &mut pair {
                         let $x = *value;
-                        *value = $value;
+                        *value = rescaled!($value);
                     }
                     pair[0].store(target.add(at));
                     pair[1].store(target.add(at + I::LANES));
@@ -172,7 +197,7 @@ pub unsafe fn activate<I: Isa>(isa: I, activation: Activation, source: *const f3
             while at < count {
                 // SAFETY: stays within `count`.
                 let $x = unsafe { isa.load_up_to(source.add(at), count - at) };
-                let value = $value;
+                let value = rescaled!($value);
                 // SAFETY: as above.
                 unsafe { value.store_up_to(target.add(at), count - at) };
                 at += I::LANES;

@@ -208,6 +208,37 @@ pub unsafe fn copy<I: Isa>(isa: I, source: *const f32, target: *mut f32, count: 
     }
 }
 
+/// Copies `rows` rows of `count` floats. Each side comes with its pitch.
+///
+/// # Safety
+/// As for [`copy`], for each row.
+#[inline(always)]
+pub unsafe fn copy_rows<I: Isa>(
+    isa: I,
+    (mut source, source_pitch): (*const f32, usize),
+    (mut target, target_pitch): (*mut f32, usize),
+    rows: usize,
+    count: usize,
+) {
+    let in_pairs = count - count % (2 * I::LANES);
+    for _ in 0..rows {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let mut at = 0;
+            while at < in_pairs {
+                let first = isa.load(source.add(at)).settled();
+                let second = isa.load(source.add(at + I::LANES));
+                first.store(target.add(at));
+                second.store(target.add(at + I::LANES));
+                at += 2 * I::LANES;
+            }
+            copy(isa, source.add(at), target.add(at), count - at);
+        }
+        source = source.wrapping_add(source_pitch);
+        target = target.wrapping_add(target_pitch);
+    }
+}
+
 /// The family of kernels in use, with the proof that it can run.
 #[derive(Clone, Copy, Debug)]
 pub enum Simd {

@@ -20,21 +20,39 @@ const INSIDE: usize = 1;
 const SEAT: usize = 1 << 12;
 const OPEN: usize = 1 << 24;
 
-/// Consecutive tasks, as two 32-bit bounds. Its own thread takes from the front and the others from the back, so a
-/// thread tends to get the same part of an image in every layer, and finds it in its cache.
+/// Consecutive tasks, as two 32-bit bounds. Its own thread takes from the front, so it tends to get the same part of an
+/// image in every layer, and finds it in its cache. Others take the back half, and so have consecutive tasks too.
 #[derive(Default)]
 #[repr(align(128))]
 struct Share(AtomicU64);
 
+fn packed(tasks: &Range<usize>) -> u64 {
+    tasks.start as u64 | (tasks.end as u64) << 32
+}
+
+fn unpacked(bounds: u64) -> Range<usize> {
+    bounds as u32 as usize..(bounds >> 32) as usize
+}
+
 impl Share {
-    fn take(&self, from_front: bool) -> Option<usize> {
-        let bounds = |packed: u64| (packed as u32, (packed >> 32) as u32);
-        let shrink = |packed| {
-            let (front, back) = bounds(packed);
-            (front < back).then(|| if from_front { packed + 1 } else { packed - (1 << 32) })
-        };
-        let (front, back) = bounds(self.0.fetch_update(Relaxed, Relaxed, shrink).ok()?);
-        Some(if from_front { front } else { back - 1 } as usize)
+    /// The tasks that it had, if `change` gave it others.
+    fn update(&self, change: impl Fn(Range<usize>) -> Option<Range<usize>>) -> Option<Range<usize>> {
+        self.0.fetch_update(Relaxed, Relaxed, |bounds| change(unpacked(bounds)).as_ref().map(packed)).ok().map(unpacked)
+    }
+
+    fn take_first(&self) -> Option<usize> {
+        self.update(|tasks| (!tasks.is_empty()).then(|| tasks.start + 1..tasks.end)).map(|tasks| tasks.start)
+    }
+
+    fn take_back_half(&self) -> Option<Range<usize>> {
+        let middle = |tasks: &Range<usize>| tasks.start + tasks.len() / 2;
+        let tasks = self.update(|tasks| (!tasks.is_empty()).then(|| tasks.start..middle(&tasks)))?;
+        Some(middle(&tasks)..tasks.end)
+    }
+
+    /// False if another thread of the same share has just refilled it.
+    fn refill(&self, tasks: &Range<usize>) -> bool {
+        self.update(|own| own.is_empty().then(|| tasks.clone())).is_some()
     }
 }
 
@@ -43,12 +61,11 @@ pub struct Tasks<'a> {
     private: Range<usize>,
     shares: &'a [Share],
     home: usize,
-    emptied: usize,
 }
 
 impl Tasks<'_> {
     pub(super) fn alone(count: usize) -> Self {
-        Self { private: 0..count, shares: &[], home: 0, emptied: 0 }
+        Self { private: 0..count, shares: &[], home: 0 }
     }
 }
 
@@ -56,13 +73,19 @@ impl Iterator for Tasks<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
-        while self.emptied < self.shares.len() {
-            if let Some(task) = self.shares[(self.home + self.emptied) % self.shares.len()].take(self.emptied == 0) {
-                return Some(task);
-            }
-            self.emptied += 1;
+        if !self.private.is_empty() || self.shares.is_empty() {
+            return self.private.next();
         }
-        self.private.next()
+        let share = |distance: usize| &self.shares[(self.home + distance) % self.shares.len()];
+        if let Some(task) = share(0).take_first() {
+            return Some(task);
+        }
+        let mut stolen = (1..self.shares.len()).find_map(|distance| share(distance).take_back_half())?;
+        let task = stolen.next();
+        if !stolen.is_empty() && !share(0).refill(&stolen) {
+            self.private = stolen;
+        }
+        task
     }
 }
 
@@ -75,7 +98,7 @@ struct Section<'a> {
 
 impl Section<'_> {
     fn work(&self, seat: usize, home: usize) {
-        let tasks = Tasks { private: 0..0, shares: self.shares, home, emptied: 0 };
+        let tasks = Tasks { private: 0..0, shares: self.shares, home };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(seat, tasks))) {
             *lock(&self.panic) = Some(panic);
         }
@@ -116,9 +139,9 @@ impl Board {
         withdraw: impl FnOnce(),
     ) {
         let shares = &self.shares[..expected.min(SHARES)];
-        let bound = |index: usize| (count as u64 * index as u64).div_ceil(shares.len() as u64);
+        let bound = |index: usize| (count as u64 * index as u64).div_ceil(shares.len() as u64) as usize;
         for (index, share) in shares.iter().enumerate() {
-            share.0.store(bound(index) | bound(index + 1) << 32, Relaxed);
+            share.0.store(packed(&(bound(index)..bound(index + 1))), Relaxed);
         }
         let section = Section { work, shares, panic: Mutex::new(None) };
         // SAFETY: the board is reserved, closed and empty.
@@ -157,5 +180,17 @@ impl Board {
         // No task or no seat is left, so the section closes.
         let _ = self.state.fetch_update(Release, Relaxed, |state| Some((state & !OPEN) - INSIDE));
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_is_done_takes_consecutive_tasks_from_another() {
+        let shares = [0..2, 2..10].map(|tasks| Share(packed(&tasks).into()));
+        let tasks = Tasks { private: 0..0, shares: &shares, home: 0 };
+        assert_eq!(tasks.collect::<Vec<_>>(), [0, 1, 6, 7, 8, 9, 4, 5, 3, 2]);
     }
 }

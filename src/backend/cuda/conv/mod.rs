@@ -45,7 +45,7 @@ impl Layer {
         let view = &graph[id].inputs[1];
         let tensor = graph[view.node].constant()?.clone();
         let weights = vec![Weights { tensor, layout: view.layout.clone(), epilogue: conv.epilogue.clone() }];
-        Some(Self { conv: conv.clone(), weights, shape: four(view.shape()) })
+        Some(Self { conv: Conv::clone(conv), weights, shape: four(view.shape()) })
     }
 
     /// With the filters of layers that differ from it only in their weights, scales and biases.

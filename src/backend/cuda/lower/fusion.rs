@@ -38,13 +38,13 @@ fn unfold_patches(graph: &mut Graph, id: NodeId) -> Option<()> {
             .into(),
         offset: source.layout.offset,
     };
-    let conv = Conv { window: [Window::POINT; 2], ..conv.clone() };
+    let conv = Conv { window: [Window::POINT; 2], ..Conv::clone(conv) };
     let copy = images.node;
     graph[copy].shape = patches.shape.to_vec();
     graph[copy].inputs = vec![View { node: source.node, layout: patches }];
     graph[id].inputs[0].layout = Layout::dense(&[count, height, width, depth]);
     graph[id].inputs[1].layout = weights_layout;
-    graph[id].op = Op::Conv(conv);
+    graph[id].op = Op::Conv(Box::new(conv));
     Some(())
 }
 

@@ -115,7 +115,9 @@ fn head(graph: &Graph, input: NodeId, batch: usize) -> Vec<NodeId> {
     // A copy, a depthwise layer or a projection at the end would lose the reader that it fuses with.
     let attention = || graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. }));
     let can_end = |&id: &NodeId| match graph[id].op {
-        Op::Conv(Conv { groups: 1, .. }) => !attention().any(|node| node.inputs.iter().any(|view| view.node == id)),
+        Op::Conv(ref conv) if conv.groups == 1 => {
+            !attention().any(|node| node.inputs.iter().any(|view| view.node == id))
+        }
         Op::Pool(_) | Op::Concat { .. } => true,
         _ => false,
     };

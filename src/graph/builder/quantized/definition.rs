@@ -57,7 +57,7 @@ fn conv(op: &QuantizedConv, inputs: &[Value], node: &Node) -> Result<Value> {
         |blocks: &Value| blocks.repeat(1, op.block)?.slice(1, 0..channels)?.reshape(&[filters, 1, 1, channels]);
     let steps = codes.to_float()?.sub(per_channel(&zero_points)?.to_float()?)?;
     let convolve = |images: &Value, weights: &Value| {
-        let plain = Op::Conv(Conv { epilogue: Epilogue::default(), ..op.conv });
+        let plain = Op::Conv(Box::new(Conv { epilogue: Epilogue::default(), ..op.conv }));
         images.builder.compute(plain, &[&images.dense()?, weights], DType::F32, &node.shape)
     };
     let sums = if is_bytes(images.dtype) {

@@ -41,7 +41,7 @@ impl Value {
                 [&images.codes, &code_bytes, &encoding.scales, &zero_point_bytes, &image_scales, &images.zero_point];
             return self.builder.compute(Op::QuantizedConv(Box::new(op)), &inputs, self.dtype, shape);
         }
-        self.builder.compute(Op::Conv(conv), &[self, weights], self.dtype, shape)
+        self.builder.compute(Op::Conv(Box::new(conv)), &[self, weights], self.dtype, shape)
     }
 
     /// Lets the product that has just given this value round its float operand to 8 bits, if its weights are narrow.

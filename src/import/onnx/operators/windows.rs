@@ -103,8 +103,7 @@ pub fn sliding_windows(call: &Call, kernel: &[usize]) -> Result<Vec<Window>> {
 
 pub fn with_bias(result: Value, bias: Option<&Value>) -> Result<Value> {
     let Some(bias) = bias else { return Ok(result) };
-    ensure!(bias.len() == result.size(1)?, InvalidModel, "the bias {bias:?} does not fit the result {result:?}");
-    result.add(bias.along(1, result.rank())?)
+    result.into_biased(bias)
 }
 
 pub fn conv(call: &Call) -> Result<Value> {

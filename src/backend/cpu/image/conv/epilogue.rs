@@ -7,37 +7,73 @@ use crate::Result;
 use crate::backend::cpu::gemm::{PANEL, Sink};
 use crate::backend::cpu::image::{CACHED_IMAGE_BYTES, Geometry, Images};
 use crate::backend::cpu::simd::{Isa, Simd, Vector, math, with_isa};
-use crate::graph::{Activation, Bytes, Epilogue, Tensor};
+use crate::graph::{Activation, BinaryOp, Bytes, DType, Epilogue, Instr, Map, Node, Op, Tensor};
+
+/// `x * factor + addend` after the activation, as in PP-LCNet's learnable affine blocks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rescaling {
+    pub factor: f32,
+    pub addend: f32,
+}
+
+impl Rescaling {
+    /// Adding negative zero changes no number, not even the sign of a zero.
+    const NONE: Self = Self { factor: 1.0, addend: -0.0 };
+
+    /// What the node does to its only input, if it is no more than that.
+    pub fn of(node: &Node) -> Option<Self> {
+        let Op::Map(Map { expr, reduction: None }) = &node.op else { return None };
+        let code = &expr.code;
+        // The other operand and the number, if the register holds this operation with a constant.
+        let with_constant = |register: usize, wanted: BinaryOp| match code[register].0 {
+            Instr::Binary(op, a, b) if op == wanted => match (code[a].0, code[b].0) {
+                (_, Instr::Const(number)) => Some((a, number.as_f64() as f32)),
+                (Instr::Const(number), _) => Some((b, number.as_f64() as f32)),
+                _ => None,
+            },
+            _ => None,
+        };
+        let last = code.len() - 1;
+        let (product, addend) = with_constant(last, BinaryOp::Add).unwrap_or((last, Self::NONE.addend));
+        let (x, factor) = with_constant(product, BinaryOp::Mul).unwrap_or((product, Self::NONE.factor));
+        let is_all = x != last && code[x].0 == Instr::Load(0) && node.dtype == DType::F32;
+        is_all.then_some(Self { factor, addend })
+    }
+}
 
 pub struct FusedEpilogue {
     /// With a panel of zeros after it.
     bias: Option<Bytes>,
     bounds: (f32, f32),
     slopes: Option<Tensor>,
-    /// Any but a clamp.
+    /// A clamp only where there is a rescaling.
     activation: Option<Activation>,
+    rescaling: Rescaling,
     filters: usize,
     pitch: usize,
     is_small: bool,
 }
 
 impl FusedEpilogue {
-    pub fn new(epilogue: &Epilogue, geometry: &Geometry) -> Result<Self> {
+    pub fn new(epilogue: &Epilogue, rescaling: Option<Rescaling>, geometry: &Geometry) -> Result<Self> {
         let padded = |bias: &Tensor| {
             let mut bytes = Bytes::zeroed(4 * (bias.len() + PANEL))?;
             bytes[..4 * bias.len()].copy_from_slice(bias.bytes());
             Ok(bytes)
         };
-        let (bounds, activation) = match epilogue.activation {
-            Some(Activation::Clamp { low, high }) => ((low, high), None),
-            other => ((f32::NEG_INFINITY, f32::INFINITY), other),
+        let unbounded = (f32::NEG_INFINITY, f32::INFINITY);
+        let (bounds, activation) = match (epilogue.activation, rescaling) {
+            (Some(Activation::Clamp { low, high }), None) => ((low, high), None),
+            (None, Some(_)) => (unbounded, Some(Activation::Clamp { low: unbounded.0, high: unbounded.1 })),
+            (other, _) => (unbounded, other),
         };
+        let rescaling = rescaling.unwrap_or(Rescaling::NONE);
         let bias = epilogue.bias.as_ref().map(padded).transpose()?;
         let slopes = epilogue.slopes.clone();
         let filters = geometry.filters;
         let pitch = geometry.output_pitch;
         let is_small = 4 * geometry.pixels() * filters <= CACHED_IMAGE_BYTES;
-        Ok(Self { bias, bounds, slopes, activation, filters, pitch, is_small })
+        Ok(Self { bias, bounds, slopes, activation, rescaling, filters, pitch, is_small })
     }
 
     /// A row for each pixel of the output.
@@ -77,9 +113,10 @@ impl FusedEpilogue {
         if let Some(activation) = self.activation {
             let (count, width) =
                 if pitch == filters.len() { (1, pixels.count * pitch) } else { (pixels.count, filters.len()) };
+            let Rescaling { factor, addend } = self.rescaling;
             with_isa!(simd, |isa| for row in rows(count) {
                 // SAFETY: passed on to the caller.
-                unsafe { math::activate(isa, activation, row, row, width) };
+                unsafe { math::activate_and_rescale(isa, activation, Some([factor, addend]), row, row, width) };
             });
         } else if let Some(slopes) = &self.slopes {
             let slopes = &slopes.elements::<f32>()[filters];

@@ -26,6 +26,8 @@ struct Key {
 #[derive(Default)]
 pub struct PackedWeights {
     filters: WeightCache<Key, PackedMatrices>,
+    /// The algorithms that some plan has chosen for weights with this fingerprint.
+    pub(super) in_use: WeightCache<(u128, Algorithm), ()>,
     pub recurrent: recurrent::Cache,
 }
 

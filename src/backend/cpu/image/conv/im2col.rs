@@ -9,7 +9,7 @@ use crate::Result;
 use crate::backend::cpu::gemm::{self, Arithmetic, Next, PANEL, PackedMatrices, PackedShape, Rows, Sink};
 use crate::backend::cpu::image::{Geometry, Images, Layer};
 use crate::backend::cpu::kernel::{Context, even_range};
-use crate::backend::cpu::simd::{Isa, copy, with_isa};
+use crate::backend::cpu::simd::{Isa, copy_rows, with_isa};
 
 /// Deeper products are split along K, and the partial sums added up, so that enough rows fit the cache.
 const SPLIT_K_DEPTH: usize = 2304;
@@ -101,60 +101,53 @@ impl Im2col {
         if self.geometry().is_pointwise() { 0 } else { (self.conv.weights.shape().depth.div_ceil(PANEL) | 1) * PANEL }
     }
 
-    /// Copies the floats `span` of each pixel's row.
+    /// Copies the floats `span` of each pixel's row, from the channels of one group.
     ///
     /// # Safety
-    /// `input` is a group's first channel in the images, and `row` has room for a row for each pixel.
+    /// The images hold the windows of these pixels, and `row` has room for a row for each pixel.
     #[inline(always)]
-    unsafe fn gather<I: Isa>(
-        &self,
-        isa: I,
-        input: *const f32,
-        pixels: Range<usize>,
-        span: Range<usize>,
-        mut row: *mut f32,
-    ) {
+    unsafe fn gather<I: Isa>(&self, isa: I, images: &Images, at: &Block, span: Range<usize>, mut row: *mut f32) {
         let geometry = self.geometry();
         let channels = self.conv.dims.channels();
         let pitch = self.gathered_pitch();
         let [vertical, horizontal] = &geometry.window;
         let [height, width] = geometry.output;
         let adjacent = horizontal.dilation == 1 && channels == geometry.channels;
-        let mut image = pixels.start / width / height;
-        let mut y = pixels.start / width % height;
-        let mut x = pixels.start % width;
-        for _ in pixels {
+        let whole_windows = geometry.whole_windows(1);
+        let mut pixel = at.pixels.start;
+        while pixel < at.pixels.end {
+            let image = pixel / width / height;
+            let y = pixel / width % height;
+            let x = pixel % width;
+            // Neighbours whose windows have the same taps inside the image.
+            let count = if whole_windows.contains(&x) { (whole_windows.end - x).min(at.pixels.end - pixel) } else { 1 };
             let rows = geometry.taps_inside(0, y);
             let columns = geometry.taps_inside(1, x);
             if rows.len() * columns.len() < geometry.taps() {
-                // SAFETY: the caller vouches for the row.
-                unsafe { row.write_bytes(0, span.len()) };
+                // SAFETY: the caller vouches for the rows.
+                unsafe { row.write_bytes(0, count * pitch) };
             }
             let (runs, length) =
                 if adjacent { (columns.len().min(1), columns.len() * channels) } else { (columns.len(), channels) };
             for tap_y in rows {
-                let line = (image * geometry.input[0] + vertical.source(y, tap_y) as usize) * geometry.input[1];
+                let line = images.input_row(geometry, image, vertical.source(y, tap_y) as usize);
                 for tap_x in columns.start..columns.start + runs {
-                    let at = (tap_y * horizontal.size + tap_x) * channels;
-                    let start = at.max(span.start);
-                    let end = (at + length).min(span.end);
-                    if start < end {
-                        let source = (line + horizontal.source(x, tap_x) as usize) * geometry.channels + start - at;
-                        // SAFETY: the taps are inside the image, and the floats inside the span.
-                        unsafe { copy(isa, input.add(source), row.add(start - span.start), end - start) };
+                    let first = (tap_y * horizontal.size + tap_x) * channels;
+                    let start = first.max(span.start);
+                    let end = (first + length).min(span.end);
+                    if start >= end {
+                        continue;
                     }
+                    let offset = horizontal.source(x, tap_x) as usize * geometry.channels + at.group * channels;
+                    let source = line.wrapping_add(offset + start - first);
+                    let target = row.wrapping_add(start - span.start);
+                    let source_pitch = horizontal.stride * geometry.channels;
+                    // SAFETY: the taps are inside the image, and the floats inside the span.
+                    unsafe { copy_rows(isa, (source, source_pitch), (target, pitch), count, end - start) };
                 }
             }
-            row = row.wrapping_add(pitch);
-            x += 1;
-            if x == width {
-                x = 0;
-                y += 1;
-                if y == height {
-                    y = 0;
-                    image += 1;
-                }
-            }
+            row = row.wrapping_add(count * pitch);
+            pixel += count;
         }
     }
 
@@ -203,7 +196,7 @@ impl Im2col {
             unsafe {
                 if !prepared || k_splits > 1 {
                     if pitch > 0 {
-                        with_isa!(simd, |isa| self.gather(isa, input, pixels.clone(), span, scratch));
+                        with_isa!(simd, |isa| self.gather(isa, images, at, span, scratch));
                     }
                     weights.prepare(simd, matrix, rows, ready);
                 }
@@ -244,7 +237,7 @@ impl Layer for Im2col {
     }
 
     fn reads_rings(&self) -> bool {
-        self.geometry().is_pointwise()
+        true
     }
 
     unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {

@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 pub use arithmetics::Arithmetics;
 pub use cost::CostModel;
+pub use epilogue::Rescaling;
 pub use filters::PackedWeights;
 
 use self::epilogue::FusedEpilogue;
@@ -37,6 +38,9 @@ use crate::{Error, Result};
 
 /// Plain sums are exact on small integers and keep infinities, so another algorithm must save this many cycles.
 const LEAST_SAVING: f32 = 4000.0;
+/// Packing a layer's weights once more takes time and memory, so a new shape keeps an algorithm that another plan uses
+/// unless that is expected to be this much slower.
+const TOLERATED_SLOWDOWN: f32 = 1.25;
 
 /// A convolution to prepare.
 pub struct Problem<'a> {
@@ -47,6 +51,8 @@ pub struct Problem<'a> {
     pub weight_layout: &'a Layout,
     /// The strides of the input, as `[n, h, w, c]`, if it is not dense. Only if [`Problem::prefers_any_layout`].
     pub input_strides: Option<[isize; 4]>,
+    /// What follows the convolution's own epilogue, which then has no slopes.
+    pub rescaling: Option<Rescaling>,
 }
 
 /// What all convolutions of a graph are prepared with.
@@ -120,6 +126,8 @@ struct PackedConv {
     dims: ConvDims,
     weights: Arc<PackedMatrices>,
     weights_are_cached: bool,
+    /// Keeps the algorithm on record in [`PackedWeights::in_use`].
+    _in_use: Arc<()>,
     epilogue: FusedEpilogue,
     cycles: usize,
 }
@@ -178,7 +186,8 @@ impl Problem<'_> {
 
     pub fn prepare(&self, permitted: Permitted, compiler: &Compiler<'_>) -> Result<Box<dyn Layer>> {
         let candidates = self.candidates(compiler.costs);
-        let best = self.choose(candidates, permitted, compiler.costs.arithmetics.is_paired_forced);
+        let is_in_use = |algorithm| compiler.packed.in_use.holds(&(self.weights.fingerprint(), algorithm));
+        let best = self.choose(candidates, permitted, compiler.costs.arithmetics.is_paired_forced, &is_in_use);
         let (algorithm, cycles) = best.ok_or_else(|| error!(Internal, "no algorithm fits a convolution"))?;
         self.prepare_with(algorithm, cycles as usize, compiler)
     }
@@ -189,8 +198,11 @@ impl Problem<'_> {
         candidates: Vec<(Algorithm, f32)>,
         permitted: Permitted,
         is_paired_forced: bool,
+        is_in_use: &dyn Fn(Algorithm) -> bool,
     ) -> Option<(Algorithm, f32)> {
+        let has_rivals = candidates.len() > 1;
         let rank = |&(algorithm, cycles): &(Algorithm, f32)| {
+            let cycles = if has_rivals && is_in_use(algorithm) { cycles / TOLERATED_SLOWDOWN } else { cycles };
             let is_passed_over = is_paired_forced && algorithm.arithmetic() != Arithmetic::Paired;
             let handicap = if algorithm.is_plain() { 0.0 } else { LEAST_SAVING };
             (is_passed_over, (cycles + handicap) as u64)
@@ -217,10 +229,12 @@ impl Problem<'_> {
         let dims = if algorithm == Algorithm::Depthwise { ConvDims { groups: 1, ..self.dims() } } else { self.dims() };
         let filters = Filters::new(self, dims, algorithm, compiler);
         let target = compiler.costs.target;
-        let epilogue = || FusedEpilogue::new(&self.conv.epilogue, &self.geometry);
+        let epilogue = || FusedEpilogue::new(&self.conv.epilogue, self.rescaling, &self.geometry);
         let weights_are_cached = compiler.costs.caches_weights;
         let conv = |weights| {
-            Ok::<_, Error>(PackedConv { target, dims, weights, weights_are_cached, epilogue: epilogue()?, cycles })
+            let _in_use = compiler.packed.in_use.get_or_pack((self.weights.fingerprint(), algorithm), || Ok(()))?;
+            let epilogue = epilogue()?;
+            Ok::<_, Error>(PackedConv { target, dims, weights, weights_are_cached, _in_use, epilogue, cycles })
         };
         Ok(match algorithm {
             Algorithm::MatrixVector => Box::new(MatrixVector::new(self, target.simd, epilogue()?, cycles)),

@@ -51,7 +51,7 @@ impl Case {
         let bound = (weight_shape[1..].iter().product::<usize>() as f32).sqrt().recip();
         let mut operands = vec![random(rng, &weight_shape, -bound, bound)];
         operands.extend(rng.bool().then(|| random(rng, &[geometry.pixels() * filters], -1.0, 1.0)));
-        Self { geometry, op: Op::Conv(Conv { window, groups, epilogue }), operands }
+        Self { geometry, op: Op::Conv(Box::new(Conv { window, groups, epilogue })), operands }
     }
 
     fn expected(&self, input: &Tensor) -> Tensor {
@@ -78,7 +78,8 @@ impl Case {
         let weights = &self.operands[0];
         let team = Team::new(target.threads).unwrap();
         let weight_layout = &Layout::dense(weights.shape());
-        let problem = Problem { geometry: self.geometry, conv, weights, weight_layout, input_strides: None };
+        let problem =
+            Problem { geometry: self.geometry, conv, weights, weight_layout, input_strides: None, rescaling: None };
         let compiler = Compiler { costs: &costs, permitted: &[], packed: &PackedWeights::default(), team: &team };
         let candidates = problem.candidates(&costs).into_iter().filter(|&(algorithm, _)| wanted(algorithm));
         // So many cycles that even small layers are cut into tasks.
@@ -167,7 +168,7 @@ fn every_algorithm_matches_the_definition() {
     for _ in 0..150 {
         let window = if rng.u8(..6) == 0 { square(1, 1) } else { [random_window(rng), random_window(rng)] };
         let (groups, channels, filters) = match rng.u8(..4) {
-            0 => (pick(rng, &[3, 16, 35]), 1, pick(rng, &[1, 1, 1, 2])),
+            0 => (pick(rng, &[3, 16, 35, 64]), 1, pick(rng, &[1, 1, 1, 2])),
             1 => (pick(rng, &[2, 6]), pick(rng, &[2, 9]), pick(rng, &[4, 18])),
             _ => (1, pick(rng, &[1, 3, 16, 17, 50, 70]), pick(rng, &[1, 15, 16, 33, 81])),
         };
@@ -206,9 +207,9 @@ fn readers_and_weights_rule_out_fast_algorithms() {
     let choice = |weights: &Tensor, permitted: Permitted, by_speed: &[Algorithm], is_paired_forced: bool| {
         let geometry = Case::geometry(&[1, 8, 8, 8], conv.window, 8);
         let weight_layout = &Layout::dense(&shape);
-        let problem = Problem { geometry, conv: &conv, weights, weight_layout, input_strides: None };
+        let problem = Problem { geometry, conv: &conv, weights, weight_layout, input_strides: None, rescaling: None };
         let candidates = by_speed.iter().zip(1..).map(|(&algorithm, place)| (algorithm, place as f32 * 1e6));
-        problem.choose(candidates.collect(), permitted, is_paired_forced).unwrap().0
+        problem.choose(candidates.collect(), permitted, is_paired_forced, &|_| false).unwrap().0
     };
     let trained = random(rng, &shape, -1.0, 1.0);
     let positive = random(rng, &shape, 0.0, 1.0);
@@ -259,8 +260,10 @@ fn narrow_groups_match_the_definition() {
 #[test]
 fn depthwise_windows_match_the_definition_in_whole_vectors_and_on_dilated_grids() {
     let rng = &mut Rng::with_seed(7);
-    for (size, stride, dilation) in [(3, 1, 1), (3, 2, 1), (3, 1, 2), (3, 1, 5), (5, 1, 2), (7, 1, 3), (3, 2, 2)] {
-        for (width, channels) in [(1, 16), (2, 32), (9, 16), (24, 48), (17, 20)] {
+    for (size, stride, dilation) in
+        [(3, 1, 1), (3, 2, 1), (3, 1, 2), (3, 1, 5), (5, 1, 2), (7, 1, 3), (3, 2, 2), (5, 2, 1)]
+    {
+        for (width, channels) in [(1, 16), (2, 32), (9, 16), (24, 48), (17, 20), (19, 64), (3, 128)] {
             let pad_before = rng.usize(..=size * dilation);
             let pad_after = rng.usize(..=size * dilation);
             let window = [square(3, stride)[0], Window { size, stride, dilation, pad_before, pad_after }];
@@ -308,7 +311,7 @@ fn accuracy_does_not_depend_on_the_scales_of_rows_and_channels() {
         let input = Tensor::from_fn(DType::F32, &shape, |index| f64::from(rng.f32() * scale(index) * overall)).unwrap();
         let weights =
             Tensor::from_fn(DType::F32, &[32, 1, 1, 100], |index| f64::from((rng.f32() - 0.5) / scale(index))).unwrap();
-        let op = Op::Conv(Conv { window: square(1, 1), groups: 1, epilogue: Epilogue::default() });
+        let op = Op::Conv(Box::new(Conv { window: square(1, 1), groups: 1, epilogue: Epilogue::default() }));
         check_algorithms(
             rng,
             Case { geometry: Case::geometry(&shape, square(1, 1), 32), op, operands: vec![weights] },
@@ -340,6 +343,35 @@ fn pooling_matches_the_definition() {
 }
 
 #[test]
+fn maxima_of_two_by_two_match_the_definition() {
+    let rng = &mut Rng::with_seed(11);
+    for (stride, dilation, padding) in [(2, 1, 0), (1, 1, 1), (2, 3, 1)] {
+        let shape = [2, 7, 9, 32];
+        let window = [Window { size: 2, stride, dilation, pad_before: padding, pad_after: padding }; 2];
+        let op = Op::Pool(Pool { window, kind: PoolKind::Max });
+        let case = Case { geometry: Case::geometry(&shape, window, 32), op, operands: Vec::new() };
+        let input = random(rng, &shape, -2.0, 1.0);
+        check_algorithms(rng, case, &input);
+    }
+}
+
+#[test]
+fn an_algorithm_in_use_is_kept_unless_it_is_much_slower() {
+    let conv = Conv { window: square(3, 1), groups: 1, epilogue: Epilogue::default() };
+    let weights = &random(&mut Rng::with_seed(12), &[8, 3, 3, 8], -1.0, 1.0);
+    let geometry = Case::geometry(&[1, 8, 8, 8], conv.window, 8);
+    let weight_layout = &Layout::dense(weights.shape());
+    let problem = Problem { geometry, conv: &conv, weights, weight_layout, input_strides: None, rescaling: None };
+    let quickest = Algorithm::Winograd(Arithmetic::Plain, [6, 6]);
+    let in_use = Algorithm::Winograd(Arithmetic::Plain, [4, 4]);
+    for (cycles, expected) in [(1.1e6, in_use), (2e6, quickest)] {
+        let candidates = vec![(quickest, 1e6), (in_use, cycles)];
+        let choice = problem.choose(candidates, Permitted::ALL, false, &|algorithm| algorithm == in_use);
+        assert_eq!(choice.unwrap().0, expected);
+    }
+}
+
+#[test]
 fn chains_match_their_layers_in_turn() {
     let rng = &mut Rng::with_seed(5);
     for _ in 0..30 {
@@ -351,10 +383,14 @@ fn chains_match_their_layers_in_turn() {
         for _ in 0..rng.usize(1..4) {
             let shape = expected.shape().to_vec();
             let window = square(rng.usize(2..6), rng.usize(1..3));
-            cases.push(match rng.u8(..4) {
+            cases.push(match rng.u8(..5) {
                 0 => random_pool(rng, &shape, window),
                 1 => Case::conv(rng, &shape, square(1, 1), 1, 9),
                 2 => Case::conv(rng, &shape, window, shape[3], shape[3]),
+                3 => {
+                    let window = [random_window(rng), random_window(rng)];
+                    Case::conv(rng, &shape, window, 1, 16)
+                }
                 _ => {
                     let window = [random_window(rng), window[1]];
                     Case::conv(rng, &shape, window, shape[3], shape[3])

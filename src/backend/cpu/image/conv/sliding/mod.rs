@@ -4,11 +4,13 @@
 //! lane; a group's channels are broadcast one by one.
 
 mod sweep;
+mod tiles;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use self::sweep::sweep;
+use self::tiles::depthwise_tiles;
 use super::{ConvDims, CostModel, Filters, PackedConv};
 use crate::Result;
 use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedMatrices, PackedShape, Sink};
@@ -159,80 +161,29 @@ impl Sliding {
                     _ => outlined!(isa, self.broadcasting::<I, 2, 15>(isa, line, filter_vectors)),
                 };
             }
-            let sweeps = unrolled && self.geometry().channels.is_multiple_of(I::LANES) && line.sink.residual.is_null();
-            match (window.size, window.stride) {
-                (3, 1) if sweeps && line.rows.len() == 3 => {
-                    outlined!(isa, sweep::<I, 3, 1>(isa, self.geometry().channels, line))
-                }
-                (3, 1) if sweeps && line.rows.len() == 2 => {
-                    outlined!(isa, sweep::<I, 2, 1>(isa, self.geometry().channels, line))
-                }
-                (3, 2) if sweeps && line.rows.len() == 3 => {
-                    outlined!(isa, sweep::<I, 3, 2>(isa, self.geometry().channels, line))
-                }
-                (3, 1) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 1, 9>(isa, line)),
-                (3, 2) if unrolled => outlined!(isa, self.lane_by_lane::<I, 3, 2, 15>(isa, line)),
-                (5, 1) if I::IS_TUNED && unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 1, 11>(isa, line)),
-                (5, 2) if I::IS_TUNED && unrolled => outlined!(isa, self.lane_by_lane::<I, 5, 2, 17>(isa, line)),
-                (7, 1) if I::IS_TUNED && unrolled => outlined!(isa, self.lane_by_lane::<I, 7, 1, 13>(isa, line)),
-                _ => outlined!(isa, self.tap_by_tap(isa, line)),
-            }
-        }
-    }
-
-    /// The depthwise kernel for windows `SIZE` wide. One register tile reads `SPAN` input pixels.
-    ///
-    /// # Safety
-    /// As for [`Self::line`], with a window of this size and stride.
-    #[inline(always)]
-    unsafe fn lane_by_lane<I: Isa, const SIZE: usize, const STRIDE: usize, const SPAN: usize>(
-        &self,
-        isa: I,
-        line: &Line<'_>,
-    ) {
-        let channels = self.geometry().channels;
-        let columns = line.columns;
-        for x in (0..columns.outputs).step_by(TILE_PIXELS) {
-            let first = columns.first + (x * STRIDE) as isize;
-            let sink = line.sink.at(x, 0);
-            let valid = inside(first, 1, SPAN, columns.count);
-            let mask = (1u32 << valid.end) - (1 << valid.start);
-            for channel in (0..channels).step_by(I::LANES) {
-                let count = channels - channel;
-                let mut weights = line.weights.wrapping_add(channel / PANEL * line.panel_pitch + channel % PANEL);
-                // SAFETY: only pixels inside the image are read, and only those inside the output are written.
-                unsafe {
-                    let mut sums = [sink.bias(isa, channel); TILE_PIXELS];
-                    macro_rules! accumulate {
-                        (|$pixel:ident, $source:ident| $load:expr) => {
-                            for &row in line.rows {
-                                let mut $source = row
-                                    .wrapping_offset(first * columns.pitch as isize)
-                                    .wrapping_add(columns.offset + channel);
-                                let mut values = [isa.zero(); SPAN];
-                                for ($pixel, value) in values.iter_mut().enumerate() {
-                                    *value = $load;
-                                    $source = $source.wrapping_add(columns.pitch);
-                                }
-                                slide::<I, SIZE, STRIDE, SPAN>(isa, &values, weights, &mut sums);
-                                weights = weights.add(SIZE * PANEL);
-                            }
-                        };
-                    }
-                    if count >= I::LANES && valid.start <= SIZE / 2 && valid.end >= SPAN - SIZE / 2 {
-                        accumulate!(|pixel, source| {
-                            let is_inner = (SIZE / 2..SPAN - SIZE / 2).contains(&pixel);
-                            if is_inner || mask >> pixel & 1 == 1 { isa.load(source) } else { isa.zero() }
-                        });
+            let channels = self.geometry().channels;
+            // Pixels at such a pitch share few sets of the cache, which then loses a line before its other half is read.
+            let wants_whole_lines = const { I::LANES == PANEL / 2 } && channels.is_multiple_of(4 * PANEL);
+            let sweeps = unrolled && channels.is_multiple_of(I::LANES) && line.sink.residual.is_null();
+            macro_rules! tiles {
+                ($size:literal, $stride:literal) => {
+                    if wants_whole_lines {
+                        outlined!(isa, depthwise_tiles::<I, $size, $stride, 4, 2>(isa, channels, line))
                     } else {
-                        accumulate!(|pixel, source| if mask >> pixel & 1 == 1 {
-                            isa.load_up_to(source, count)
-                        } else {
-                            isa.zero()
-                        });
+                        outlined!(isa, depthwise_tiles::<I, $size, $stride, TILE_PIXELS, 1>(isa, channels, line))
                     }
-                    store_pixels(isa, &sink, sums, columns.outputs - x, channel, count);
-                }
+                };
+            }
+            match (window.size, window.stride, line.rows.len()) {
+                (3, 1, 3) if sweeps && !wants_whole_lines => outlined!(isa, sweep::<I, 3, 1>(isa, channels, line)),
+                (3, 1, 2) if sweeps && !wants_whole_lines => outlined!(isa, sweep::<I, 2, 1>(isa, channels, line)),
+                (3, 2, 3) if sweeps && !wants_whole_lines => outlined!(isa, sweep::<I, 3, 2>(isa, channels, line)),
+                (3, 1, _) if unrolled => tiles!(3, 1),
+                (3, 2, _) if unrolled => tiles!(3, 2),
+                (5, 1, _) if I::IS_TUNED && unrolled => tiles!(5, 1),
+                (5, 2, _) if I::IS_TUNED && unrolled => tiles!(5, 2),
+                (7, 1, _) if I::IS_TUNED && unrolled => tiles!(7, 1),
+                _ => outlined!(isa, self.tap_by_tap(isa, line)),
             }
         }
     }

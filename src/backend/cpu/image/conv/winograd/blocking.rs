@@ -13,6 +13,9 @@ const BLOCK_FLOATS: usize = 100 << 10;
 const TRANSFORM_OPERATIONS: f32 = 4.0;
 const OPERATIONS_PER_POINT: f32 = 0.3;
 const SPILL_OPERATIONS: f32 = 3.0;
+/// How much longer the input transform takes for the phases of a strided filter, with vectors shorter than a cache line.
+/// Measured on Zen 3, for 3x3 layers with a stride of 2 and 16 to 128 channels.
+const STRIDED_SLOWDOWN: f32 = 3.5;
 /// Cycles of loop overhead for each point of each tile.
 const POINT_CYCLES: f32 = 4.0;
 /// Cycles to start the product of one block with one point's matrix.
@@ -63,7 +66,10 @@ pub fn cycles(dims: &ConvDims, arithmetic: Arithmetic, points: [usize; 2], costs
     let operations = TRANSFORM_OPERATIONS
         + OPERATIONS_PER_POINT * (points[0] + points[1]) as f32
         + if spills { SPILL_OPERATIONS } else { 0.0 };
-    let forward = (shape.depth / dims.channels()) as f32 * costs.vector_cycles(dims.channels(), operations);
+    let phases = shape.depth / dims.channels();
+    let is_strided = dims.geometry.window.iter().any(|window| window.stride > 1);
+    let pace = if is_strided && costs.target.simd.lanes() < PANEL { STRIDED_SLOWDOWN } else { 1.0 };
+    let forward = pace * phases as f32 * costs.vector_cycles(dims.channels(), operations);
     let transforms =
         (shape.count * tiles) as f32 * (POINT_CYCLES + forward + costs.vector_cycles(shape.columns, operations));
     let calls = (shape.count * blocking.blocks) as f32 * CALL_CYCLES;
