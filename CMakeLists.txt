@@ -5,7 +5,7 @@ project(mxpred LANGUAGES C)
 
 include(packaging/rust-target.cmake)
 set(MXPRED_RUST_TARGET "" CACHE STRING "Rust's name for the target, if it does not follow from the toolchain")
-set(MXPRED_FEATURES "cuda,onnx" CACHE STRING "Cargo features, separated by commas")
+set(MXPRED_FEATURES "cuda,onnx,quantized" CACHE STRING "Cargo features, separated by commas")
 set(MXPRED_PROFILE "release" CACHE STRING "The Cargo profile: release, compact or dev")
 find_program(MXPRED_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" NO_CMAKE_FIND_ROOT_PATH REQUIRED)
 

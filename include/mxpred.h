@@ -10,6 +10,7 @@
 #ifndef MXPRED_H_
 #define MXPRED_H_
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include "mxnet/c_predict_api.h"
@@ -209,6 +210,11 @@ typedef enum MXPRED_CPU_INT8 {
 } MXPRED_CPU_INT8;
 
 /**
+ * Hears that an array is ready. `status` is 0, or the `MXPRED_ERROR` of the failure that `MXGetLastError` then names.
+ */
+typedef void (*MXPredArrayCallback)(NDArrayHandle array, int status, void *user_data);
+
+/**
  * Hears that a run has finished. `status` is 0, or the `MXPRED_ERROR` of its failure.
  *
  * It is called exactly once for each accepted run, on a thread of the library's that does not compute. A handle's
@@ -365,6 +371,22 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * Sets `*ready` to 1 if `MXNDArrayWaitToRead` would not wait, and else to 0. Never waits.
+ *
+ * That includes an array whose writer has failed, which reading it then reports.
+ */
+int MXPredArrayIsReady(NDArrayHandle array, int *ready);
+
+/**
+ * Calls `callback` once, when the run that now writes the array has finished. Never waits.
+ *
+ * It comes on a thread of the library's that does not compute, even if the array or its executor is freed meanwhile.
+ * If the array is ready already, it may come on this thread before the call returns. Any function may be called
+ * there. An array takes any number of callbacks.
+ */
+int MXPredArraySetCallback(NDArrayHandle array, MXPredArrayCallback callback, void *user_data);
+
+/**
  * The `MXPRED_ERROR` of this thread's last failed call, or 0 if there was none. Never waits.
  */
 int MXPredGetLastErrorCode(void);
@@ -399,9 +421,17 @@ int MXPredWait(PredictorHandle handle, int64_t timeout_us, int *ready);
  * Gives a descriptor that is readable while a run has finished since the last `MXPredIsReady`. Never waits.
  *
  * Watch it with poll, epoll or any event loop, but neither read nor close it: `MXPredFree` closes it.
- * Windows has none.
+ * Windows has `MXPredGetEventHandle` in its place.
  */
 int MXPredGetEventFd(PredictorHandle handle, int *fd);
+
+/**
+ * On Windows, gives the `HANDLE` of an event that is signalled while a run has finished since the last
+ * `MXPredIsReady`. Never waits.
+ *
+ * Wait for it with `WaitForMultipleObjects` or its like, but neither reset nor close it: `MXPredFree` closes it.
+ */
+int MXPredGetEventHandle(PredictorHandle handle, void **event);
 
 /**
  * Fails every unfinished run with `MXPRED_ERROR_CANCELLED`; their callbacks still come. Never waits.
@@ -613,17 +643,20 @@ int MXPredMapInput(PredictorHandle handle, const char *key, void **data);
 int MXPredCommitInput(PredictorHandle handle, const char *key);
 
 /**
- * Has later runs read the input `key` from `size` elements of device memory, until it is set again. Waits for no run.
+ * Has later runs read the input `key` in place from `size` elements, until it is set again. Waits for no run.
  *
- * The memory must stay allocated and unchanged while a run that reads it is on the device. After `MXPredCancel` that
+ * They are in the memory of the predictor's device: host memory for the CPU, and device memory for a GPU. Each run
+ * reads what is there when it starts.
+ * The memory must stay allocated and unchanged while a run that reads it is unfinished. After `MXPredCancel` that
  * lasts until a later run has finished or `MXPredFree` has returned.
  */
 int MXPredBindInput(PredictorHandle handle, const char *key, const void *device_data, size_t size);
 
 /**
- * Has later runs write output `index` to `size` elements of device memory; NULL undoes that. Waits for no run.
+ * Has later runs write output `index` to `size` elements of its device's memory; NULL undoes that. Waits for no run.
  *
- * Each run overwrites it, and it is copied to the host only if it is read. It must last as for `MXPredBindInput`.
+ * Each run overwrites it, and it is copied only if it is read. It must last as for `MXPredBindInput`, and must not
+ * overlap an input or another output.
  */
 int MXPredBindOutput(PredictorHandle handle, uint32_t index, void *device_data, size_t size);
 

@@ -1,5 +1,7 @@
 // mxpred for C++17: ownership, exceptions, futures and lambdas over mxpred.h, and co_await under C++20.
 //
+// Without exceptions, a call that would throw gives an empty result instead, and take_error() tells why.
+//
 // SPDX-License-Identifier: Apache-2.0
 #ifndef MXPRED_HPP_
 #define MXPRED_HPP_
@@ -23,9 +25,17 @@
 #define MXPRED_HAS_COROUTINES 1
 #endif
 
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+#define MXPRED_HAS_EXCEPTIONS 1
+#endif
+
 #include "mxpred.h"
 
 namespace mxpred {
+#ifndef MXPRED_HAS_EXCEPTIONS
+// Other names for the linker, so that one program can have files of both kinds.
+inline namespace without_exceptions {
+#endif
 
 /// What every failed call throws.
 class Error : public std::runtime_error {
@@ -39,10 +49,60 @@ class Error : public std::runtime_error {
   MXPRED_ERROR code_;
 };
 
-/// Throws if a C function failed.
-inline void check(int status) {
-  if (status != 0) throw Error::last();
+#ifdef MXPRED_HAS_EXCEPTIONS
+/// What a callback is told. It is false on success.
+using Failure = std::exception_ptr;
+
+namespace detail {
+inline void fail(const Error &error) { throw error; }
+inline Failure last_failure() { return std::make_exception_ptr(Error::last()); }
+inline void raise(const Failure &failure) {
+  if (failure) std::rethrow_exception(failure);
 }
+
+template <class T, class Compute>
+void fulfil(std::promise<T> &promise, Compute compute) {
+  try {
+    promise.set_value(compute());
+  } catch (...) {
+    promise.set_exception(std::current_exception());
+  }
+}
+}  // namespace detail
+#else
+using Failure = std::optional<Error>;
+
+namespace detail {
+inline thread_local Failure first_failure;
+inline void fail(const Error &error) {
+  if (!first_failure) first_failure = error;
+}
+inline Failure last_failure() { return Error::last(); }
+inline void raise(const Failure &failure) {
+  if (failure) fail(*failure);
+}
+
+/// The failure is for the future's reader, who sees an empty result, and not for the library's thread.
+template <class T, class Compute>
+void fulfil(std::promise<T> &promise, Compute compute) {
+  promise.set_value(compute());
+  first_failure.reset();
+}
+}  // namespace detail
+
+/// This thread's first failure since the last call of this function, if there was one.
+inline Failure take_error() { return std::exchange(detail::first_failure, std::nullopt); }
+#endif
+
+namespace detail {
+inline bool succeeded(int status) {
+  if (status != 0) fail(Error::last());
+  return status == 0;
+}
+}  // namespace detail
+
+/// Throws if a C function failed.
+inline void check(int status) { detail::succeeded(status); }
 
 /// The type flag of an element type. Specialise it to use a half-precision type of your own.
 template <class T> inline constexpr int dtype_of = MXPRED_DTYPE_AUTO;
@@ -101,22 +161,28 @@ T ask(Function function, Arguments... arguments) {
 }
 
 inline TensorInfo copy(const MXPredTensorInfo &info) {
+  if (!info.name) return {};
   return {info.name, {info.shape, info.shape + info.ndim}, info.dtype};
 }
 
-/// Booleans travel as bytes.
+/// Booleans travel as bytes. There is no name if asking for `info` has failed.
 template <class T>
-void check_type(const MXPredTensorInfo &info) {
+bool has_type(const MXPredTensorInfo &info) {
   static_assert(dtype_of<T> != MXPRED_DTYPE_AUTO, "this is not an element type: see mxpred::dtype_of");
-  if (info.dtype == dtype_of<T> || (info.dtype == MXPRED_DTYPE_BOOL && dtype_of<T> == MXPRED_DTYPE_U8)) return;
-  throw Error(MXPRED_ERROR_INVALID_ARGUMENT, std::string(info.name) + " has the type flag " +
-                                                 std::to_string(info.dtype) + ", not " + std::to_string(dtype_of<T>));
+  if (!info.name) return false;
+  if (info.dtype == dtype_of<T> || (info.dtype == MXPRED_DTYPE_BOOL && dtype_of<T> == MXPRED_DTYPE_U8)) return true;
+  fail({MXPRED_ERROR_INVALID_ARGUMENT, std::string(info.name) + " has the type flag " + std::to_string(info.dtype) +
+                                           ", not " + std::to_string(dtype_of<T>)});
+  return false;
 }
 
-inline std::uint32_t element_count(std::size_t size) {
-  if (size <= (std::numeric_limits<std::uint32_t>::max)()) return static_cast<std::uint32_t>(size);
-  throw Error(MXPRED_ERROR_LIMIT_EXCEEDED, std::to_string(size) + " elements are too many for one copy");
+inline bool fits_one_copy(std::uint64_t size) {
+  if (size <= (std::numeric_limits<std::uint32_t>::max)()) return true;
+  fail({MXPRED_ERROR_LIMIT_EXCEEDED, std::to_string(size) + " elements are too many for one copy"});
+  return false;
 }
+
+inline std::string text(const char *lent) { return lent ? lent : ""; }
 
 /// A limit as the C functions take it.
 template <class Rep, class Period>
@@ -145,8 +211,8 @@ class Profiler {
  public:
   Profiler() : handle_(detail::ask<MXPredProfilerHandle>(MXPredProfilerCreate), MXPredProfilerFree) {}
   MXPredProfilerHandle handle() const noexcept { return handle_.get(); }
-  std::string table() const { return detail::ask<const char *>(MXPredProfilerGetTable, handle()); }
-  std::string chrome_trace() const { return detail::ask<const char *>(MXPredProfilerGetTrace, handle()); }
+  std::string table() const { return detail::text(detail::ask<const char *>(MXPredProfilerGetTable, handle())); }
+  std::string chrome_trace() const { return detail::text(detail::ask<const char *>(MXPredProfilerGetTrace, handle())); }
 
  private:
   std::unique_ptr<void, int (*)(void *)> handle_;
@@ -160,8 +226,10 @@ class Input {
   Input(std::string name, const Range &values, std::vector<std::uint32_t> shape)
       : info_{std::move(name), std::move(shape), type_of(std::data(values))}, data_(std::data(values)) {
     if (std::size(values) == info_.size()) return;
-    throw Error(MXPRED_ERROR_INVALID_ARGUMENT, "input " + info_.name + " has " + std::to_string(std::size(values)) +
-                                                   " elements, and its shape " + std::to_string(info_.size()));
+    detail::fail({MXPRED_ERROR_INVALID_ARGUMENT, "input " + info_.name + " has " + std::to_string(std::size(values)) +
+                                                     " elements, and its shape " + std::to_string(info_.size())});
+    // The library refuses this type, and so reads no element.
+    info_.dtype = MXPRED_DTYPE_AUTO;
   }
   /// Of any type, such as MXPRED_DTYPE_BOOL.
   Input(TensorInfo info, const void *data) : info_(std::move(info)), data_(data) {}
@@ -207,13 +275,15 @@ class Run {
   /// Takes over a handle from the C interface.
   explicit Run(MXPredRunHandle handle) : handle_(handle, MXPredRunFree) {}
   MXPredRunHandle handle() const noexcept { return handle_.get(); }
+  /// False if submitting failed.
+  explicit operator bool() const noexcept { return handle() != nullptr; }
 
   /// Waits for that output, and throws if the run has failed.
   template <class T = float>
   Output<T> output(std::uint32_t index = 0) const {
     const auto tensor = detail::ask<MXPredTensor>(MXPredRunGetOutput, handle(), index);
     const MXPredTensorInfo info = {tensor.name, tensor.dtype, tensor.ndim, tensor.shape};
-    detail::check_type<T>(info);
+    if (!detail::has_type<T>(info)) return {TensorInfo{{}, {0}}, nullptr};
     return {detail::copy(info), {handle_, static_cast<const T *>(tensor.data)}};
   }
 
@@ -227,27 +297,22 @@ class Run {
   void cancel() const { check(MXPredRunCancel(handle())); }
   RunTime time() const { return detail::run_time(MXPredRunGetTime, handle()); }
 
-  /// Keeps the run going, and calls `callback(Run, std::exception_ptr)` on a thread of the library's once it has
-  /// finished, with a null exception on success. It must not throw. A run takes one of then(), future() and co_await.
+  /// Keeps the run going, and calls `callback(Run, Failure)` on a thread of the library's once it has
+  /// finished. It must not throw. A run takes one of then(), future() and co_await.
   template <class Callback>
   void then(Callback callback) const {
-    auto owned = std::make_unique<std::pair<Run, Callback>>(*this, std::move(callback));
-    check(MXPredRunSetCallback(handle(), &call_back<Callback>, owned.get()));
-    owned.release();
+    try_then(std::move(callback));
   }
 
   /// One output, or the run's failure.
   template <class T = float>
   std::future<Output<T>> future(std::uint32_t index = 0) const {
-    std::promise<Output<T>> promise;
-    auto future = promise.get_future();
-    then([promise = std::move(promise), index](const Run &self, std::exception_ptr) mutable {
-      try {
-        promise.set_value(self.output<T>(index));
-      } catch (...) {
-        promise.set_exception(std::current_exception());
-      }
-    });
+    const auto promise = std::make_shared<std::promise<Output<T>>>();
+    auto future = promise->get_future();
+    const auto deliver = [promise, index](const Run &self, const Failure &) {
+      detail::fulfil(*promise, [&] { return self.output<T>(index); });
+    };
+    if (!try_then(deliver)) promise->set_value({TensorInfo{{}, {0}}, nullptr});
     return future;
   }
 
@@ -259,9 +324,17 @@ class Run {
 
  private:
   template <class Callback>
+  bool try_then(Callback callback) const {
+    auto owned = std::make_unique<std::pair<Run, Callback>>(*this, std::move(callback));
+    if (!detail::succeeded(MXPredRunSetCallback(handle(), &call_back<Callback>, owned.get()))) return false;
+    owned.release();
+    return true;
+  }
+
+  template <class Callback>
   static void call_back(MXPredRunHandle, int status, void *data) noexcept {
     std::unique_ptr<std::pair<Run, Callback>> owned(static_cast<std::pair<Run, Callback> *>(data));
-    owned->second(owned->first, status == 0 ? nullptr : std::make_exception_ptr(Error::last()));
+    owned->second(owned->first, status == 0 ? Failure() : detail::last_failure());
   }
 
   std::shared_ptr<void> handle_;
@@ -270,22 +343,22 @@ class Run {
 #ifdef MXPRED_HAS_COROUTINES
 struct Run::Awaiter {
   Run run;
-  std::exception_ptr failure;
+  Failure failure;
 
   bool await_ready() const noexcept { return false; }
-  void await_suspend(std::coroutine_handle<> coroutine) {
-    run.then([this, coroutine](const Run &, std::exception_ptr error) {
+  bool await_suspend(std::coroutine_handle<> coroutine) {
+    return run.try_then([this, coroutine](const Run &, Failure error) {
       failure = std::move(error);
       coroutine.resume();
     });
   }
   Run await_resume() const {
-    if (failure) std::rethrow_exception(failure);
+    detail::raise(failure);
     return run;
   }
 };
 
-inline Run::Awaiter Run::operator co_await() const noexcept { return {*this, nullptr}; }
+inline Run::Awaiter Run::operator co_await() const noexcept { return {*this, {}}; }
 #endif
 
 class Predictor;
@@ -295,6 +368,8 @@ class PredictorView {
  public:
   explicit PredictorView(PredictorHandle handle) noexcept : handle_(handle) {}
   PredictorHandle handle() const noexcept { return handle_; }
+  /// False if it has no handle, as after a failed creation.
+  explicit operator bool() const noexcept { return handle_ != nullptr; }
 
   std::vector<TensorInfo> inputs() const { return ports(MXPredGetInputCount, MXPredGetInputInfo); }
   std::vector<TensorInfo> outputs() const { return ports(MXPredGetOutputCount, MXPredGetOutputInfo); }
@@ -314,8 +389,9 @@ class PredictorView {
   }
   template <class T>
   void set_input(const std::string &name, const T *values, std::size_t size) const {
-    detail::check_type<T>(detail::ask<MXPredTensorInfo>(MXPredFindInput, handle_, name.c_str()));
-    check(MXPredSetInput(handle_, name.c_str(), reinterpret_cast<const float *>(values), detail::element_count(size)));
+    if (!detail::has_type<T>(detail::ask<MXPredTensorInfo>(MXPredFindInput, handle_, name.c_str()))) return;
+    if (!detail::fits_one_copy(size)) return;
+    check(MXPredSetInput(handle_, name.c_str(), reinterpret_cast<const float *>(values), static_cast<std::uint32_t>(size)));
   }
   /// From a vector, an array or a span.
   template <class Range>
@@ -326,29 +402,37 @@ class PredictorView {
     check(MXPredSetInputFromOutput(handle_, name.c_str(), source.handle_, index));
   }
 
+  /// Has later runs read the input in place, from memory of the predictor's device: see MXPredBindInput.
+  template <class T>
+  void bind_input(const std::string &name, const T *values, std::size_t size) const {
+    if (!detail::has_type<T>(detail::ask<MXPredTensorInfo>(MXPredFindInput, handle_, name.c_str()))) return;
+    check(MXPredBindInput(handle_, name.c_str(), values, size));
+  }
+  /// Has later runs write the output there; null undoes that. See MXPredBindOutput.
+  template <class T>
+  void bind_output(std::uint32_t index, T *values, std::size_t size) const {
+    if (!detail::has_type<T>(detail::ask<MXPredTensorInfo>(MXPredGetOutputInfo, handle_, index))) return;
+    check(MXPredBindOutput(handle_, index, values, size));
+  }
+
   void forward() const { check(MXPredForward(handle_)); }
 
-  /// Queues a run, or throws if the queue is full. `callback(PredictorView, std::exception_ptr)` is called on a
-  /// thread of the library's, with a null exception on success. As in a std::thread, it must not throw.
+  /// Queues a run, or throws if the queue is full. `callback(PredictorView, Failure)` is called on a thread of the
+  /// library's. As in a std::thread, it must not throw.
   template <class Callback>
   void forward_then(Callback callback) const {
-    auto owned = std::make_unique<Callback>(std::move(callback));
-    check(MXPredForwardAsync(handle_, &call_back<Callback>, owned.get()));
-    owned.release();
+    try_forward_then(std::move(callback));
   }
 
   /// Queues a run, or throws if the queue is full. The future holds one output of that very run, or its failure.
   template <class T = float>
   std::future<std::vector<T>> forward_async(std::uint32_t index = 0) const {
-    std::promise<std::vector<T>> promise;
-    auto future = promise.get_future();
-    forward_then([promise = std::move(promise), index](PredictorView self, std::exception_ptr) mutable {
-      try {
-        promise.set_value(self.output<T>(index));
-      } catch (...) {
-        promise.set_exception(std::current_exception());
-      }
-    });
+    const auto promise = std::make_shared<std::promise<std::vector<T>>>();
+    auto future = promise->get_future();
+    const auto deliver = [promise, index](PredictorView self, const Failure &) {
+      detail::fulfil(*promise, [&] { return self.output<T>(index); });
+    };
+    if (!try_forward_then(deliver)) promise->set_value({});
     return future;
   }
 
@@ -358,20 +442,18 @@ class PredictorView {
   [[nodiscard]] auto run() const noexcept {
     struct Awaiter {
       PredictorHandle handle;
-      std::exception_ptr failure;
+      Failure failure;
 
       bool await_ready() const noexcept { return false; }
-      void await_suspend(std::coroutine_handle<> coroutine) {
-        PredictorView(handle).forward_then([this, coroutine](PredictorView, std::exception_ptr error) {
+      bool await_suspend(std::coroutine_handle<> coroutine) {
+        return PredictorView(handle).try_forward_then([this, coroutine](PredictorView, Failure error) {
           failure = std::move(error);
           coroutine.resume();
         });
       }
-      void await_resume() const {
-        if (failure) std::rethrow_exception(failure);
-      }
+      void await_resume() const { detail::raise(failure); }
     };
-    return Awaiter{handle_, nullptr};
+    return Awaiter{handle_, {}};
   }
 #endif
 
@@ -384,13 +466,12 @@ class PredictorView {
   }
   template <class T>
   void read_output(std::uint32_t index, T *values, std::size_t size) const {
-    detail::check_type<T>(detail::ask<MXPredTensorInfo>(MXPredGetOutputInfo, handle_, index));
-    check(MXPredGetOutput(handle_, index, reinterpret_cast<float *>(values), detail::element_count(size)));
+    try_read_output(index, values, size);
   }
   template <class T = float>
   std::vector<T> output(std::uint32_t index = 0) const {
     std::vector<T> values(TensorInfo{{}, output_shape(index)}.size());
-    read_output(index, values.data(), values.size());
+    if (!try_read_output(index, values.data(), values.size())) values.clear();
     return values;
   }
 
@@ -402,7 +483,13 @@ class PredictorView {
   bool wait_for(std::chrono::duration<Rep, Period> limit) const {
     return detail::ask<int>(MXPredWait, handle_, detail::timeout_us(limit)) != 0;
   }
-  int event_fd() const { return detail::ask<int>(MXPredGetEventFd, handle_); }
+  int event_fd() const {
+    int fd = -1;
+    check(MXPredGetEventFd(handle_, &fd));
+    return fd;
+  }
+  /// On Windows, a HANDLE to wait for.
+  void *event_handle() const { return detail::ask<void *>(MXPredGetEventHandle, handle_); }
   void cancel() const { check(MXPredCancel(handle_)); }
 
   RunTime run_time() const { return detail::run_time(MXPredGetRunTime, handle_); }
@@ -435,9 +522,24 @@ class PredictorView {
   }
 
   template <class Callback>
+  bool try_forward_then(Callback callback) const {
+    auto owned = std::make_unique<Callback>(std::move(callback));
+    if (!detail::succeeded(MXPredForwardAsync(handle_, &call_back<Callback>, owned.get()))) return false;
+    owned.release();
+    return true;
+  }
+
+  template <class T>
+  bool try_read_output(std::uint32_t index, T *values, std::size_t size) const {
+    return detail::has_type<T>(detail::ask<MXPredTensorInfo>(MXPredGetOutputInfo, handle_, index)) &&
+           detail::fits_one_copy(size) &&
+           detail::succeeded(MXPredGetOutput(handle_, index, reinterpret_cast<float *>(values), static_cast<std::uint32_t>(size)));
+  }
+
+  template <class Callback>
   static void call_back(PredictorHandle handle, int status, void *data) noexcept {
     std::unique_ptr<Callback> callback(static_cast<Callback *>(data));
-    (*callback)(PredictorView(handle), status == 0 ? nullptr : std::make_exception_ptr(Error::last()));
+    (*callback)(PredictorView(handle), status == 0 ? Failure() : detail::last_failure());
   }
 };
 
@@ -513,6 +615,9 @@ inline Predictor PredictorView::reshape(const std::vector<TensorInfo> &inputs) c
   return Predictor(detail::ask<PredictorHandle>(MXPredReshape, count, keys.data(), ends.data(), sizes.data(), handle_));
 }
 
+#ifndef MXPRED_HAS_EXCEPTIONS
+}  // namespace without_exceptions
+#endif
 }  // namespace mxpred
 
 #endif

@@ -9,7 +9,7 @@ trap 'rm -rf "$work"' EXIT
 
 # Binutils' plug-in for bitcode may be older than Rust's LLVM, and then misreads the objects that embed any.
 ${OBJCOPY:-objcopy} --strip-debug -R .llvmbc -R .llvmcmd "$input" "$work/all.a"
-${NM:-nm} -g --defined-only "$work/all.a" 2>/dev/null | awk '$3 ~ /^(MX|Java_)/ { print $3 }' >"$work/exports"
+${NM:-nm} -g --defined-only "$work/all.a" 2>/dev/null | awk '$3 ~ /^(MX|NN|Java_)/ { print $3 }' >"$work/exports"
 # Within one object, references need no global names. Section groups must go too, or a program's linker would drop ours
 # for another library's of the same name. With --gc-sections here, weak references would turn strong.
 ${CC:-cc} -r -nostdlib -o "$work/mxpred.o" -Wl,--force-group-allocation \

@@ -40,7 +40,7 @@ $(STAGE)/$(SHARED): $(SOURCES) $(STAGE)/flags
 	$(MAKE) tool
 	install -s $(LIB_DIR)/mxpred $(STAGE)
 	CC="$(CC)" packaging/hide-symbols.sh $(LIB_DIR)/libmxpred.a $(STAGE)/libmxpred.a
-	@echo '{ global: MX*; Java_*; local: *; };' > $(STAGE)/exports.map
+	@echo '{ global: MX*; NN*; Java_*; local: *; };' > $(STAGE)/exports.map
 	$(CC) -shared -s -o $@ -Wl,-soname,$(SONAME),--version-script,$(STAGE)/exports.map,--gc-sections,--as-needed \
 	    -Wl,-z,nodelete,-z,defs,-z,relro,-z,now $(LDFLAGS) -Wl,--whole-archive $(STAGE)/libmxpred.a -Wl,--no-whole-archive $(SYSTEM_LIBS)
 

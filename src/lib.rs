@@ -25,6 +25,7 @@ mod capi;
 mod lock;
 mod machine;
 mod mapped_file;
+mod ndarray;
 mod sorting;
 
 pub use error::{Error, ErrorCode, Result};

@@ -1,6 +1,6 @@
 # The tests' targets, included by the Makefile.
 
-C_TESTS := $(addprefix $(BUILD)/tests/c/,interface host limits wrapper wrapper20 stress lifetime wav)
+C_TESTS := $(addprefix $(BUILD)/tests/c/,interface arrays host limits wrapper wrapper20 without_exceptions stress lifetime wav)
 ifeq ($(DEVICE),gpu)
 C_TESTS += $(BUILD)/tests/c/device_memory
 endif
@@ -13,14 +13,19 @@ test: test-rust test-c test-header test-abi test-docs
 test-rust:
 	$(CARGO) test --workspace $(CARGO_FLAGS)
 
-test-c: $(EXAMPLES) $(C_TESTS) | run $(BUILD)/c_examples/classify_photo $(BUILD)/c_examples/embeddings $(BUILD)/c_examples/voice $(BUILD)/benches/async $(BUILD)/benches/creation $(BUILD)/tests/c/classic_client
+test-c: $(EXAMPLES) $(C_TESTS) | run $(BUILD)/c_examples/classify_photo $(BUILD)/c_examples/embeddings $(BUILD)/c_examples/voice $(BUILD)/benches/async $(BUILD)/benches/creation $(BUILD)/tests/c/classic_client $(BUILD)/tests/c/executor_client
 	@mkdir -p $(SCRATCH)
 	@cd $(SCRATCH) && for program in $(abspath $^); do echo "== $${program##*/}"; $$program $(DEVICE) || exit 1; done
 	$(BUILD)/tests/c/classic_client | diff tests/c/classic_client.txt -
+	$(BUILD)/tests/c/executor_client | diff tests/c/executor_client.txt -
 
 $(BUILD)/tests/c/wrapper20: tests/c/wrapper.cpp $(HEADERS) | library
 	@mkdir -p $(@D)
 	$(COMPILE_CXX) -std=c++20 $< -o $@ $(LINK_MXPRED)
+
+$(BUILD)/tests/c/without_exceptions: tests/c/without_exceptions.cpp $(HEADERS) | library
+	@mkdir -p $(@D)
+	$(COMPILE_CXX) -std=c++20 -fno-exceptions -fno-rtti $< -o $@ $(LINK_MXPRED)
 
 $(BUILD)/tests/c/device_memory: LINK_MXPRED += -ldl
 
@@ -49,11 +54,13 @@ test-size:
 	strip -o $(TARGET_DIR)/smallest/stripped.so $(TARGET_DIR)/smallest/compact/libmxpred.so
 	size=$$(wc -c < $(TARGET_DIR)/smallest/stripped.so); echo "$$size bytes"; [ $$size -lt 3000000 ]
 
-# Needs a JDK. It has a target folder of its own, so that the usual library never exports the Java functions.
-test-jni:
-	CARGO_PROFILE_DEV_OPT_LEVEL=0 $(CARGO) rustc --lib --crate-type cdylib --no-default-features --features jni --target-dir $(TARGET_DIR)/jni
+# Needs a JDK. The class finds its methods under MXNet's name, as an installation has it.
+test-jni: library
+	rm -rf build/jni
 	javac -d build/jni $(shell find tests/jni -name '*.java')
-	cp $(TARGET_DIR)/jni/debug/libmxpred.so build/jni/libmxnet_predict.so
+	mkdir build/jni/pkgconfig
+	cp $(LIB_DIR)/libmxpred.so build/jni/$(SONAME)
+	CC="$(CC)" packaging/mxnet-names.sh install build/jni $(SONAME)
 	java -ea -Xcheck:jni -cp build/jni -Djava.library.path=build/jni PredictorTest
 
 loom:
@@ -90,13 +97,8 @@ valgrind: $(EXAMPLES) $(BUILD)/tests/c/wrapper20
 	@for program in $^; do echo "== $${program##*/}"; \
 	    valgrind -q --error-exitcode=1 --leak-check=full --fair-sched=try $$program cpu || exit 1; done
 
-# Links a program to the real MXNet, runs it, and runs the same binary with our library in MXNet's place.
+# Links programs to the real MXNet, runs them, and runs the same binaries with our installed library in MXNet's place.
 # MXNET is the folder that `pip install mxnet==1.9.1` fills.
-drop-in: library
+drop-in:
 	@test -f "$(MXNET)/libmxnet.so" || { echo "set MXNET to the folder of MXNet's Python package"; exit 1; }
-	@mkdir -p build/drop-in
-	$(CC) -I$(MXNET)/include tests/c/classic_client.c -o build/drop-in/client -L$(MXNET) -Wl,-rpath-link,$(MXNET) -lmxnet
-	cp $(LIB_DIR)/libmxpred.so build/drop-in/libmxnet.so
-	for folder in $(MXNET) build/drop-in; do \
-	    MXNET_ENGINE_TYPE=NaiveEngine LD_LIBRARY_PATH=$$folder build/drop-in/client > build/drop-in/output && \
-	    diff tests/c/classic_client.txt build/drop-in/output || exit 1; done
+	MAKE="$(MAKE)" CC="$(CC)" tests/install/drop-in.sh "$(MXNET)"

@@ -106,7 +106,10 @@ MXNET_DLL int MXPredPartialForward(PredictorHandle handle, int step, int *step_l
 MXNET_DLL int MXPredGetOutput(PredictorHandle handle, uint32_t index, float *data, uint32_t size);
 
 /**
- * Has later runs call `callback` for every layer in order, and with `monitor_all` first for every input. Never waits.
+ * Has later runs call `callback` for every layer's outputs in order. Never waits.
+ *
+ * With `monitor_all` each layer's inputs come before them. ONNX models, and symbols with control flow, show the
+ * model's inputs first instead.
  *
  * It is called on the computing thread before the run finishes. Such runs are slower, as no layer is fused away.
  * NULL removes it.

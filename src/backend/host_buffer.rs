@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use super::Buffer;
 use crate::Result;
@@ -9,13 +10,13 @@ use crate::graph::Bytes;
 
 /// Bytes that a run may fill through a shared reference, which the [`Buffer`] rules make safe.
 pub struct HostBuffer {
-    /// Owns the memory, which is only ever reached through `content`.
-    _owner: Bytes,
+    /// Owns the memory, which is only ever reached through `content`. `None` if the caller does.
+    owner: Option<Bytes>,
     capacity: usize,
     content: NonNull<[u8]>,
 }
 
-// SAFETY: it owns plain bytes, and is written through a shared reference only while nothing else touches it.
+// SAFETY: it holds plain bytes, and is written through a shared reference only while nothing else touches it.
 unsafe impl Send for HostBuffer {}
 // SAFETY: as above.
 unsafe impl Sync for HostBuffer {}
@@ -23,7 +24,33 @@ unsafe impl Sync for HostBuffer {}
 impl HostBuffer {
     pub fn zeroed(len: usize) -> Result<Self> {
         let mut owner = Bytes::zeroed(len)?;
-        Ok(Self { content: NonNull::from(&mut *owner), capacity: len, _owner: owner })
+        Ok(Self { content: NonNull::from(&mut *owner), capacity: len, owner: Some(owner) })
+    }
+
+    /// # Safety
+    /// The bytes stay valid, and untouched by anyone else, while a run uses the buffer or it is read.
+    pub unsafe fn borrowed(start: NonNull<u8>, len: usize) -> Self {
+        Self { content: NonNull::slice_from_raw_parts(start, len), capacity: len, owner: None }
+    }
+
+    /// Refuses a run that would write the caller's memory where it also has an input or another result.
+    pub fn ensure_apart(inputs: &[Arc<dyn Buffer>], results: &[Arc<dyn Buffer>]) -> Result<()> {
+        for (index, result) in results.iter().enumerate() {
+            let result = Self::of(&**result)?;
+            if result.owner.is_some() {
+                continue;
+            }
+            for other in inputs.iter().chain(&results[..index]) {
+                let overlaps = result.overlaps(Self::of(&**other)?.content.as_ptr());
+                ensure!(!overlaps, InvalidArgument, "a bound output overlaps an input or another output");
+            }
+        }
+        Ok(())
+    }
+
+    fn overlaps(&self, other: *const [u8]) -> bool {
+        let (start, other_start) = (self.content.addr().get(), other.addr());
+        start.max(other_start) < (start + self.content.len()).min(other_start + other.len())
     }
 
     pub fn of(buffer: &dyn Buffer) -> Result<&Self> {
@@ -61,7 +88,9 @@ impl Buffer for HostBuffer {
     }
 
     fn read(&self, bytes: &mut [u8]) -> Result<()> {
-        bytes.copy_from_slice(self.bytes());
+        assert_eq!(bytes.len(), self.content.len());
+        // SAFETY: both have this length. They overlap if the caller reads an output into the memory that it is bound to.
+        unsafe { std::ptr::copy(self.content.as_ptr().cast(), bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
 

@@ -82,15 +82,29 @@ pub unsafe extern "C" fn MXPredWait(handle: PredictorHandle, timeout_us: i64, re
 /// Gives a descriptor that is readable while a run has finished since the last `MXPredIsReady`. Never waits.
 ///
 /// Watch it with poll, epoll or any event loop, but neither read nor close it: `MXPredFree` closes it.
-/// Windows has none.
+/// Windows has `MXPredGetEventHandle` in its place.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredGetEventFd(handle: PredictorHandle, fd: *mut c_int) -> c_int {
     #[cfg(unix)]
     let descriptor = |predictor: &Entry| predictor.event_fd();
     #[cfg(not(unix))]
-    let descriptor = |_: &Entry| Err(error!(Unsupported, "this system has no descriptors: use a callback"));
+    let descriptor = |_: &Entry| Err(error!(Unsupported, "this system has no descriptors: use MXPredGetEventHandle"));
     // SAFETY: the caller vouches for the pointer.
     unsafe { answer(handle, (fd, "fd"), descriptor) }
+}
+
+/// On Windows, gives the `HANDLE` of an event that is signalled while a run has finished since the last
+/// `MXPredIsReady`. Never waits.
+///
+/// Wait for it with `WaitForMultipleObjects` or its like, but neither reset nor close it: `MXPredFree` closes it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXPredGetEventHandle(handle: PredictorHandle, event: *mut *mut c_void) -> c_int {
+    #[cfg(windows)]
+    let find_event = |predictor: &Entry| predictor.event_handle();
+    #[cfg(not(windows))]
+    let find_event = |_: &Entry| Err(error!(Unsupported, "only Windows has event handles: use MXPredGetEventFd"));
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { answer(handle, (event, "event"), find_event) }
 }
 
 /// Fails every unfinished run with `MXPRED_ERROR_CANCELLED`; their callbacks still come. Never waits.

@@ -22,6 +22,7 @@ mod mxnet;
 mod java;
 
 // What `mxpred.h` declares. The comments on these functions are those of the header.
+mod arrays;
 mod asynchronous;
 mod creation;
 mod introspection;

@@ -45,9 +45,11 @@ pub unsafe extern "C" fn MXPredCommitInput(handle: PredictorHandle, key: *const 
     })
 }
 
-/// Has later runs read the input `key` from `size` elements of device memory, until it is set again. Waits for no run.
+/// Has later runs read the input `key` in place from `size` elements, until it is set again. Waits for no run.
 ///
-/// The memory must stay allocated and unchanged while a run that reads it is on the device. After `MXPredCancel` that
+/// They are in the memory of the predictor's device: host memory for the CPU, and device memory for a GPU. Each run
+/// reads what is there when it starts.
+/// The memory must stay allocated and unchanged while a run that reads it is unfinished. After `MXPredCancel` that
 /// lasts until a later run has finished or `MXPredFree` has returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredBindInput(
@@ -63,13 +65,14 @@ pub unsafe extern "C" fn MXPredBindInput(
         if device_data.is_null() {
             return Err(null("device_data"));
         }
-        predictor.bind_input(key, device_data.addr() as u64, byte_len(size, predictor.input_type(key)?)?)
+        predictor.bind_input(key, device_data.expose_provenance() as u64, byte_len(size, predictor.input_type(key)?)?)
     })
 }
 
-/// Has later runs write output `index` to `size` elements of device memory; NULL undoes that. Waits for no run.
+/// Has later runs write output `index` to `size` elements of its device's memory; NULL undoes that. Waits for no run.
 ///
-/// Each run overwrites it, and it is copied to the host only if it is read. It must last as for `MXPredBindInput`.
+/// Each run overwrites it, and it is copied only if it is read. It must last as for `MXPredBindInput`, and must not
+/// overlap an input or another output.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredBindOutput(
     handle: PredictorHandle,
@@ -85,7 +88,7 @@ pub unsafe extern "C" fn MXPredBindOutput(
         }
         let bytes = byte_len(size, predictor.output_port(index)?.dtype)?;
         // SAFETY: the caller vouches for the device memory.
-        unsafe { predictor.bind_output(index, device_data.addr() as u64, bytes) }
+        unsafe { predictor.bind_output(index, device_data.expose_provenance() as u64, bytes) }
     })
 }
 

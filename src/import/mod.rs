@@ -42,6 +42,11 @@ pub trait Model: Send + Sync {
     fn axis_names(&self, _input: &str) -> Vec<Option<String>> {
         Vec::new()
     }
+
+    /// Whether it honours [`Request::layer_inputs`].
+    fn shows_layer_inputs(&self) -> bool {
+        false
+    }
 }
 
 impl dyn Model {
@@ -66,6 +71,8 @@ pub struct Request {
     pub outputs: Vec<String>,
     /// Appends the outputs of every layer, in the model's order, after those asked for.
     pub every_layer: bool,
+    /// Under `every_layer`, puts each layer's inputs before its outputs.
+    pub layer_inputs: bool,
     /// Whether `NonMaxSuppression` has its true size even where it is an output of the model.
     pub true_box_count: bool,
     /// Stand in for stored weights of the same name, type and shape.

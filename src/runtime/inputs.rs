@@ -109,12 +109,22 @@ impl Predictor {
             }
             return Err(no_run());
         };
-        let known = record.known_shape(source.network(), output).map(Shape::from);
-        let link = Link { record: record.clone(), index: output, queue: Arc::downgrade(&source.queue), shape: known };
+        self.link_input(index, shape, &Run::new(source.queue.clone(), record), output)
+    }
+
+    /// As [`Self::set_input_from_output`], for any run, and an input that keeps its shape at creation.
+    pub(crate) fn set_input_from_run(&self, name: &str, run: &Run, output: usize) -> Result<()> {
+        let index = self.network().input_index(name)?;
+        self.link_input(index, self.inputs()[index].shape[..].into(), run, output)
+    }
+
+    fn link_input(&self, index: usize, shape: Shape, Run { queue, record }: &Run, output: usize) -> Result<()> {
+        let known = record.known_shape(&queue.network, output).map(Shape::from);
+        let link = Link { record: record.clone(), index: output, queue: Arc::downgrade(queue), shape: known };
         let value = Source { shape, content: Content::Output(link) };
-        value.known_shape(input)?;
-        if !Arc::ptr_eq(&self.queue, &source.queue) {
-            source.queue.share(&record, &self.queue);
+        value.known_shape(&self.network().signature.inputs[index])?;
+        if !Arc::ptr_eq(&self.queue, queue) {
+            queue.share(record, &self.queue);
         }
         self.queue.set_input(index, value)
     }

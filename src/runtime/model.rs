@@ -8,7 +8,7 @@ use crate::{Result, import};
 
 /// A parsed model with its weights. Cloning it is cheap.
 #[derive(Clone)]
-pub struct Model(Arc<dyn import::Model>);
+pub struct Model(pub(crate) Arc<dyn import::Model>);
 
 impl Model {
     /// Parses MXNet symbol JSON with `.params` or safetensors weights or, without a symbol, an ONNX model.

@@ -166,6 +166,13 @@ impl Predictor {
         self.queue.descriptor()
     }
 
+    /// An event that is signalled while a run has finished since the last [`Self::is_ready`]. It stays the
+    /// predictor's: wait for it, but neither reset nor close it.
+    #[cfg(windows)]
+    pub fn event_handle(&self) -> Result<std::os::windows::io::RawHandle> {
+        self.queue.descriptor()
+    }
+
     /// Fails every unfinished run as cancelled, without waiting.
     pub fn cancel(&self) -> Result<()> {
         self.queue.cancel()
@@ -221,18 +228,28 @@ impl Predictor {
     /// Has later runs show `monitor` the name and value of every layer, and first of every input if `with_inputs`.
     /// It is called on the computing thread before the run finishes. Such runs are slower, as nothing is fused away.
     pub fn set_monitor(&self, with_inputs: bool, monitor: impl Fn(&str, Tensor) + Send + Sync + 'static) -> Result<()> {
-        self.replace_monitor(Some(Arc::new(Monitor { show: Box::new(monitor), with_inputs })))
+        self.replace_monitor(Some(Arc::new(Monitor { show: Box::new(monitor), with_inputs })), false)
+    }
+
+    /// As [`Self::set_monitor`], with each layer's inputs before its outputs, or else the model's inputs first.
+    pub(crate) fn monitor_all(&self, monitor: impl Fn(&str, Tensor) + Send + Sync + 'static) -> Result<()> {
+        let layer_inputs = self.network().origin.model.shows_layer_inputs();
+        let monitor = Monitor { show: Box::new(monitor), with_inputs: !layer_inputs };
+        self.replace_monitor(Some(Arc::new(monitor)), layer_inputs)
     }
 
     /// Undoes [`Self::set_monitor`] for later runs.
     pub fn remove_monitor(&self) -> Result<()> {
-        self.replace_monitor(None)
+        self.replace_monitor(None, false)
     }
 
-    fn replace_monitor(&self, monitor: Option<Arc<Monitor>>) -> Result<()> {
+    fn replace_monitor(&self, monitor: Option<Arc<Monitor>>, layer_inputs: bool) -> Result<()> {
         self.queue.change_setup(|setup| {
-            if setup.monitor.is_some() != monitor.is_some() {
-                setup.program = setup.program.variant(|request| request.every_layer = monitor.is_some());
+            if setup.monitor.is_some() != monitor.is_some() || setup.program.request.layer_inputs != layer_inputs {
+                setup.program = setup.program.variant(|request| {
+                    request.every_layer = monitor.is_some();
+                    request.layer_inputs = layer_inputs;
+                });
             }
             setup.monitor = monitor;
         })

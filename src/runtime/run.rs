@@ -19,8 +19,8 @@ use crate::{DType, Result};
 /// It is also a [`Future`] that works on any executor, and gives the run back once it has succeeded.
 #[derive(Clone)]
 pub struct Run {
-    queue: Arc<Queue>,
-    record: Arc<Record>,
+    pub(super) queue: Arc<Queue>,
+    pub(super) record: Arc<Record>,
 }
 
 impl Run {

@@ -1,13 +1,14 @@
-//! Inputs and outputs without the copy: the library's own input buffers, and the caller's device memory.
+//! Inputs and outputs without the copy: the library's own input buffers, and the caller's own memory.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::ports::check_size;
 use super::queue::{Patience, Queue, Submission};
 use super::source::{Content, Source};
 use super::{Port, Predictor, Run, process};
-use crate::Result;
-use crate::backend::Buffer;
+use crate::backend::{Buffer, HostBuffer};
+use crate::{DType, Result};
 
 /// `CU_STREAM_PER_THREAD`, which would mean another stream on the thread that launches the run.
 const PER_THREAD_STREAM: usize = 2;
@@ -43,6 +44,12 @@ impl MappedInput {
     }
 }
 
+fn host_pointer(address: u64, dtype: DType) -> Result<NonNull<u8>> {
+    let aligned = usize::try_from(address).ok().filter(|address| address.is_multiple_of(dtype.size()));
+    let pointer = aligned.and_then(|address| NonNull::new(std::ptr::with_exposed_provenance_mut(address)));
+    pointer.ok_or_else(|| error!(InvalidArgument, "{address:#x} is not an aligned address for {dtype}"))
+}
+
 impl Predictor {
     /// A buffer to write an input into, which saves the copy that [`Self::set_input`] makes.
     pub fn map_input(&self, name: &str) -> Result<MappedInput> {
@@ -54,13 +61,21 @@ impl Predictor {
         Ok(MappedInput { queue: self.queue.clone(), index, reshaped, buffer })
     }
 
-    fn bind(&self, side: &str, port: &Port, address: u64, bytes: usize) -> Result<Arc<dyn Buffer>> {
-        let _no_fork = process::delay_forks();
-        let buffer = self.queue.network.origin.backend.bind(address, bytes);
+    /// # Safety
+    /// As for [`Self::bind_input`].
+    unsafe fn bind(&self, side: &str, port: &Port, address: u64, bytes: usize) -> Result<Arc<dyn Buffer>> {
+        let buffer = if self.device().is_gpu() {
+            let _no_fork = process::delay_forks();
+            self.queue.network.origin.backend.bind(address, bytes)
+        } else {
+            // SAFETY: the caller vouches for the memory.
+            host_pointer(address, port.dtype).map(|start| Box::new(unsafe { HostBuffer::borrowed(start, bytes) }) as _)
+        };
         buffer.map(Arc::from).map_err(|error| error.context(format_args!("{side} {:?}", port.name)))
     }
 
-    /// Has later runs read an input straight from device memory, until the input is set again.
+    /// Has later runs read an input in place, until the input is set again. The address is one of the predictor's
+    /// device: of host memory for the CPU.
     ///
     /// # Safety
     /// The memory must stay allocated, and unchanged, while a run that reads it is on the device. After
@@ -70,11 +85,12 @@ impl Predictor {
         let port = &self.inputs()[index];
         let shape = self.standing_shape(index)?;
         check_size("input", name, port.dtype, &shape, bytes)?;
-        self.queue
-            .set_input(index, Source { shape, content: Content::Buffer(self.bind("input", port, address, bytes)?) })
+        // SAFETY: the caller vouches for the memory.
+        let buffer = unsafe { self.bind("input", port, address, bytes) }?;
+        self.queue.set_input(index, Source { shape, content: Content::Buffer(buffer) })
     }
 
-    /// Has later runs write an output straight to device memory, and copy it back only if it is read.
+    /// Has later runs write an output straight to memory of the predictor's device, and copy it only if it is read.
     ///
     /// # Safety
     /// As for [`Self::bind_input`]; and the memory must also last for as long as that output of those runs is used.
@@ -85,7 +101,8 @@ impl Predictor {
         if is_as_created && self.network().signature.outputs[index].has_shape {
             check_size("output", &port.name, port.dtype, &port.shape, bytes)?;
         }
-        let buffer = self.bind("output", port, address, bytes)?;
+        // SAFETY: the caller vouches for the memory.
+        let buffer = unsafe { self.bind("output", port, address, bytes) }?;
         self.queue.change_setup(|setup| drop(setup.bound_outputs.insert(index, buffer)))
     }
 

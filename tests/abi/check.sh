@@ -9,10 +9,10 @@ same_as_list() {
     sort -u | diff "$here/symbols.txt" - || { echo "$1 and tests/abi/symbols.txt differ"; exit 1; }
 }
 
-nm -D --defined-only "$1" | awk '{ print $3 }' | same_as_list "the library's exports"
+nm -D --defined-only "$1" | awk '$3 !~ /^Java_org_dmlc_mxnet_Predictor_/ { print $3 }' | same_as_list "the library's exports"
 cat "$root"/include/*.h "$root"/include/mxnet/*.h |
-    sed -nE 's/^(MXNET_DLL )?(int |const char \*)(MX[A-Za-z]+)\(.*/\3/p' | same_as_list "the headers"
-sed -n '/^## What waits/,/^## /p' "$root/docs/async.md" | grep '^|' | cut -d'|' -f2 | grep -oE 'MX[A-Za-z]+' |
+    sed -nE 's/^(MXNET_DLL )?(int |const char \*)((MX|NN)[A-Za-z]+)\(.*/\3/p' | same_as_list "the headers"
+sed -n '/^## What waits/,/^## /p' "$root/docs/async.md" | grep '^|' | cut -d'|' -f2 | grep -oE '(MX|NN)[A-Za-z]+' |
     same_as_list "the table in docs/async.md"
 
 for header in mxpred.h mxnet/c_predict_api.h mxnet/c_api.h; do

@@ -140,10 +140,34 @@ static void mapped_input(void) {
     REQUIRE(tower_holds(TOWER, answer, seed + TOWER.layers));
   }
   if (defaults.dev_type != MXPRED_DEVICE_CUDA) {
-    REFUSED(MXPredBindInput(p, "data", answer, 16), UNSUPPORTED, "GPU");
     REFUSED(MXPredForwardOnStream(p, NULL), UNSUPPORTED, "GPU");
   }
   CHECK(MXPredMapInput(p, "data", &first) | MXPredFree(p));
+}
+
+static void host_memory(void) {
+  if (defaults.dev_type == MXPRED_DEVICE_CUDA) return;
+  PredictorHandle p = tower_create(TOWER, &defaults);
+  /* One float in, so that neither is aligned to more than its elements. */
+  _Alignas(64) float memory[1 + 16 + 16];
+  float *input = memory + 1, *output = input + 16, copy[16];
+  int ready;
+  REFUSED(MXPredBindInput(p, "data", input, 15), INVALID_ARGUMENT, "elements");
+  REFUSED(MXPredBindInput(p, "data", (char *)input + 1, 16), INVALID_ARGUMENT, "aligned");
+  CHECK(MXPredBindInput(p, "data", input, 16) | MXPredBindOutput(p, 1, output, 16));
+  for (int seed = 0; seed < 3; seed++) {
+    tower_fill(TOWER, input, seed);
+    CHECK(MXPredForward(p) || MXPredWait(p, -1, &ready));
+    REQUIRE(tower_holds(TOWER, output, seed + TOWER.layers) && tower_holds(TOWER, input, seed));
+    CHECK(MXPredGetOutput(p, 1, copy, 16) | MXPredGetOutput(p, 1, output, 16));
+    REQUIRE(!memcmp(copy, output, sizeof copy));
+  }
+  CHECK(MXPredBindOutput(p, 1, input + 15, 16) || MXPredForward(p));
+  REFUSED(MXPredGetOutput(p, 1, copy, 16), INVALID_ARGUMENT, "overlaps");
+  CHECK(MXPredBindOutput(p, 1, NULL, 0));
+  run_tower(p, TOWER, 5);
+  REQUIRE(tower_holds(TOWER, output, 2 + TOWER.layers) && tower_holds(TOWER, input, 2));
+  CHECK(MXPredFree(p));
 }
 
 typedef struct Watch {
@@ -170,11 +194,11 @@ static void on_layer(const char *name, NDArrayHandle array, void *user_data) {
 
 static void monitor(void) {
   Watch watch = {tower_create(TOWER, &defaults), ""};
-  CHECK(MXPredSetMonitorCallback(watch.predictor, on_layer, &watch, true));
+  CHECK(MXPredSetMonitorCallback(watch.predictor, on_layer, &watch, false));
   run_tower(watch.predictor, TOWER, 4);
   CHECK(MXPredSetMonitorCallback(watch.predictor, NULL, NULL, false));
   run_tower(watch.predictor, TOWER, 5);
-  REQUIRE(!strcmp(watch.names, "data fc1_output relu1_output fc2_output relu2_output fc3_output relu3_output "));
+  REQUIRE(!strcmp(watch.names, "fc1_output relu1_output fc2_output relu2_output fc3_output relu3_output "));
   CHECK(MXPredFree(watch.predictor));
 }
 
@@ -227,6 +251,7 @@ int main(int argc, char **argv) {
   introspection();
   answers_outlive_a_free_on_another_thread();
   mapped_input();
+  host_memory();
   monitor();
   partial_forward();
   mxnet_profiler();

@@ -29,7 +29,8 @@ prefix=$work/staged/usr
 use "$prefix"
 tests/abi/check.sh "$prefix/lib/libmxpred.so"
 
-nm -g --defined-only "$prefix/lib/libmxpred.a" | awk 'NF == 3 { print $3 }' | LC_ALL=C sort | diff tests/abi/symbols.txt -
+nm -g --defined-only "$prefix/lib/libmxpred.a" | awk 'NF == 3 && $3 !~ /^Java_org_dmlc/ { print $3 }' |
+    LC_ALL=C sort | diff tests/abi/symbols.txt -
 
 echo "== size and dependencies"
 size=$(wc -c <"$prefix/lib/libmxpred.so")

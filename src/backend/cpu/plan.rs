@@ -198,6 +198,7 @@ impl Executor for CpuExecutor {
                 self.buffers.push(buffer.as_ptr().cast());
             }
         }
+        HostBuffer::ensure_apart(run.inputs, run.results)?;
         let team = Team::new(plan.target.threads)?;
         let arena = self.memory.as_mut_ptr();
         let address = |place: &Place| match *place {

@@ -1,92 +1,126 @@
-//! Lists of arrays from a file, and the single arrays that a monitor is given.
+//! Making, viewing, reading and writing arrays.
 
-use std::ffi::{CString, c_char, c_int};
-use std::sync::OnceLock;
+use std::ffi::{c_char, c_int, c_void};
 
-use crate::capi::arguments::{self, array, array_mut, byte_len, count, narrow};
-use crate::capi::guard::{c_string, guard};
-use crate::capi::handles::{self, Handle, Object};
-use crate::runtime::Tensor;
-use crate::{DType, Result, import};
+use super::lending::{ListOut, Texts};
+use crate::capi::arguments::{self, array, array_mut, byte_len, count, path, widen};
+use crate::capi::arrays::{ArrayEntry, find, find_any, register};
+use crate::capi::guard::guard;
+use crate::capi::handles::{self, Handle};
+use crate::ndarray::{Array, Context};
+use crate::{DType, Result, import, mapped_file};
 
-struct Item {
-    key: CString,
-    floats: Tensor,
-    shape: Vec<u32>,
-}
+/// The type flag of an array that has no type yet.
+const NO_TYPE: c_int = -1;
 
-struct List(Vec<Item>);
-
-impl Object for List {
-    const NAME: &str = "list";
+/// Gives a new handle for the array that `make` builds.
+unsafe fn create(out: *mut Handle, make: impl FnOnce() -> Result<Array>) -> c_int {
+    guard(|| {
+        // SAFETY: the caller vouches for the pointer.
+        let out = unsafe { arguments::out(out, "out") }?;
+        out.write(register(make()?));
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn MXNDListCreate(
-    bytes: *const u8,
-    size: c_int,
+pub unsafe extern "C" fn MXNDArrayCreateNone(out: *mut Handle) -> c_int {
+    guard(|| {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { arguments::out(out, "out") }?.write(handles::insert(|_| ArrayEntry::default()));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXNDArrayCreateEx(
+    shape: *const u32,
+    ndim: u32,
+    dev_type: c_int,
+    dev_id: c_int,
+    _delay_alloc: c_int,
+    dtype: c_int,
     out: *mut Handle,
-    out_length: *mut u32,
+) -> c_int {
+    // SAFETY: the caller vouches for the pointers.
+    unsafe {
+        create(out, || {
+            arguments::device(dev_type, dev_id)?;
+            let dtype = DType::from_flag(dtype).ok_or_else(|| error!(InvalidArgument, "unknown type flag {dtype}"))?;
+            Array::zeros(dtype, &widen(array(shape, ndim as usize, "shape")?), Context { dev_type, dev_id })
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXNDArrayCreate(
+    shape: *const u32,
+    ndim: u32,
+    dev_type: c_int,
+    dev_id: c_int,
+    delay_alloc: c_int,
+    out: *mut Handle,
+) -> c_int {
+    // SAFETY: the arguments are the caller's own.
+    unsafe { MXNDArrayCreateEx(shape, ndim, dev_type, dev_id, delay_alloc, DType::F32.flag(), out) }
+}
+
+/// Lends a handle for each array of a file, and the keys if there are any.
+fn load(file: &[u8], handles: ListOut<Handle>, keys: ListOut<*const c_char>) -> Result<()> {
+    let arrays = import::read_arrays(file)?;
+    let has_keys = arrays.iter().any(|(key, _)| !key.is_empty());
+    keys.lend(Texts::new(arrays.iter().map(|(key, _)| key).filter(|_| has_keys)));
+    handles.lend(arrays.into_iter().map(|(key, tensor)| register(Array::loaded(&key, tensor))).collect());
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXNDArrayLoad(
+    fname: *const c_char,
+    out_size: *mut u32,
+    out_arr: *mut *const Handle,
+    out_name_size: *mut u32,
+    out_names: *mut *const *const c_char,
 ) -> c_int {
     // SAFETY: the caller vouches for the pointers.
     guard(|| unsafe {
-        let out_length = arguments::out(out_length, "out_length")?;
-        let out = arguments::out(out, "out")?;
-        let arrays = import::read_arrays(array(bytes, count(size, "nd_file_size")?, "nd_file_bytes")?)?;
-        let items = arrays.into_iter().map(|(key, tensor)| {
-            Ok(Item { key: c_string(&key), floats: tensor.cast(DType::F32)?, shape: narrow(tensor.shape())? })
-        });
-        let items: Vec<_> = items.collect::<Result<_>>()?;
-        out_length.write(items.len() as u32);
-        out.write(handles::insert(|_| List(items)));
-        Ok(())
+        let file = mapped_file::open(&path(fname, "fname")?)?;
+        load((*file).as_ref(), ListOut::new(out_size, out_arr)?, ListOut::new(out_name_size, out_names)?)
     })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn MXNDListGet(
-    handle: Handle,
-    index: u32,
-    out_key: *mut *const c_char,
-    out_data: *mut *const f32,
-    out_shape: *mut *const u32,
-    out_ndim: *mut u32,
+pub unsafe extern "C" fn MXNDArrayLoadFromBuffer(
+    buffer: *const u8,
+    size: usize,
+    out_size: *mut u32,
+    out_arr: *mut *const Handle,
+    out_name_size: *mut u32,
+    out_names: *mut *const *const c_char,
 ) -> c_int {
     // SAFETY: the caller vouches for the pointers.
     guard(|| unsafe {
-        let list = handles::get::<List>(handle)?;
-        let Some(item) = list.0.get(index as usize) else {
-            bail!(InvalidArgument, "there is no item {index}: the list has {}", list.0.len());
-        };
-        let key = arguments::out(out_key, "out_key")?;
-        let data = arguments::out(out_data, "out_data")?;
-        let shape = arguments::out(out_shape, "out_shape")?;
-        let ndim = arguments::out(out_ndim, "out_ndim")?;
-        key.write(item.key.as_ptr());
-        data.write(item.floats.bytes().as_ptr().cast());
-        shape.write(item.shape.as_ptr());
-        ndim.write(item.shape.len() as u32);
-        Ok(())
+        let file = array(buffer, size, "ndarray_buffer")?;
+        load(file, ListOut::new(out_size, out_arr)?, ListOut::new(out_name_size, out_names)?)
     })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn MXNDListFree(handle: Handle) -> c_int {
-    guard(|| handles::remove::<List>(handle).map(drop))
+pub unsafe extern "C" fn MXNDArraySlice(handle: Handle, begin: u32, end: u32, out: *mut Handle) -> c_int {
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { create(out, || find(handle)?.slice(begin as usize..end as usize)) }
 }
 
-struct Array {
-    tensor: Tensor,
-    /// Read as `int` or as `uint32_t`, which agree on these values.
-    shape: OnceLock<Result<Vec<c_int>>>,
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXNDArrayAt(handle: Handle, index: u32, out: *mut Handle) -> c_int {
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { create(out, || find(handle)?.at(index as usize)) }
 }
 
-impl Object for Array {
-    const NAME: &str = "array";
-}
-
-pub fn register(tensor: Tensor) -> Handle {
-    handles::insert(|_| Array { tensor, shape: OnceLock::new() })
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXNDArrayReshape(handle: Handle, ndim: c_int, dims: *const c_int, out: *mut Handle) -> c_int {
+    // SAFETY: the caller vouches for the pointers.
+    unsafe { create(out, || find(handle)?.reshape(array(dims, count(ndim, "ndim")?, "dims")?)) }
 }
 
 #[unsafe(no_mangle)]
@@ -96,10 +130,10 @@ pub unsafe extern "C" fn MXNDArrayGetShapeEx(
     out_pdata: *mut *const c_int,
 ) -> c_int {
     guard(|| {
-        let array = handles::get::<Array>(handle)?;
+        let entry = handles::get::<ArrayEntry>(handle)?;
         // SAFETY: the caller vouches for the pointers.
         let (ndim, data) = unsafe { (arguments::out(out_dim, "out_dim")?, arguments::out(out_pdata, "out_pdata")?) };
-        let shape = array.shape.get_or_init(|| narrow(array.tensor.shape())).as_ref().map_err(Clone::clone)?;
+        let shape = entry.c_shape()?;
         ndim.write(shape.len() as c_int);
         data.write(shape.as_ptr());
         Ok(())
@@ -115,25 +149,78 @@ pub unsafe extern "C" fn MXNDArrayGetShape(handle: Handle, out_dim: *mut u32, ou
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXNDArrayGetDType(handle: Handle, out_dtype: *mut c_int) -> c_int {
     guard(|| {
-        let dtype = handles::get::<Array>(handle)?.tensor.dtype();
+        let flag = find_any(handle)?.map_or(NO_TYPE, |array| array.dtype().flag());
         // SAFETY: the caller vouches for the pointer.
-        unsafe { arguments::out(out_dtype, "out_dtype") }?.write(dtype.flag());
+        unsafe { arguments::out(out_dtype, "out_dtype") }?.write(flag);
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXNDArrayGetContext(
+    handle: Handle,
+    out_dev_type: *mut c_int,
+    out_dev_id: *mut c_int,
+) -> c_int {
+    // SAFETY: the caller vouches for the pointers.
+    guard(|| unsafe {
+        let context = find_any(handle)?.map_or(Context { dev_type: 0, dev_id: 0 }, |array| array.context());
+        let dev_id = arguments::out(out_dev_id, "out_dev_id")?;
+        arguments::out(out_dev_type, "out_dev_type")?.write(context.dev_type);
+        dev_id.write(context.dev_id);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXNDArrayGetData(handle: Handle, out_pdata: *mut *mut c_void) -> c_int {
+    guard(|| {
+        let array = find_any(handle)?;
+        // SAFETY: the caller vouches for the pointer.
+        let out = unsafe { arguments::out(out_pdata, "out_pdata") }?;
+        out.write(array.map_or(Ok(std::ptr::null_mut()), |array| array.expose())?.cast());
+        Ok(())
+    })
+}
+
+/// The array and the bytes of its elements, which must be `size`.
+fn find_sized(handle: Handle, size: usize) -> Result<(Array, usize)> {
+    let array = find(handle)?;
+    ensure!(size == array.len(), InvalidArgument, "the array has {} elements, not {size}", array.len());
+    let bytes = byte_len(size, array.dtype())?;
+    Ok((array, bytes))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXNDArraySyncCopyToCPU(handle: Handle, data: *mut u8, size: usize) -> c_int {
     guard(|| {
-        let tensor = &handles::get::<Array>(handle)?.tensor;
-        ensure!(size == tensor.len(), InvalidArgument, "the array has {} elements, not {size}", tensor.len());
+        let (source, bytes) = find_sized(handle, size)?;
         // SAFETY: the caller vouches for `size` elements of the array's type.
-        unsafe { array_mut(data, byte_len(size, tensor.dtype())?, "data") }?.copy_from_slice(tensor.bytes());
-        Ok(())
+        source.read(unsafe { array_mut(data, bytes, "data") }?)
     })
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXNDArraySyncCopyFromCPU(handle: Handle, data: *const u8, size: usize) -> c_int {
+    guard(|| {
+        let (target, bytes) = find_sized(handle, size)?;
+        // SAFETY: the caller vouches for `size` elements of the array's type.
+        target.write(unsafe { array(data, bytes, "data") }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn MXNDArrayWaitToRead(handle: Handle) -> c_int {
+    guard(|| find_any(handle)?.map_or(Ok(()), |array| array.wait()))
+}
+
+/// Runs hold the values that they read, so a write has only the writer to wait for.
+#[unsafe(no_mangle)]
+pub extern "C" fn MXNDArrayWaitToWrite(handle: Handle) -> c_int {
+    MXNDArrayWaitToRead(handle)
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn MXNDArrayFree(handle: Handle) -> c_int {
-    guard(|| handles::remove::<Array>(handle).map(drop))
+    guard(|| handles::remove::<ArrayEntry>(handle).map(drop))
 }

@@ -2,5 +2,11 @@
 
 mod arrays;
 mod create;
+mod executors;
+mod iterators;
+mod lending;
+mod lists;
+mod operators;
 mod predict;
 mod process;
+mod symbols;

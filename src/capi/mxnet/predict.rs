@@ -2,11 +2,12 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use super::arrays;
 use crate::capi::arguments::{array, array_mut, byte_len, count, out, text};
+use crate::capi::arrays;
 use crate::capi::guard::{c_string, guard, last_message};
 use crate::capi::handles::Handle;
 use crate::capi::predictor::{self, PredictorHandle, find};
+use crate::ndarray::Array;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn MXGetLastError() -> *const c_char {
@@ -100,11 +101,12 @@ pub unsafe extern "C" fn MXPredSetMonitorCallback(
         let predictor = find(handle)?;
         let Some(callback) = callback else { return predictor.remove_monitor() };
         let user_data = callback_handle.expose_provenance();
-        predictor.set_monitor(monitor_all != 0, move |name, tensor| {
+        let show = move |name: &str, tensor| {
             let user_data = std::ptr::with_exposed_provenance_mut(user_data);
             // SAFETY: the caller vouches that the callback takes these on any thread.
-            unsafe { callback(c_string(name).as_ptr(), arrays::register(tensor), user_data) };
-        })
+            unsafe { callback(c_string(name).as_ptr(), arrays::register(Array::holding(tensor)), user_data) };
+        };
+        if monitor_all != 0 { predictor.monitor_all(show) } else { predictor.set_monitor(false, show) }
     })
 }
 

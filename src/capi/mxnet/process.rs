@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use crate::capi::arguments::{self, array, path, texts};
 use crate::capi::guard::guard;
 use crate::capi::handles::with_locked;
-use crate::runtime::{Profiler, wait_for_all};
+use crate::runtime::{Profiler, gpus, wait_for_all};
 
 /// The MXNet release whose interface this is.
 const MXNET_VERSION: c_int = 10901;
@@ -22,9 +22,19 @@ pub unsafe extern "C" fn MXGetVersion(out: *mut c_int) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXGetGPUCount(out: *mut c_int) -> c_int {
+    guard(|| {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { arguments::out(out, "out") }?.write(gpus().len() as c_int);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn MXNDArrayWaitAll() -> c_int {
     guard(|| {
         wait_for_all();
+        crate::ndarray::settle_exposed();
         Ok(())
     })
 }

@@ -71,7 +71,7 @@ pub fn declared_shape(attributes: &Attributes) -> Vec<usize> {
 }
 
 /// The position of an axis that may count from the end.
-fn position(axis: i64, rank: usize) -> Option<usize> {
+pub fn position(axis: i64, rank: usize) -> Option<usize> {
     usize::try_from(if axis < 0 { axis + rank as i64 } else { axis }).ok().filter(|&axis| axis < rank)
 }
 

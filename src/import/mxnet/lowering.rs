@@ -9,6 +9,7 @@ use super::layer::Layer;
 use super::operators::Operator;
 use super::selection::{Role, Selection, name_list};
 use super::symbol::{Entry, Node};
+use super::weight_shapes;
 use crate::graph::{Builder, DType, Tensor, Value};
 use crate::import::Request;
 use crate::{Error, Result};
@@ -29,8 +30,17 @@ pub fn lower(selection: &Selection, request: &Request) -> Result<(Builder, Vec<L
     let mut lowering = Lowering::new(selection, request, Builder::new());
     lowering.add_listed_inputs()?;
     lowering.visit_all()?;
+    lowering.ensure_complete()?;
     lowering.add_outputs()?;
     Ok((lowering.builder.clone(), lowering.into_nodes()))
+}
+
+/// Each node, where the listed shapes may leave some without outputs.
+pub fn lower_what_follows(selection: &Selection, request: &Request) -> Result<Vec<Lowered>> {
+    let mut lowering = Lowering::new(selection, request, Builder::new());
+    lowering.add_listed_inputs()?;
+    lowering.visit_all()?;
+    Ok(lowering.into_nodes())
 }
 
 /// Each node of a control-flow operator's subgraph, with its variables bound to these values.
@@ -45,6 +55,7 @@ pub fn lower_subgraph(network: &Network, builder: &Builder, arguments: &[Value])
         lowering.states[id].outputs = Some(vec![value.clone()]);
     }
     lowering.visit_all()?;
+    lowering.ensure_complete()?;
     for &head in &network.symbol.heads {
         lowering.value(head)?;
     }
@@ -119,7 +130,7 @@ impl<'a> Lowering<'a> {
                 self.visit(id)?;
             }
         }
-        self.ensure_complete()
+        Ok(())
     }
 
     fn into_nodes(self) -> Vec<Lowered> {
@@ -239,7 +250,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn infer(&mut self, id: usize, operator: &Operator) -> Result<()> {
-        let (Some(rule), node) = (operator.rule, &self.nodes[id]) else { return Ok(()) };
+        let node = &self.nodes[id];
         let known = |&entry: &Entry| match self.value(entry) {
             Ok(value) => value.shape().to_vec(),
             Err(_) if self.is_tracked(entry) => self.states[entry.node].shape.clone(),
@@ -247,7 +258,10 @@ impl<'a> Lowering<'a> {
         };
         let mut shapes =
             Shapes { inputs: node.inputs.iter().map(known).collect(), output: self.states[id].shape.clone() };
-        rule(&node.attributes, &mut shapes)?;
+        if let Some(rule) = operator.rule {
+            rule(&node.attributes, &mut shapes)?;
+        }
+        weight_shapes::infer(operator, &node.attributes, &mut shapes)?;
         for (&entry, shape) in node.inputs.iter().zip(&shapes.inputs) {
             if self.is_tracked(entry) {
                 self.learn(entry.node, shape);
@@ -297,20 +311,44 @@ impl<'a> Lowering<'a> {
     }
 
     fn add_outputs(&self) -> Result<()> {
-        let mut entries = self.selection.outputs.clone();
-        if self.request.every_layer {
-            for (id, _) in self.selection.nodes().filter(|(_, node)| node.operator.is_some()) {
-                let count = self.states[id].outputs.as_ref().map_or(0, Vec::len);
-                entries.extend((0..count).map(|output| Entry { node: id, output }));
+        for &entry in &self.selection.outputs {
+            self.add_output(entry)?;
+        }
+        for (id, _) in self.selection.nodes().filter(|(_, node)| self.request.every_layer && node.operator.is_some()) {
+            if self.request.layer_inputs {
+                self.add_layer_inputs(id)?;
+            }
+            for output in 0..self.states[id].outputs.as_ref().map_or(0, Vec::len) {
+                self.add_output(Entry { node: id, output })?;
             }
         }
-        for entry in entries {
-            let value = self.value(entry)?;
-            let node = &self.nodes[entry.node];
-            let count = self.states[entry.node].outputs.as_ref().map_or(0, Vec::len);
-            let name = output_name(self.selection.network, entry, count);
-            self.builder.enter_layer(node.name.clone());
-            self.builder.output(&name, value)?;
+        Ok(())
+    }
+
+    fn add_output(&self, entry: Entry) -> Result<()> {
+        let value = self.value(entry)?;
+        let count = self.states[entry.node].outputs.as_ref().map_or(0, Vec::len);
+        self.builder.enter_layer(self.nodes[entry.node].name.clone());
+        self.builder.output(&output_name(self.selection.network, entry, count), value).map(drop)
+    }
+
+    /// As MXNet shows them to a monitor: each under the layer's name for it, and a variable first under its own.
+    fn add_layer_inputs(&self, id: usize) -> Result<()> {
+        let operator = self.operator(id).expect("it is a supported operator");
+        let inputs = self.selection.network.symbol.written_inputs(id);
+        for (position, &entry) in inputs.iter().enumerate() {
+            let source = &self.nodes[entry.node];
+            self.builder.enter_layer(source.name.clone());
+            let value = match (self.value(entry), self.stored(&source.name)) {
+                (Ok(value), _) => value.clone(),
+                (Err(_), Some(unread)) => self.builder.constant(unread.clone())?,
+                (Err(_), None) => continue,
+            };
+            if source.operator.is_none() {
+                self.builder.output(&source.name, &value)?;
+            }
+            let name = format!("{}_{}", self.nodes[id].name, operator.input_name(position, inputs.len()));
+            self.builder.output(&name, &value)?;
         }
         Ok(())
     }

@@ -11,12 +11,16 @@ mod operators;
 pub(super) mod params;
 mod scripting;
 mod selection;
+mod signatures;
 mod symbol;
+mod unbound;
+mod weight_shapes;
 mod weights;
 
 use std::sync::Arc;
 
 pub use operators::{Family, Operator, families};
+pub use unbound::{Unbound, Variable};
 
 use super::arrays::FileBytes;
 use super::{DeclaredInput, Model, Opened, Request, Summary};
@@ -57,6 +61,10 @@ impl Model for Network {
 
     fn weight(&self, name: &str) -> Option<&Tensor> {
         self.weights.get(name)
+    }
+
+    fn shows_layer_inputs(&self) -> bool {
+        self.subgraphs.iter().all(Vec::is_empty)
     }
 
     fn summary(&self) -> Summary {

@@ -96,14 +96,19 @@ impl<'a> Selection<'a> {
         Ok(())
     }
 
+    /// Whether a variable is read as a layer's parameter, or is marked as one.
+    pub fn is_trained(&self, id: usize) -> bool {
+        let attributes = &self.network.symbol.nodes[id].attributes;
+        self.roles[id] == Role::Weight || TRAINING_MARKS.iter().any(|mark| attributes.has(mark))
+    }
+
     /// MXNet would run on uninitialised memory in place of a missing weight.
     pub fn ensure_weights(&self, request: &Request) -> Result<()> {
         let weights = &self.network.weights;
         let listed: HashSet<&str> = request.shapes.iter().map(|(name, _)| &**name).collect();
         let missing = self.nodes().filter(|&(id, node)| {
-            let is_trained = || TRAINING_MARKS.iter().any(|mark| node.attributes.has(mark));
             let is_given = || weights.get(&node.name).is_some() || listed.contains(&*node.name);
-            node.operator.is_none() && !is_given() && (self.roles[id] == Role::Weight || is_trained())
+            node.operator.is_none() && !is_given() && self.is_trained(id)
         });
         let missing: Vec<&str> = missing.map(|(_, node)| &*node.name).collect();
         ensure!(missing.is_empty(), InvalidModel, "missing weights: {}{}", name_list(&missing), weights.advice());

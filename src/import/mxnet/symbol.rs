@@ -24,6 +24,8 @@ pub struct Symbol {
     pub variables: HashMap<Arc<str>, usize>,
     /// Saved in NumPy mode, where a size of 0 is a size and not an unknown.
     pub numpy_shapes: bool,
+    /// By the position of each `BatchNorm` with a fixed scale: the scale that the file gives it all the same.
+    pub unread_scales: HashMap<usize, Entry>,
 }
 
 pub struct Node {
@@ -85,7 +87,13 @@ impl Symbol {
     /// Recurses into subgraphs, whose depth the limit on the JSON's nesting bounds.
     fn new(file: File, version: i64, numpy_shapes: bool) -> Result<Self> {
         ensure!(!file.heads.is_empty(), InvalidModel, "the symbol has no outputs: its \"heads\" are empty");
-        let mut symbol = Self { nodes: Vec::new(), heads: Vec::new(), variables: HashMap::new(), numpy_shapes };
+        let mut symbol = Self {
+            nodes: Vec::new(),
+            heads: Vec::new(),
+            variables: HashMap::new(),
+            numpy_shapes,
+            unread_scales: HashMap::new(),
+        };
         // Nodes are added and merged on the way, so positions in the file are mapped to ours.
         let mut positions = Vec::with_capacity(file.nodes.len());
         for node in file.nodes {
@@ -116,16 +124,33 @@ impl Symbol {
     /// The positions of the variables in the order in which MXNet lists them: as a depth-first walk from the heads
     /// meets them. A control-flow operator binds its subgraphs' variables by that order.
     pub fn arguments(&self) -> Vec<usize> {
-        let mut arguments = Vec::new();
+        self.walk(&self.heads).into_iter().filter(|&id| self.nodes[id].operator.is_none()).collect()
+    }
+
+    /// The nodes that these outputs stem from, each after its inputs, in MXNet's depth-first order.
+    pub fn walk(&self, heads: &[Entry]) -> Vec<usize> {
+        let mut order = Vec::new();
         let mut is_seen = vec![false; self.nodes.len()];
-        let mut pending: Vec<usize> = self.heads.iter().rev().map(|head| head.node).collect();
-        while let Some(id) = pending.pop() {
-            if !std::mem::replace(&mut is_seen[id], true) {
-                arguments.extend(self.nodes[id].operator.is_none().then_some(id));
-                pending.extend(self.nodes[id].inputs.iter().rev().map(|input| input.node));
+        // Each with whether its inputs are done.
+        let mut pending: Vec<(usize, bool)> = heads.iter().rev().map(|head| (head.node, false)).collect();
+        while let Some((id, is_done)) = pending.pop() {
+            if is_done {
+                order.push(id);
+            } else if !std::mem::replace(&mut is_seen[id], true) {
+                pending.push((id, true));
+                pending.extend(self.written_inputs(id).iter().rev().map(|input| (input.node, false)));
             }
         }
-        arguments
+        order
+    }
+
+    /// A node's inputs as the file has them.
+    pub fn written_inputs(&self, id: usize) -> Vec<Entry> {
+        let mut inputs = self.nodes[id].inputs.clone();
+        if let Some(&scale) = self.unread_scales.get(&id) {
+            inputs[1] = scale;
+        }
+        inputs
     }
 
     /// Appends an operator, and gives its first output.
@@ -170,6 +195,7 @@ impl Symbol {
                 }
                 // A fixed scale is never read, so a file may lack it. The bias stands in for its shape.
                 if node.attributes.get("fix_gamma", true) == Ok(true) {
+                    self.unread_scales.insert(self.nodes.len(), node.inputs[1]);
                     node.inputs[1] = node.inputs[2];
                 }
             }

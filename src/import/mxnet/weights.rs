@@ -29,6 +29,10 @@ impl Weights {
         Ok(Self { tensors, first_unused: unused.into_iter().next().map(|array| array.key) })
     }
 
+    pub fn of(tensors: HashMap<String, Tensor>) -> Self {
+        Self { tensors, first_unused: None }
+    }
+
     pub fn get(&self, name: &str) -> Option<&Tensor> {
         self.tensors.get(name)
     }

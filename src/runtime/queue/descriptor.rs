@@ -1,51 +1,20 @@
-//! The descriptor that tells an event loop of finished runs.
+//! The descriptor that tells an event loop of finished runs, or on Windows the event.
 
-use std::fs::File;
-use std::io::{Read, Write};
+#[cfg(unix)]
+#[path = "descriptor/unix.rs"]
+mod channel;
+#[cfg(windows)]
+#[path = "descriptor/windows.rs"]
+mod channel;
+
+use channel::Channel;
+pub(in crate::runtime) use channel::Raw;
 
 /// Whether a run has finished since the caller last asked, mirrored in a descriptor once one is wanted.
 #[derive(Default)]
 pub(super) struct News {
     raised: bool,
     channel: Option<Channel>,
-}
-
-/// Readable exactly while it holds one message. Neither end blocks or survives `exec`.
-struct Channel {
-    reader: File,
-    /// Absent where one descriptor serves as both ends.
-    writer: Option<File>,
-}
-
-impl Channel {
-    // Neither call can fail on an open descriptor that holds at most one message.
-    fn fill(&self) {
-        let _ = self.writer.as_ref().unwrap_or(&self.reader).write(&1u64.to_ne_bytes());
-    }
-
-    fn drain(&self) {
-        let _ = (&self.reader).read(&mut [0; size_of::<u64>()]);
-    }
-
-    #[cfg(any(target_os = "linux", target_os = "android"))]
-    fn open() -> std::io::Result<Self> {
-        use std::os::fd::FromRawFd;
-        // SAFETY: the call takes no pointer.
-        let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-        if fd < 0 {
-            return Err(std::io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, and ours alone.
-        Ok(Self { reader: unsafe { File::from_raw_fd(fd) }, writer: None })
-    }
-
-    #[cfg(all(unix, not(any(target_os = "linux", target_os = "android"))))]
-    fn open() -> std::io::Result<Self> {
-        use std::os::{fd::OwnedFd, unix::net::UnixStream};
-        let file = |end: UnixStream| end.set_nonblocking(true).map(|()| File::from(OwnedFd::from(end)));
-        let (reader, writer) = UnixStream::pair()?;
-        Ok(Self { reader: file(reader)?, writer: Some(file(writer)?) })
-    }
 }
 
 impl News {
@@ -65,9 +34,7 @@ impl News {
         }
     }
 
-    #[cfg(unix)]
-    pub fn descriptor(&mut self) -> crate::Result<std::os::fd::RawFd> {
-        use std::os::fd::AsRawFd;
+    pub fn descriptor(&mut self) -> crate::Result<Raw> {
         let channel = match &mut self.channel {
             Some(channel) => channel,
             none => {
@@ -78,6 +45,6 @@ impl News {
                 none.insert(channel)
             }
         };
-        Ok(channel.reader.as_raw_fd())
+        Ok(channel.raw())
     }
 }

@@ -260,8 +260,7 @@ impl Queue {
         }
     }
 
-    #[cfg(unix)]
-    pub fn descriptor(&self) -> Result<std::os::fd::RawFd> {
+    pub fn descriptor(&self) -> Result<descriptor::Raw> {
         let mut state = self.lock_open()?;
         state.hurry();
         state.news.descriptor()

@@ -17,7 +17,7 @@ mod quantized;
 mod reduce;
 mod regions;
 mod sampling;
-mod sequence;
+pub(super) mod sequence;
 mod shape;
 mod slicing;
 

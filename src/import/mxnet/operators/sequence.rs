@@ -57,14 +57,18 @@ impl Stack {
         widths.iter().map(|&width| [self.layers * self.directions, batch, width]).collect()
     }
 
-    /// One vector holds the weights of every layer and direction, and then their biases.
-    fn unpack(&self, packed: &Value, features: usize) -> Result<Vec<Parameters>> {
+    fn gate_rows(&self) -> Result<usize> {
         let gates = match self.mode {
             "lstm" => 4,
             "gru" => 3,
             _ => 1,
         };
-        let rows = element_count(&[gates, self.hidden])?;
+        element_count(&[gates, self.hidden])
+    }
+
+    /// One vector holds the weights of every layer and direction, and then their biases.
+    fn unpack(&self, packed: &Value, features: usize) -> Result<Vec<Parameters>> {
+        let rows = self.gate_rows()?;
         let width = self.output_width();
         let count = self.layers * self.directions;
         let too_few = || error!(InvalidModel, "{} parameters are too few for these sizes", packed.len());
@@ -107,6 +111,22 @@ fn memory_clip(attributes: &Attributes) -> Result<Option<MemoryClip>> {
     let replaces_nan = attributes.flag("lstm_state_clip_nan")?;
     let clip = MemoryClip { low: low.unwrap_or(f64::NEG_INFINITY), high: high.unwrap_or(f64::INFINITY), replaces_nan };
     Ok(low.or(high).map(|_| clip))
+}
+
+/// The length of the vector that [`Stack::unpack`] takes apart.
+pub fn parameter_count(attributes: &Attributes, features: usize) -> Result<usize> {
+    let stack = Stack::of(attributes)?;
+    let rows = stack.gate_rows()?;
+    let width = stack.output_width();
+    let Stack { layers, directions, hidden, .. } = stack;
+    let parts = [
+        element_count(&[directions, rows, features])?,
+        element_count(&[directions, layers - 1, rows, directions, width])?,
+        element_count(&[directions, layers, rows, width])?,
+        element_count(&[directions, layers, stack.projection.unwrap_or(0), hidden])?,
+        element_count(&[directions, layers, 2, rows])?,
+    ];
+    Ok(parts.into_iter().fold(0, usize::saturating_add))
 }
 
 fn infer_states(attributes: &Attributes, shapes: &mut Shapes) -> Result<()> {
