@@ -30,7 +30,8 @@ has_filters() { getconf GNU_LIBC_VERSION 2>/dev/null | grep -Eq ' (2\.(3[2-9]|[4
 for name in $libraries; do
     rm -f "$lib/$name"
     if has_filters; then
-        nm -D --defined-only "$lib/$soname" | awk '{ print "void " $3 "(void) { __builtin_trap(); }" }' |
+        nm -D --defined-only "$lib/$soname" |
+            awk -v name="$name" 'name ~ /predict/ || $3 !~ /^Java_/ { print "void " $3 "(void) { __builtin_trap(); }" }' |
             ${CC:-cc} -x c - -shared -fPIC -nostdlib -s -o "$lib/$name" -Wl,-soname,"$name",--filter,"$soname",-rpath,'$ORIGIN'
     else
         ln -s "$soname" "$lib/$name"
