@@ -102,5 +102,6 @@ clean:
 	$(CARGO) clean
 
 include packaging/install.mk
+include packaging/archives.mk
 include tests/tests.mk
 include tests/cross.mk

@@ -42,22 +42,20 @@ static inline int tower_holds(Tower tower, const float *values, int seed) {
 
 /* Symbol JSON: nodes 0 and 1 are the input and the weight, and each layer adds a product and a ReLU. */
 static inline char *tower_symbol(Tower tower) {
-  char *json;
-  size_t length;
-  FILE *text = open_memstream(&json, &length);
-  REQUIRE(text);
-  fputs("{\"nodes\":[{\"op\":\"null\",\"name\":\"data\",\"inputs\":[]},"
-        "{\"op\":\"null\",\"name\":\"turn\",\"inputs\":[]}", text);
+  enum { MOST_BYTES_A_LAYER = 256 };
+  char *json = (char *)malloc(((size_t)tower.layers + 1) * MOST_BYTES_A_LAYER), *end = json;
+  REQUIRE(json);
+  end += sprintf(end, "{\"nodes\":[{\"op\":\"null\",\"name\":\"data\",\"inputs\":[]},"
+                      "{\"op\":\"null\",\"name\":\"turn\",\"inputs\":[]}");
   for (int i = 1; i <= tower.layers; i++) {
-    fprintf(text,
-            ",{\"op\":\"FullyConnected\",\"name\":\"fc%d\",\"attrs\":{\"num_hidden\":\"%u\",\"no_bias\":\"True\"},"
-            "\"inputs\":[[%d,0,0],[1,0,0]]},{\"op\":\"relu\",\"name\":\"relu%d\",\"inputs\":[[%d,0,0]]}",
-            i, tower.width, i == 1 ? 0 : 2 * i - 1, i, 2 * i);
+    end += sprintf(end,
+                   ",{\"op\":\"FullyConnected\",\"name\":\"fc%d\",\"attrs\":{\"num_hidden\":\"%u\",\"no_bias\":\"True\"},"
+                   "\"inputs\":[[%d,0,0],[1,0,0]]},{\"op\":\"relu\",\"name\":\"relu%d\",\"inputs\":[[%d,0,0]]}",
+                   i, tower.width, i == 1 ? 0 : 2 * i - 1, i, 2 * i);
   }
-  fputs("],\"arg_nodes\":[0,1],\"heads\":[", text);
-  if (tower.early_layer) fprintf(text, "[%d,0,0],", 2 * tower.early_layer + 1);
-  fprintf(text, "[%d,0,0]]}", 2 * tower.layers + 1);
-  REQUIRE(fclose(text) == 0);
+  end += sprintf(end, "],\"arg_nodes\":[0,1],\"heads\":[");
+  if (tower.early_layer) end += sprintf(end, "[%d,0,0],", 2 * tower.early_layer + 1);
+  sprintf(end, "[%d,0,0]]}", 2 * tower.layers + 1);
   return json;
 }
 

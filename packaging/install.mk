@@ -1,4 +1,4 @@
-# Installing and the archive, included by the Makefile. For systems with ELF libraries and GNU tools.
+# Installing, included by the Makefile. For systems with ELF libraries and GNU tools.
 
 PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
@@ -11,9 +11,8 @@ VERSION := $(shell sed -n '/^version = /{s/.*"\(.*\)"/\1/p;q;}' Cargo.toml)
 SONAME := libmxpred.so.0
 SHARED := libmxpred.so.$(VERSION)
 SYSTEM_LIBS := -lpthread -ldl -lm
-ARCHIVE_NAME := mxpred-$(VERSION)-$(shell uname -m)-$(shell uname -s | tr A-Z a-z)
-ARCHIVE := build/$(ARCHIVE_NAME).tar.gz
-ARCHIVE_PROFILE := $(if $(filter release,$(PROFILE)),compact,$(PROFILE))
+# The compiler that links the shared library.
+LINK ?= $(CC)
 
 # The installed files find each other by relative paths, so the tree can be moved.
 FILL = sed -e 's|@VERSION@|$(VERSION)|g; s|@SONAME@|$(SONAME)|g; s|@SYSTEM_LIBS@|$(SYSTEM_LIBS)|g' \
@@ -23,7 +22,7 @@ LIB = $(DESTDIR)$(LIBDIR)
 STAGE := $(BUILD)/stage
 SOURCES := Cargo.toml Cargo.lock build.rs cli/Cargo.toml packaging/hide-symbols.sh $(shell find src kernels cli/src -type f)
 
-.PHONY: install install-mxnet-compat uninstall dist always
+.PHONY: install install-mxnet-compat uninstall always
 
 ifneq ($(shell command -v objcopy),)
 all: $(STAGE)/$(SHARED)
@@ -41,7 +40,7 @@ $(STAGE)/$(SHARED): $(SOURCES) $(STAGE)/flags
 	install -s $(LIB_DIR)/mxpred $(STAGE)
 	CC="$(CC)" packaging/hide-symbols.sh $(LIB_DIR)/libmxpred.a $(STAGE)/libmxpred.a
 	@echo '{ global: MX*; NN*; Java_*; local: *; };' > $(STAGE)/exports.map
-	$(CC) -shared -s -o $@ -Wl,-soname,$(SONAME),--version-script,$(STAGE)/exports.map,--gc-sections,--as-needed \
+	$(LINK) -shared -s -o $@ -Wl,-soname,$(SONAME),--version-script,$(STAGE)/exports.map,--gc-sections,--as-needed \
 	    -Wl,-z,nodelete,-z,defs,-z,relro,-z,now $(LDFLAGS) -Wl,--whole-archive $(STAGE)/libmxpred.a -Wl,--no-whole-archive $(SYSTEM_LIBS)
 
 install: $(STAGE)/$(SHARED)
@@ -74,8 +73,3 @@ uninstall:
 	    if grep -qs mxpred "$$installed"; then rm "$$installed" || exit 1; fi; done
 	@for page in LICENSE README.md $(notdir $(wildcard docs/*.md)); do rm -f "$(DESTDIR)$(DOCDIR)/$$page" || exit 1; done
 	@rmdir "$(LIB)/cmake/mxpred" "$(DESTDIR)$(INCLUDEDIR)/mxnet" "$(DESTDIR)$(DOCDIR)" 2>/dev/null || true
-
-dist:
-	rm -rf build/dist
-	$(MAKE) install PROFILE=$(ARCHIVE_PROFILE) PREFIX=/$(ARCHIVE_NAME) DESTDIR="$(CURDIR)/build/dist"
-	tar -C build/dist --owner=0 --group=0 -czf $(ARCHIVE) $(ARCHIVE_NAME)

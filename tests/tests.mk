@@ -42,7 +42,7 @@ test-docs: library
 
 # Needs pkg-config and CMake.
 test-install: dist
-	MAKE="$(MAKE) PROFILE=$(ARCHIVE_PROFILE)" CC="$(CC)" tests/install/check.sh $(ARCHIVE)
+	MAKE="$(MAKE)" CC="$(CC)" tests/install/check.sh $(ARCHIVE)
 
 # A project that adds this one with FetchContent, beside another static Rust library. Needs CMake.
 test-cmake:

@@ -1,8 +1,10 @@
 /* The C functions one by one, with good arguments and bad. It writes its files to the current folder. */
 #include <errno.h>
 #include <mxnet/c_api.h>
-#include <poll.h>
 #include <pthread.h>
+#ifndef _WIN32
+#include <poll.h>
+#endif
 
 #include "support.h"
 
@@ -230,6 +232,7 @@ static void mxnet_profiler(void) {
   CHECK(MXPredFree(p));
 }
 
+#ifndef _WIN32
 static void descriptor_and_errno(void) {
   PredictorHandle p = tower_create(TOWER, &defaults);
   struct pollfd watched = {.events = POLLIN};
@@ -241,6 +244,7 @@ static void descriptor_and_errno(void) {
   REQUIRE(MXPredIsReady(p, &ready) == 0 && ready && poll(&watched, 1, 0) == 0);
   CHECK(MXPredFree(p));
 }
+#endif
 
 int main(int argc, char **argv) {
   defaults = options_from(argc, argv);
@@ -255,6 +259,8 @@ int main(int argc, char **argv) {
   monitor();
   partial_forward();
   mxnet_profiler();
+#ifndef _WIN32
   descriptor_and_errno();
+#endif
   return 0;
 }

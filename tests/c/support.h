@@ -25,6 +25,7 @@ static inline void run_tower(PredictorHandle predictor, Tower tower, int seed) {
   free(data);
 }
 
+#ifdef __linux__
 typedef struct Usage {
   long kilobytes, threads, descriptors;
 } Usage;
@@ -56,5 +57,6 @@ static inline void require_flat(Usage before, long slack_kilobytes) {
   REQUIRE(after.kilobytes <= before.kilobytes + slack_kilobytes);
   REQUIRE(after.threads <= before.threads && after.descriptors <= before.descriptors);
 }
+#endif
 
 #endif

@@ -32,14 +32,6 @@ tests/abi/check.sh "$prefix/lib/libmxpred.so"
 nm -g --defined-only "$prefix/lib/libmxpred.a" | awk 'NF == 3 && $3 !~ /^Java_org_dmlc/ { print $3 }' |
     LC_ALL=C sort | diff tests/abi/symbols.txt -
 
-echo "== size and dependencies"
-size=$(wc -c <"$prefix/lib/libmxpred.so")
-echo "$size bytes"
-[ "$size" -lt 6000000 ]
-if readelf -d "$prefix/lib/libmxpred.so" | grep NEEDED | grep -Ev '\[(libc|libm|libdl|libpthread|libgcc_s|ld-linux.*)\.so'; then
-    exit 1
-fi
-
 echo "== MXNet's names"
 for flags in "$(PKG_CONFIG_PATH="$prefix/lib/pkgconfig" pkg-config --cflags --libs mxnet)" \
     "-I$prefix/include -L$prefix/lib -lmxnet" "-I$prefix/include -L$prefix/lib -lmxnet_predict"; do
@@ -69,3 +61,16 @@ rm -rf "$work/staged"
 mkdir "$work/moved"
 tar -C "$work/moved" --strip-components 1 -xzf "$root/$1"
 use "$work/moved"
+grep -q serde_json "$work/moved/share/doc/mxpred/THIRD-PARTY.txt"
+# The oldest glibc that the archive promises.
+if objdump -T "$work/moved/lib/libmxpred.so" "$work/moved/bin/mxpred" | grep -E 'GLIBC_2\.(1[89]|[2-9][0-9])'; then
+    exit 1
+fi
+
+echo "== size and dependencies"
+size=$(wc -c <"$work/moved/lib/libmxpred.so")
+echo "$size bytes"
+[ "$size" -lt 6000000 ]
+if readelf -d "$work/moved/lib/libmxpred.so" | grep NEEDED | grep -Ev '\[(libc|libm|libdl|libpthread|libgcc_s|ld-linux.*)\.so'; then
+    exit 1
+fi
