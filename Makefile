@@ -105,3 +105,4 @@ include packaging/install.mk
 include packaging/archives.mk
 include tests/tests.mk
 include tests/cross.mk
+include triton/triton.mk

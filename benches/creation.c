@@ -1,6 +1,6 @@
 /* How long a network takes from its files, and from a new image size, to its first answer: `make bench-creation`.
  *
- * Usage: creation cpu|gpu SYMBOL WEIGHTS INPUT N C H W [RESHAPES]
+ * Usage: creation cpu|gpu SYMBOL WEIGHTS INPUT N C H W [RESHAPES]   (SYMBOL is - for an ONNX model)
  * Run it twice with a fresh MXPRED_CACHE_DIR to see a cold cache and then a warm one.
  */
 #include "../c_examples/example.h"
@@ -36,10 +36,14 @@ int main(int argc, char **argv) {
   for (int i = 0; i < 2; i++) {
     if (predictor) CHECK(MXPredFree(predictor));
     const double start = now_us();
-    CHECK(MXPredCreateFromFiles(argv[2], argv[3], &input, 1, &options, &predictor));
+    CHECK(MXPredCreateFromFiles(strcmp(argv[2], "-") ? argv[2] : NULL, argv[3], &input, 1, &options, &predictor));
     answer(predictor, input);
     printf("%-24s %9.1f ms\n", occasions[i], (now_us() - start) / 1e3);
   }
+  enum { LATER_ANSWERS = 10 };
+  const double later_start = now_us();
+  for (int i = 0; i < LATER_ANSWERS; i++) answer(predictor, input);
+  printf("%-24s %9.1f ms\n", "a later answer", (now_us() - later_start) / 1e3 / LATER_ANSWERS);
 
   for (int left = argc > 9 ? atoi(argv[9]) : 0; left > 0; left--) {
     shape[2] = 24 + (uint32_t)rand() % 700;

@@ -254,11 +254,11 @@ typedef struct MXPredOptions {
    */
   int dev_id;
   /**
-   * Threads that compute one run on the CPU (`MXPRED_NUM_THREADS`).
+   * Threads that compute on the CPU (`MXPRED_NUM_THREADS`). Runs side by side divide them.
    */
   uint32_t num_threads;
   /**
-   * Places in the handle's queue; 4 by default.
+   * Places in the handle's queue; by default 4, times `max_batch`, times `parallel_runs`.
    */
   uint32_t queue_depth;
   /**
@@ -270,7 +270,7 @@ typedef struct MXPredOptions {
    */
   int cpu_isa;
   /**
-   * The folder for compiled kernels and tuning results (`MXPRED_CACHE_DIR`).
+   * The folder for compiled kernels and tuning results and, if it is named, packed weights (`MXPRED_CACHE_DIR`).
    */
   const char *cache_dir;
   /**
@@ -304,6 +304,22 @@ typedef struct MXPredOptions {
    * handle draws its own.
    */
   uint64_t seed;
+  /**
+   * Requests that differ only along the first axis are merged, up to this many samples (`MXPRED_MAX_BATCH`).
+   */
+  uint32_t max_batch;
+  /**
+   * How many requests, or batches of them, compute side by side (`MXPRED_PARALLEL_RUNS`).
+   */
+  uint32_t parallel_runs;
+  /**
+   * The longest that a request waits for others to be merged with (`MXPRED_MAX_DELAY_US`).
+   */
+  uint64_t max_delay_us;
+  /**
+   * The most MiB that weights may take in the cache, and kernels as well (`MXPRED_CACHE_LIMIT_MB`).
+   */
+  uint64_t cache_limit_mb;
 } MXPredOptions;
 
 /**
@@ -360,6 +376,39 @@ typedef void *MXPredRunHandle;
  * It is called once, on a thread of the library's that does not compute, and may read and free its run.
  */
 typedef void (*MXPredRunCallback)(MXPredRunHandle run, int status, void *user_data);
+
+/**
+ * Counts of one handle's runs since its creation. They only rise, so two readings give a rate. Later versions only add
+ * fields at the end.
+ */
+typedef struct MXPredStatistics {
+  /**
+   * Runs that were queued. Those that none of the next three counts are unfinished.
+   */
+  uint64_t submitted;
+  uint64_t succeeded;
+  /**
+   * For any reason but the next.
+   */
+  uint64_t failed;
+  uint64_t cancelled;
+  /**
+   * Computations that succeeded, each for one run or for several merged ones.
+   */
+  uint64_t batches;
+  /**
+   * Element i counts the batches of 2^i to 2^(i + 1) - 1 runs; the last also all larger ones.
+   */
+  uint64_t batch_sizes[12];
+  /**
+   * Summed over the runs that succeeded.
+   */
+  double queued_us;
+  /**
+   * Summed over the batches, so that merged runs count once.
+   */
+  double compute_us;
+} MXPredStatistics;
 
 /**
  * Holds one [`Item`] while the script is followed.
@@ -628,6 +677,16 @@ int MXPredRunGetTime(MXPredRunHandle run, double *queued_us, double *compute_us)
  * Never waits.
  */
 int MXPredRunFree(MXPredRunHandle run);
+
+/**
+ * Fills the first `size` bytes of `out`: pass `sizeof *out`. Fields that the library lacks become 0. Never waits.
+ */
+int MXPredGetStatistics(PredictorHandle handle, struct MXPredStatistics *out, size_t size);
+
+/**
+ * Has the requests that are queued now stop waiting for company, as when no other is to come soon. Never waits.
+ */
+int MXPredFlush(PredictorHandle handle);
 
 /**
  * Gives a buffer of the library's, pinned on a GPU, to write the input `key` into. Waits for no run.

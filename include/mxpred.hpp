@@ -142,6 +142,10 @@ struct Options {
   std::uint64_t seed = 0;
   MXPRED_QUANTIZE quantize = MXPRED_QUANTIZE_DEFAULT;
   MXPRED_CPU_INT8 cpu_int8 = MXPRED_CPU_INT8_DEFAULT;
+  std::uint32_t max_batch = 0;
+  std::uint32_t parallel_runs = 0;
+  std::uint64_t max_delay_us = 0;
+  std::uint64_t cache_limit_mb = 0;
 };
 
 struct RunTime {
@@ -491,6 +495,13 @@ class PredictorView {
   /// On Windows, a HANDLE to wait for.
   void *event_handle() const { return detail::ask<void *>(MXPredGetEventHandle, handle_); }
   void cancel() const { check(MXPredCancel(handle_)); }
+  /// Has the queued requests stop waiting for company.
+  void flush() const { check(MXPredFlush(handle_)); }
+  MXPredStatistics statistics() const {
+    MXPredStatistics counts;
+    check(MXPredGetStatistics(handle_, &counts, sizeof counts));
+    return counts;
+  }
 
   RunTime run_time() const { return detail::run_time(MXPredGetRunTime, handle_); }
   /// Null turns profiling off.
@@ -597,6 +608,10 @@ class Predictor : public PredictorView {
     raw.seed = options.seed;
     raw.quantize = options.quantize;
     raw.cpu_int8 = options.cpu_int8;
+    raw.max_batch = options.max_batch;
+    raw.parallel_runs = options.parallel_runs;
+    raw.max_delay_us = options.max_delay_us;
+    raw.cache_limit_mb = options.cache_limit_mb;
     return Predictor(detail::ask<PredictorHandle>(function, model..., infos.data(), infos.size(), &raw));
   }
 };

@@ -1,6 +1,6 @@
 # The tests' targets, included by the Makefile.
 
-C_TESTS := $(addprefix $(BUILD)/tests/c/,interface arrays host limits wrapper wrapper20 without_exceptions stress lifetime wav)
+C_TESTS := $(addprefix $(BUILD)/tests/c/,interface arrays host limits wrapper wrapper20 without_exceptions stress merging lifetime wav)
 ifeq ($(DEVICE),gpu)
 C_TESTS += $(BUILD)/tests/c/device_memory
 endif
@@ -69,24 +69,27 @@ loom:
 RUNS ?= 1000000
 ROUNDS ?= 100000
 
-stress: $(BUILD)/tests/c/stress $(BUILD)/tests/c/lifetime
+stress: $(BUILD)/tests/c/stress $(BUILD)/tests/c/merging $(BUILD)/tests/c/lifetime
 	$(BUILD)/tests/c/stress $(DEVICE) $(RUNS)
+	$(BUILD)/tests/c/merging $(DEVICE) $(RUNS)
 	$(BUILD)/tests/c/lifetime $(DEVICE) $(ROUNDS)
 
 sanitizers: sanitizer-thread sanitizer-address
 
 # Needs the rust-src component, since the standard library's locks must be instrumented too. The C code uses
 # Rust's copy of the sanitizer's runtime, as a process can have only one.
+SANITIZED ?= stress merging
 HOST = $(shell rustc --print host-tuple)
 sanitizer-%:
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=$*" $(CARGO) rustc -Zbuild-std --lib --crate-type staticlib \
 	    --no-default-features --target $(HOST) --target-dir $(TARGET_DIR)/$@
 	@mkdir -p build/$@
-	$(COMPILE_C) -fsanitize=$* -c tests/c/stress.c -o build/$@/stress.o
-	$(CXX) build/$@/stress.o -o build/$@/stress -Wl,--whole-archive \
-	    $$(rustc --print target-libdir)/librustc-*_rt.$(if $(filter thread,$*),tsan,asan).a -Wl,--no-whole-archive \
-	    $(TARGET_DIR)/$@/$(HOST)/debug/libmxpred.a -Wl,--gc-sections -pthread -ldl -lm
-	build/$@/stress cpu $(RUNS)
+	for program in $(SANITIZED); do \
+	    $(COMPILE_C) -fsanitize=$* -c tests/c/$$program.c -o build/$@/$$program.o && \
+	    $(CXX) build/$@/$$program.o -o build/$@/$$program -Wl,--whole-archive \
+	        $$(rustc --print target-libdir)/librustc-*_rt.$(if $(filter thread,$*),tsan,asan).a -Wl,--no-whole-archive \
+	        $(TARGET_DIR)/$@/$(HOST)/debug/libmxpred.a -Wl,--gc-sections -pthread -ldl -lm && \
+	    build/$@/$$program cpu $(RUNS) || exit 1; done
 
 # The CPU kernels' own tests under AddressSanitizer. The standard library need not be instrumented for that.
 asan-kernels:

@@ -159,7 +159,7 @@ pub type InputValues = BTreeMap<usize, Tensor>;
 pub struct LoadedModel {
     pub model: Model,
     pub inputs: Vec<Input>,
-    options: Builder,
+    pub options: Builder,
 }
 
 impl ModelArguments {

@@ -4,6 +4,7 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+mod disk_cache;
 pub(crate) mod float_mode;
 mod host_buffer;
 pub mod memory_plan;

@@ -68,6 +68,8 @@ pub struct Options {
     pub device_id: usize,
     /// Threads that compute one run on the CPU, the one inside `Executor::run` included. At least 1.
     pub threads: usize,
+    /// How many runs compute side by side, each with that many threads. At least 1.
+    pub parallel_runs: usize,
     pub precision: Precision,
     pub algorithms: Algorithms,
     pub quantize: Quantize,
@@ -77,6 +79,10 @@ pub struct Options {
     pub cpu_int8: Option<CpuInt8>,
     /// Where compiled kernels and tuning results are kept; `None` to keep nothing.
     pub cache_dir: Option<PathBuf>,
+    /// Whether the CPU's packed weights are kept there too.
+    pub caches_weights: bool,
+    /// The most bytes that kernels may take there, and weights as well.
+    pub cache_limit: u64,
     /// Indices in `Graph::outputs` that stay on the device until they are read.
     pub lazy_outputs: Vec<usize>,
 }
@@ -86,12 +92,15 @@ impl Default for Options {
         Self {
             device_id: 0,
             threads: 1,
+            parallel_runs: 1,
             precision: Precision::F32,
             algorithms: Algorithms::Fast,
             quantize: Quantize::None,
             cpu_isa: None,
             cpu_int8: None,
             cache_dir: None,
+            caches_weights: false,
+            cache_limit: 4 << 30,
             lazy_outputs: Vec::new(),
         }
     }

@@ -1,6 +1,7 @@
 //! Creation with options, from memory or from files.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::time::Duration;
 
 use super::arguments::{self, array, optional_path, path, text, texts, widen};
 use super::guard::guard;
@@ -132,15 +133,15 @@ pub struct MXPredOptions {
     pub dev_type: c_int,
     /// Which GPU.
     pub dev_id: c_int,
-    /// Threads that compute one run on the CPU (`MXPRED_NUM_THREADS`).
+    /// Threads that compute on the CPU (`MXPRED_NUM_THREADS`). Runs side by side divide them.
     pub num_threads: u32,
-    /// Places in the handle's queue; 4 by default.
+    /// Places in the handle's queue; by default 4, times `max_batch`, times `parallel_runs`.
     pub queue_depth: u32,
     /// An `MXPRED_PRECISION`.
     pub precision: c_int,
     /// An `MXPRED_CPU_ISA`.
     pub cpu_isa: c_int,
-    /// The folder for compiled kernels and tuning results (`MXPRED_CACHE_DIR`).
+    /// The folder for compiled kernels and tuning results and, if it is named, packed weights (`MXPRED_CACHE_DIR`).
     pub cache_dir: *const c_char,
     /// Inner layers to use in place of the model's own outputs.
     pub output_keys: *const *const c_char,
@@ -159,6 +160,14 @@ pub struct MXPredOptions {
     /// Has the random operators draw the same numbers in each handle's first run, second run and so on. With 0 each
     /// handle draws its own.
     pub seed: u64,
+    /// Requests that differ only along the first axis are merged, up to this many samples (`MXPRED_MAX_BATCH`).
+    pub max_batch: u32,
+    /// How many requests, or batches of them, compute side by side (`MXPRED_PARALLEL_RUNS`).
+    pub parallel_runs: u32,
+    /// The longest that a request waits for others to be merged with (`MXPRED_MAX_DELAY_US`).
+    pub max_delay_us: u64,
+    /// The most MiB that weights may take in the cache, and kernels as well (`MXPRED_CACHE_LIMIT_MB`).
+    pub cache_limit_mb: u64,
 }
 
 /// The size of the first version of `MXPredOptions`.
@@ -209,6 +218,18 @@ impl MXPredOptions {
         }
         if self.seed != 0 {
             builder = builder.seed(self.seed);
+        }
+        if self.max_batch != 0 {
+            builder = builder.max_batch(self.max_batch as usize);
+        }
+        if self.parallel_runs != 0 {
+            builder = builder.parallel_runs(self.parallel_runs as usize);
+        }
+        if self.max_delay_us != 0 {
+            builder = builder.max_delay(Duration::from_micros(self.max_delay_us));
+        }
+        if self.cache_limit_mb != 0 {
+            builder = builder.cache_limit_mb(usize::try_from(self.cache_limit_mb).unwrap_or(usize::MAX));
         }
         builder = decode(self.precision, "precision", &PRECISIONS)?.into_iter().fold(builder, Builder::precision);
         builder = decode(self.algorithms, "algorithms", &ALGORITHMS)?.into_iter().fold(builder, Builder::algorithms);

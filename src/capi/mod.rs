@@ -28,4 +28,5 @@ mod creation;
 mod introspection;
 mod profiling;
 mod requests;
+mod serving;
 mod zero_copy;

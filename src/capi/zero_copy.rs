@@ -50,7 +50,7 @@ pub unsafe extern "C" fn MXPredCommitInput(handle: PredictorHandle, key: *const 
 /// They are in the memory of the predictor's device: host memory for the CPU, and device memory for a GPU. Each run
 /// reads what is there when it starts.
 /// The memory must stay allocated and unchanged while a run that reads it is unfinished. After `MXPredCancel` that
-/// lasts until a later run has finished or `MXPredFree` has returned.
+/// lasts until a later run has finished or `MXPredFree` has returned; with `parallel_runs`, until the latter.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredBindInput(
     handle: PredictorHandle,

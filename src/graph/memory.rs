@@ -23,7 +23,7 @@ pub fn ensure_fits(bytes: usize) -> Result<()> {
     Ok(())
 }
 
-/// Zeroed bytes that start on a cache line.
+/// Bytes that start on a cache line.
 pub struct Bytes {
     block: Block,
     start: usize,
@@ -65,6 +65,11 @@ impl Bytes {
             make_resident(pages, bytes.start..bytes.start + len);
         }
         Ok(bytes)
+    }
+
+    /// The first `len` bytes of a private mapping.
+    pub fn in_pages(pages: MmapMut, len: usize) -> Self {
+        Self { block: Block::Pages(pages), start: 0, len }
     }
 
     pub fn copy_of(source: &[u8]) -> Result<Self> {

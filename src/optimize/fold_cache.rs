@@ -59,7 +59,7 @@ fn ancestors(graph: &Graph, roots: impl Iterator<Item = NodeId>, passes: impl Fn
 }
 
 /// The hash of each node that the wanted ones depend on.
-fn hashes(graph: &Graph, wanted: &[NodeId]) -> Vec<u128> {
+pub(super) fn hashes(graph: &Graph, wanted: &[NodeId]) -> Vec<u128> {
     let mut hashes = vec![0; graph.nodes.len()];
     for (id, _) in ancestors(graph, wanted.iter().copied(), |_| true).into_iter().enumerate().filter(|&(_, is)| is) {
         let node = &graph[id];

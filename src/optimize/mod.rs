@@ -13,9 +13,11 @@ mod quantized;
 mod recognize;
 mod repeats;
 mod schedule;
+mod stacking;
 mod tidy;
 
 pub use fold_cache::{FoldCache, KeptConstants};
+pub use stacking::is_stack_of;
 
 use crate::Result;
 use crate::graph::eval::Evaluator;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::network::Origin;
 use super::settings::Settings;
@@ -49,7 +50,7 @@ impl Builder {
         self
     }
 
-    /// How many threads compute one run on the CPU (`MXPRED_NUM_THREADS`).
+    /// How many threads compute on the CPU (`MXPRED_NUM_THREADS`). Runs side by side divide them.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = Some(threads);
         self
@@ -85,15 +86,41 @@ impl Builder {
         self
     }
 
-    /// Where compiled kernels and tuning results are kept (`MXPRED_CACHE_DIR`).
+    /// Where compiled kernels and tuning results are kept (`MXPRED_CACHE_DIR`). A folder that is named also keeps the
+    /// CPU's packed weights, which later processes map.
     pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.settings.cache_dir = Some(folder.into());
         self
     }
 
-    /// How many runs may be queued at once; 4 by default.
+    /// The most MiB that weights may take in the cache, and kernels as well (`MXPRED_CACHE_LIMIT_MB`); 4,096 by default.
+    pub fn cache_limit_mb(mut self, megabytes: usize) -> Self {
+        self.settings.cache_limit_mb = Some(megabytes);
+        self
+    }
+
+    /// How many runs may be queued at once; by default 4, times the largest batch, times the runs side by side.
     pub fn queue_depth(mut self, places: usize) -> Self {
         self.settings.queue_depth = Some(places);
+        self
+    }
+
+    /// Merges requests that differ only along the first axis, up to this many samples (`MXPRED_MAX_BATCH`). A model
+    /// whose samples may affect each other is never merged.
+    pub fn max_batch(mut self, samples: usize) -> Self {
+        self.settings.max_batch = Some(samples);
+        self
+    }
+
+    /// The longest that a request waits for others to be merged with (`MXPRED_MAX_DELAY_US`).
+    pub fn max_delay(mut self, delay: Duration) -> Self {
+        self.settings.max_delay = Some(delay);
+        self
+    }
+
+    /// How many requests, or batches of them, compute side by side (`MXPRED_PARALLEL_RUNS`).
+    pub fn parallel_runs(mut self, runs: usize) -> Self {
+        self.settings.parallel_runs = Some(runs);
         self
     }
 
@@ -120,11 +147,12 @@ impl Builder {
     pub fn build(self) -> Result<Predictor> {
         let Self { model, request, settings, seed } = self;
         let device = settings.device;
-        let queue_depth = settings.queue_depth()?;
-        let options = settings.backend_options(|name| std::env::var_os(name))?;
+        let environment = |name: &str| std::env::var_os(name);
+        let serving = settings.serving(environment)?;
+        let options = settings.backend_options(serving.parallel_runs, environment)?;
         let backend = backend::open(device.kind(), &options)?;
         let origin =
-            Origin { model, backend, fold_cache: Arc::default(), device, threads: options.threads, queue_depth, seed };
+            Origin { model, backend, fold_cache: Arc::default(), device, threads: options.threads, serving, seed };
         let predictor = Predictor::compile(origin, request)?;
         options.lazy_outputs.iter().try_for_each(|&index| predictor.output_port(index).map(drop))?;
         Ok(predictor)

@@ -6,6 +6,7 @@
 mod builder;
 mod engine;
 mod inputs;
+mod merging;
 mod model;
 mod network;
 mod planner;
@@ -19,6 +20,7 @@ mod record;
 mod run;
 mod settings;
 mod source;
+mod statistics;
 #[cfg(test)]
 mod tests;
 mod zero_copy;
@@ -32,6 +34,7 @@ pub use profile::{Profiler, Row as ProfileRow};
 pub use record::RunTime;
 pub use run::Run;
 pub use settings::Device;
+pub use statistics::Statistics;
 pub use zero_copy::MappedInput;
 
 pub(crate) use queue::Listener;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::settings::Serving;
 use super::{Device, Port};
 use crate::Result;
 use crate::backend::{Backend, Buffer, grown};
@@ -21,8 +22,9 @@ pub(super) struct Origin {
     pub backend: Arc<dyn Backend>,
     pub fold_cache: Arc<FoldCache>,
     pub device: Device,
+    /// Of one run.
     pub threads: usize,
-    pub queue_depth: usize,
+    pub serving: Serving,
     pub seed: Option<u64>,
 }
 

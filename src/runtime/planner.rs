@@ -169,10 +169,13 @@ impl Planner {
         write_first_key(key, shapes.iter().map(Shape::as_slice));
         match &self.at_creation {
             Some((own, stage)) if own == key => Ok(stage.clone()),
-            _ => self.stage(key, &|| {
-                self.lowerer.clone().first_stage(&shapes.iter().map(Shape::as_slice).collect::<Vec<_>>())
-            }),
+            _ => self.stage(key, &|| self.lower(shapes)),
         }
+    }
+
+    /// The first stage as the importer gives it. The caller delays forks.
+    pub fn lower(&self, shapes: &[Shape]) -> Result<Stage> {
+        self.lowerer.clone().first_stage(&shapes.iter().map(Shape::as_slice).collect::<Vec<_>>())
     }
 
     /// `key` is scratch space.

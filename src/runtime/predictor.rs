@@ -11,7 +11,7 @@ use super::program::{Monitor, Program, Setup};
 use super::queue::{Callback, Listener, Patience, Queue, Submission};
 use super::record::Goal;
 use super::source::Content;
-use super::{Device, Port, Profiler, Run, Step, Tensor};
+use super::{Device, Port, Profiler, Run, Statistics, Step, Tensor};
 use crate::import::Request;
 use crate::{DType, Error, Result};
 
@@ -176,6 +176,16 @@ impl Predictor {
     /// Fails every unfinished run as cancelled, without waiting.
     pub fn cancel(&self) -> Result<()> {
         self.queue.cancel()
+    }
+
+    /// Has the requests that are queued now stop waiting for company, as when no other is to come soon. Never waits.
+    pub fn flush(&self) -> Result<()> {
+        self.queue.flush()
+    }
+
+    /// What it has done since its creation. A clone counts for itself.
+    pub fn statistics(&self) -> Statistics {
+        self.queue.statistics()
     }
 
     /// A further predictor that shares the weights as they stand and the compiled kernels, with fresh inputs and a

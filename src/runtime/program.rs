@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
+use super::merging::Verdicts;
 use super::network::{Network, Origin};
 use super::planner::Planner;
 use super::{Profiler, Tensor, process};
@@ -15,6 +16,7 @@ use crate::import::{Opened, Request, Signature};
 pub(super) struct Program {
     pub request: Request,
     planner: OnceLock<Result<Planner>>,
+    pub verdicts: Verdicts,
 }
 
 fn open(origin: &Origin, request: &Request) -> Result<(Signature, Planner)> {
@@ -28,13 +30,13 @@ impl Program {
         let _no_fork = process::delay_forks();
         let (signature, planner) = open(&origin, &request)?;
         let network = Network::new(origin, signature, planner.at_creation().and_then(|stage| stage.final_output))?;
-        Ok((Arc::new(network), Self { request, planner: Ok(planner).into() }))
+        Ok((Arc::new(network), Self { request, planner: Ok(planner).into(), verdicts: Verdicts::default() }))
     }
 
     pub fn variant(&self, change: impl FnOnce(&mut Request)) -> Arc<Self> {
         let mut request = self.request.clone();
         change(&mut request);
-        Arc::new(Self { request, planner: OnceLock::new() })
+        Arc::new(Self { request, planner: OnceLock::new(), verdicts: Verdicts::default() })
     }
 
     pub fn planner(&self, network: &Network) -> Result<&Planner> {

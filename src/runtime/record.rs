@@ -99,6 +99,10 @@ impl Record {
         (spec.has_shape && network.was_created_for(self.known_input_shapes(network)?)).then_some(&spec.port.shape)
     }
 
+    pub fn output_count(&self) -> usize {
+        self.early.len()
+    }
+
     pub fn deliver_early(&self, output: usize) {
         self.early[output].store(true, Ordering::Release);
     }

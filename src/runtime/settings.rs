@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::Result;
 use crate::backend::cpu::MAX_THREADS;
@@ -10,6 +11,8 @@ use crate::backend::{self, Algorithms, CpuInt8, CpuIsa, Precision, Quantize};
 
 const DEFAULT_QUEUE_DEPTH: usize = 4;
 const MAX_QUEUE_DEPTH: usize = 65_536;
+const MAX_BATCH: usize = 65_536;
+const MAX_DELAY: Duration = Duration::from_secs(60);
 
 const PRECISIONS: [(&str, Precision); 4] =
     [("f32", Precision::F32), ("tf32", Precision::Tf32), ("f16", Precision::F16), ("bf16", Precision::Bf16)];
@@ -67,32 +70,102 @@ pub(super) struct Settings {
     pub cpu_isa: Option<CpuIsa>,
     pub cpu_int8: Option<CpuInt8>,
     pub cache_dir: Option<PathBuf>,
+    pub cache_limit_mb: Option<usize>,
     pub queue_depth: Option<usize>,
+    pub max_batch: Option<usize>,
+    pub max_delay: Option<Duration>,
+    pub parallel_runs: Option<usize>,
     pub lazy_outputs: Vec<usize>,
 }
 
+/// How a queue treats its requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Serving {
+    pub queue_depth: usize,
+    /// In samples.
+    pub max_batch: usize,
+    pub max_delay: Duration,
+    pub parallel_runs: usize,
+}
+
+impl Default for Serving {
+    fn default() -> Self {
+        Self { queue_depth: DEFAULT_QUEUE_DEPTH, max_batch: 1, max_delay: Duration::ZERO, parallel_runs: 1 }
+    }
+}
+
+impl Serving {
+    /// Whether requests may finish out of order.
+    pub fn reorders(&self) -> bool {
+        self.max_batch > 1 || self.parallel_runs > 1
+    }
+}
+
 impl Settings {
-    pub fn queue_depth(&self) -> Result<usize> {
-        within("the queue depth", self.queue_depth.unwrap_or(DEFAULT_QUEUE_DEPTH), MAX_QUEUE_DEPTH)
+    /// Fills the gaps from `environment`, where an empty variable counts as unset.
+    pub fn serving(&self, environment: impl Fn(&str) -> Option<OsString>) -> Result<Serving> {
+        let count = |option: Option<usize>, what: &str, variable: &str, most: usize| match option {
+            Some(count) => within(what, count, most),
+            None => within(variable, number(variable, text(&environment, variable))?.unwrap_or(1), most),
+        };
+        let max_batch = count(self.max_batch, "the largest batch", "MXPRED_MAX_BATCH", MAX_BATCH)?;
+        let parallel_runs =
+            count(self.parallel_runs, "the number of parallel runs", "MXPRED_PARALLEL_RUNS", MAX_THREADS)?;
+        let (what, max_delay) = match self.max_delay {
+            Some(delay) => ("the longest delay", delay),
+            None => {
+                let variable = "MXPRED_MAX_DELAY_US";
+                let microseconds = number(variable, text(&environment, variable))?.unwrap_or(0);
+                (variable, Duration::from_micros(microseconds as u64))
+            }
+        };
+        ensure!(max_delay <= MAX_DELAY, InvalidArgument, "{what} must be at most {MAX_DELAY:?}, not {max_delay:?}");
+        let default_depth = (DEFAULT_QUEUE_DEPTH * max_batch * parallel_runs).min(MAX_QUEUE_DEPTH);
+        let queue_depth = within("the queue depth", self.queue_depth.unwrap_or(default_depth), MAX_QUEUE_DEPTH)?;
+        Ok(Serving { queue_depth, max_batch, max_delay, parallel_runs })
     }
 
-    /// Fills the gaps from `environment`, where an empty variable counts as unset.
-    pub fn backend_options(self, environment: impl Fn(&str) -> Option<OsString>) -> Result<backend::Options> {
+    /// Fills the gaps as [`Self::serving`] does.
+    pub fn backend_options(
+        self,
+        parallel_runs: usize,
+        environment: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<backend::Options> {
         let path = |name: &str| environment(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let text = |name: &str| Some(path(name)?.to_string_lossy().trim().to_owned());
+        let text = |name: &str| text(&environment, name);
         let precision = choose(self.precision, "MXPRED_PRECISION", text, &PRECISIONS)?;
+        let named_cache = self.cache_dir.or_else(|| path("MXPRED_CACHE_DIR"));
+        let cache_limit_mb = match self.cache_limit_mb {
+            None => number("MXPRED_CACHE_LIMIT_MB", text("MXPRED_CACHE_LIMIT_MB"))?,
+            given => given,
+        };
+        let cache_limit = cache_limit_mb.map(|megabytes| (megabytes as u64).saturating_mul(1 << 20));
         Ok(backend::Options {
             device_id: if let Device::Cuda(index) = self.device { index } else { 0 },
-            threads: threads(self.threads, text)?,
+            threads: (threads(self.threads, text)? / parallel_runs).max(1),
+            parallel_runs,
             precision: precision.unwrap_or(if self.device.is_gpu() { Precision::Tf32 } else { Precision::F32 }),
             algorithms: choose(self.algorithms, "MXPRED_ALGORITHMS", text, &ALGORITHMS)?.unwrap_or_default(),
             quantize: choose(self.quantize, "MXPRED_QUANTIZE", text, &QUANTIZATIONS)?.unwrap_or_default(),
             cpu_int8: choose(self.cpu_int8, "MXPRED_CPU_INT8", text, &CPU_INT8)?,
             cpu_isa: choose(self.cpu_isa, "MXPRED_CPU_ISA", text, &CPU_ISAS)?,
-            cache_dir: self.cache_dir.or_else(|| path("MXPRED_CACHE_DIR")).or_else(|| user_cache(path)),
+            // Weights are large, so they go only where the caller has asked for a cache.
+            caches_weights: named_cache.is_some(),
+            cache_dir: named_cache.or_else(|| user_cache(path)),
+            cache_limit: cache_limit.unwrap_or(backend::Options::default().cache_limit),
             lazy_outputs: self.lazy_outputs,
         })
     }
+}
+
+fn text(environment: impl Fn(&str) -> Option<OsString>, variable: &str) -> Option<String> {
+    Some(environment(variable).filter(|value| !value.is_empty())?.to_string_lossy().trim().to_owned())
+}
+
+fn number(variable: &str, value: Option<String>) -> Result<Option<usize>> {
+    let parse =
+        |value: String| value.parse().map_err(|_| error!(InvalidArgument, "{variable} is {value:?}, not a number"));
+    value.map(parse).transpose()
 }
 
 fn within(what: &str, count: usize, most: usize) -> Result<usize> {
@@ -104,9 +177,8 @@ fn threads(option: Option<usize>, text: impl Fn(&str) -> Option<String>) -> Resu
     if let Some(count) = option {
         return within("the number of threads", count, MAX_THREADS);
     }
-    if let Some(value) = text("MXPRED_NUM_THREADS") {
-        let count = value.parse().map_err(|_| error!(InvalidArgument, "MXPRED_NUM_THREADS is {value:?}, not a number"));
-        return within("MXPRED_NUM_THREADS", count?, MAX_THREADS);
+    if let Some(count) = number("MXPRED_NUM_THREADS", text("MXPRED_NUM_THREADS"))? {
+        return within("MXPRED_NUM_THREADS", count, MAX_THREADS);
     }
     // This one is set for other libraries too, so a value that makes no sense to us is not ours to refuse.
     let open_mp = text("OMP_NUM_THREADS").and_then(|list| list.split(',').next()?.trim().parse().ok());
@@ -143,7 +215,18 @@ mod tests {
     use super::*;
 
     fn resolve(settings: Settings, variables: &[(&str, &str)]) -> Result<backend::Options> {
-        settings.backend_options(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into()))
+        let environment = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
+        let parallel_runs = settings.serving(environment)?.parallel_runs;
+        settings.backend_options(parallel_runs, environment)
+    }
+
+    #[test]
+    fn serving_deepens_the_queue_and_divides_the_threads() {
+        assert_eq!(Settings::default().serving(|_| None), Ok(Serving::default()));
+        let settings = Settings { threads: Some(7), max_batch: Some(8), ..Settings::default() };
+        let expected = Serving { queue_depth: 96, max_batch: 8, max_delay: Duration::from_micros(3), parallel_runs: 3 };
+        assert_eq!(settings.serving(|_| Some("3".into())), Ok(expected));
+        assert_eq!(resolve(settings, &[("MXPRED_PARALLEL_RUNS", "3")]).unwrap().threads, 2);
     }
 
     #[test]
@@ -168,6 +251,13 @@ mod tests {
     }
 
     #[test]
+    fn weights_go_only_into_a_named_cache() {
+        assert!(!resolve(Settings::default(), &[("HOME", "/home/me")]).unwrap().caches_weights);
+        let options = resolve(Settings::default(), &[("MXPRED_CACHE_DIR", "here"), ("MXPRED_CACHE_LIMIT_MB", "3")]);
+        assert!(options.is_ok_and(|options| options.caches_weights && options.cache_limit == 3 << 20));
+    }
+
+    #[test]
     fn precision_defaults_by_device() {
         let precision = |device| resolve(Settings { device, ..Settings::default() }, &[]).unwrap().precision;
         assert_eq!((precision(Device::Cpu), precision(Device::Cuda(1))), (Precision::F32, Precision::Tf32));
@@ -175,7 +265,14 @@ mod tests {
 
     #[test]
     fn bad_variables_are_named() {
-        for variable in [("MXPRED_NUM_THREADS", "0"), ("MXPRED_PRECISION", "int4"), ("MXPRED_CPU_ISA", "sse")] {
+        for variable in [
+            ("MXPRED_NUM_THREADS", "0"),
+            ("MXPRED_PRECISION", "int4"),
+            ("MXPRED_CPU_ISA", "sse"),
+            ("MXPRED_MAX_BATCH", "0"),
+            ("MXPRED_MAX_DELAY_US", "-1"),
+            ("MXPRED_PARALLEL_RUNS", "513"),
+        ] {
             let message = resolve(Settings::default(), &[variable]).unwrap_err().to_string();
             assert!(message.contains(variable.0) && message.contains(variable.1), "{message}");
         }

@@ -79,7 +79,8 @@ impl Predictor {
     ///
     /// # Safety
     /// The memory must stay allocated, and unchanged, while a run that reads it is on the device. After
-    /// [`Self::cancel`] that lasts until a later run has finished or the predictor is dropped.
+    /// [`Self::cancel`] that lasts until a later run has finished or the predictor is dropped; with parallel runs,
+    /// until the latter.
     pub unsafe fn bind_input(&self, name: &str, address: u64, bytes: usize) -> Result<()> {
         let index = self.queue.network.input_index(name)?;
         let port = &self.inputs()[index];

@@ -37,6 +37,18 @@ AT(MXPredOptions, quantize, 6, 28);
 AT(MXPredOptions, cpu_int8, 6, 32);
 AT(MXPredOptions, true_box_count, 6, 36);
 AT(MXPredOptions, seed, 6, 40);
+AT(MXPredOptions, max_batch, 6, 48);
+AT(MXPredOptions, parallel_runs, 6, 52);
+AT(MXPredOptions, max_delay_us, 6, 56);
+AT(MXPredOptions, cache_limit_mb, 6, 64);
+
+AT(MXPredStatistics, succeeded, 0, 8);
+AT(MXPredStatistics, failed, 0, 16);
+AT(MXPredStatistics, cancelled, 0, 24);
+AT(MXPredStatistics, batches, 0, 32);
+AT(MXPredStatistics, batch_sizes, 0, 40);
+AT(MXPredStatistics, queued_us, 0, 136);
+AT(MXPredStatistics, compute_us, 0, 144);
 
 AT(MXPredTensor, dtype, 1, 0);
 AT(MXPredTensor, ndim, 1, 4);

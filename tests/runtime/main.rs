@@ -1,5 +1,6 @@
 //! The Rust API on real back ends.
 
+mod cached_weights;
 mod predictors;
 mod profiles;
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use mxpred::runtime::{Predictor, Tensor};
+use mxpred::runtime::{Predictor, Tensor, TensorRef};
 
 use super::images::ImageArguments;
 use super::loader::Loader;
@@ -54,6 +54,10 @@ impl SampleArguments {
 }
 
 impl Sample {
+    pub fn tensors(&self) -> Vec<TensorRef<'_>> {
+        self.0.iter().map(|(name, it)| TensorRef::from_bytes(name, it.dtype(), it.shape(), it.bytes())).collect()
+    }
+
     pub fn feed(&self, predictor: &Predictor) -> Result<()> {
         for (name, tensor) in &self.0 {
             super::set_input(predictor, name, tensor)?;

@@ -181,6 +181,17 @@ fn bench_and_profile_report_every_part() {
 }
 
 #[test]
+fn bench_serves_clients_and_an_arrival_rate() {
+    let folder = scratch("clients");
+    let bench = |arguments: &str| mxpred(&folder, &format!("bench DIGITS --shape 1,64 --json {arguments}")).lines();
+    assert_eq!(bench("--seconds 0.05 --clients 4")[0]["runs_per_batch"], 1.0);
+    let merged = &bench("--seconds 0.3 --clients 4 --max-batch 4 --max-delay-us 100000")[0];
+    assert!(merged["runs_per_batch"].as_f64() > Some(1.0) && merged["latency_ms"]["p99"].is_f64(), "{merged}");
+    let paced = &bench("--seconds 0.2 --rate 100 --parallel-runs 2")[0];
+    assert!((1..40).contains(&paced["runs"].as_u64().unwrap()) && paced["clients"] == 64, "{paced}");
+}
+
+#[test]
 fn exit_codes_tell_mistakes_from_failures() {
     let folder = scratch("exit");
     assert_eq!(mxpred(&folder, "devices --json").lines()[0]["devices"][0]["device"], "cpu");
@@ -188,6 +199,8 @@ fn exit_codes_tell_mistakes_from_failures() {
         ("--help", 0),
         ("bench", 2),
         ("bench DIGITS --shape 1,x,y", 2),
+        ("bench DIGITS --shape 1,64 --rate 0", 2),
+        ("bench DIGITS --shape 1,64 --in-flight 2 --clients 2", 2),
         ("bench DIGITS --shape 1,65", 1),
         ("inspect absent.onnx", 1),
     ];

@@ -30,12 +30,14 @@ use self::plan::CpuPlan;
 use self::quantized::QuantizedKernels;
 use self::simd::Simd;
 use self::threads::Team;
+use super::disk_cache::DiskCache;
 use super::{Algorithms, Backend, Buffer, CpuIsa, HostBuffer, Options, Plan};
 use crate::Result;
 use crate::graph::{Graph, Node};
 
 struct Cpu {
     target: Target,
+    parallel_runs: usize,
     algorithms: Algorithms,
     arithmetics: Arithmetics,
     packed: PackedWeights,
@@ -50,14 +52,17 @@ pub fn available_isas() -> Vec<CpuIsa> {
 pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
     let target = Target { simd: Simd::best(options.cpu_isa), threads: options.threads.clamp(1, MAX_THREADS) };
     // Now, since a compilation holds up forks, and registering the pool's fork handler can wait for one.
-    Team::new(target.threads)?;
+    Team::among(options.parallel_runs, target.threads)?;
     let arithmetics = Arithmetics::detect(target.simd, options.precision)?;
+    let disk = DiskCache::new(options.cache_dir.as_deref(), "weights", options.cache_limit);
+    let disk = options.caches_weights.then(|| Arc::new(disk));
     Ok(Arc::new(Cpu {
         target,
+        parallel_runs: options.parallel_runs,
         algorithms: options.algorithms,
         arithmetics,
-        packed: PackedWeights::default(),
-        quantized: QuantizedKernels::new(target, options),
+        packed: PackedWeights::new(disk.as_ref(), target.simd),
+        quantized: QuantizedKernels::new(target, options, disk.as_ref()),
     }))
 }
 
@@ -71,10 +76,10 @@ impl Backend for Cpu {
             costs: &costs,
             permitted: &permitted,
             packed: &self.packed,
-            team: &Team::new(self.target.threads)?,
+            team: &Team::among(self.parallel_runs, self.target.threads)?,
         };
         let (prepared_steps, concat_slots) = steps::prepare(graph, &compiler, &self.quantized)?;
-        Ok(Arc::new(CpuPlan::new(graph, prepared_steps, &concat_slots, self.target)?))
+        Ok(Arc::new(CpuPlan::new(graph, prepared_steps, &concat_slots, self.target, self.parallel_runs)?))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {

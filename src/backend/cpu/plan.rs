@@ -32,6 +32,7 @@ struct Instruction {
 
 pub struct CpuPlan {
     target: Target,
+    parallel_runs: usize,
     steps: Vec<Step>,
     instructions: Vec<Instruction>,
     input_bytes: Vec<usize>,
@@ -102,6 +103,7 @@ impl CpuPlan {
         prepared_steps: Vec<PreparedStep>,
         concat_slots: &[Option<ConcatSlot>],
         target: Target,
+        parallel_runs: usize,
     ) -> Result<Self> {
         let (places, activation_bytes) = assign_places(graph, &prepared_steps, concat_slots)?;
         let results = graph.result_indices();
@@ -128,6 +130,7 @@ impl CpuPlan {
         };
         Ok(Self {
             target,
+            parallel_runs,
             input_bytes: graph.inputs.iter().map(|input| byte_len(graph, input.node)).collect(),
             result_bytes: graph.results().map(|id| byte_len(graph, id)).collect(),
             activation_bytes,
@@ -199,7 +202,7 @@ impl Executor for CpuExecutor {
             }
         }
         HostBuffer::ensure_apart(run.inputs, run.results)?;
-        let team = Team::new(plan.target.threads)?;
+        let team = Team::among(plan.parallel_runs, plan.target.threads)?;
         let arena = self.memory.as_mut_ptr();
         let address = |place: &Place| match *place {
             Place::Input(index) => self.buffers[index],

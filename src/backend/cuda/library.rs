@@ -5,11 +5,11 @@ use std::ffi::CString;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use super::compiler::Compiler;
-use super::disk_cache::DiskCache;
 use super::driver::{self, Function, Gpu};
 use super::kernel::{Kernel, SOURCES_HASH};
 use super::workers;
 use crate::Result;
+use crate::backend::disk_cache::DiskCache;
 use crate::lock::lock;
 
 /// For each GPU's number.

@@ -7,7 +7,6 @@ mod buffer;
 mod compiler;
 mod constant;
 mod conv;
-mod disk_cache;
 mod driver;
 mod element;
 mod executor;
@@ -27,10 +26,10 @@ mod workers;
 
 use std::sync::Arc;
 
+use super::disk_cache::DiskCache;
 use buffer::{GpuBuffer, Link};
 use conv::autotune::Autotuner;
 pub use conv::autotune::Tuning;
-use disk_cache::DiskCache;
 use driver::{Card, DeviceMemory, Gpu};
 use library::Library;
 use plan::GpuPlan;
@@ -59,7 +58,7 @@ pub fn open_with(options: &Options, newest: Path, tuning: Tuning) -> Result<Arc<
     let gpu = Gpu::open(options.device_id)?;
     Ok(Arc::new(Cuda {
         target: Target::new(gpu.card.clone(), options.precision, newest),
-        library: Library::new(gpu, DiskCache::new(options.cache_dir.as_deref()))?,
+        library: Library::new(gpu, DiskCache::new(options.cache_dir.as_deref(), "cuda", options.cache_limit))?,
         link: Arc::new(Link::new(gpu, options.threads)?),
         autotuner: Autotuner::new(gpu, tuning),
         constants: WeightCache::default(),

@@ -1,11 +1,12 @@
 //! A handle's queue: who computes its runs, who hears of them, and who waits for whom.
 //!
 //! One mutex guards all of it, is never held during a copy, a computation or a callback, and never together with
-//! another queue's. Three kinds of thread meet here: callers; the *driver*, which computes runs; and the *notifier*,
+//! another queue's. Three kinds of thread meet here: callers; *drivers*, which compute runs; and the *notifier*,
 //! which calls callbacks. A caller that can only wait for a run's end computes the run itself if it comes first.
 
 mod context;
 mod descriptor;
+mod dispatch;
 mod locked;
 mod pool;
 mod spin;
@@ -24,15 +25,16 @@ pub(super) use locked::Frozen;
 pub(crate) use state::Listener;
 pub(super) use state::{Callback, OwnInput, Patience, Submission};
 
-use super::engine::{Engine, fit_outputs};
+use super::engine::fit_outputs;
 use super::network::{Network, Shape};
-use super::process;
 use super::program::Setup;
 use super::record::{Goal, Record};
 use super::source::{Content, Source};
+use super::{Statistics, process};
 use crate::backend::Buffer;
 use crate::{Error, Result};
 use context::Context;
+use dispatch::Lane;
 use locked::{Bells, Locked};
 use state::{Role, State};
 
@@ -54,17 +56,17 @@ impl Queue {
     /// Gets the memory for a first run now, so that a lack of it shows at creation.
     pub fn new(network: Arc<Network>, setup: Setup) -> Result<Arc<Self>> {
         static IDS: AtomicU64 = AtomicU64::new(1);
-        let mut engine = Box::<Engine>::default();
+        let mut lane = Box::<Lane>::default();
         let mut record = Record::default();
         if let Some(stage) = setup.program.planner(&network)?.at_creation() {
-            engine.load(&network, stage)?;
+            lane.engine.load(&network, stage)?;
             if stage.sequel.is_none() {
                 let mut outputs = Vec::new();
                 fit_outputs(&network, &setup, stage, &mut outputs)?;
                 record.outputs = outputs.into();
             }
         }
-        let state = sync::Mutex::new(State::new(&network, setup, engine, record));
+        let state = sync::Mutex::new(State::new(&network, setup, lane, record));
         let id = IDS.fetch_add(1, Ordering::Relaxed);
         let seed = network.origin.seed.unwrap_or_else(|| RandomState::new().hash_one(id));
         let random_key = xxhash_rust::xxh3::xxh3_64(&seed.to_le_bytes()) | 1;
@@ -163,7 +165,7 @@ impl Queue {
     }
 
     fn enqueue(self: &Arc<Self>, submission: Submission) -> Result<Arc<Record>> {
-        let depth = self.network.origin.queue_depth;
+        let depth = self.network.origin.serving.queue_depth;
         let mut state = self.lock();
         loop {
             if state.closed {
@@ -221,7 +223,9 @@ impl Queue {
         }
         self.refuse_own_monitor()?;
         let waits_for_end = goal == Goal::End || Some(goal) == self.network.final_output.map(Goal::Output);
-        let may_compute = waits_for_end && deadline.is_none() && Context::current() == Context::Caller;
+        // Where runs finish out of order, a caller could be kept by another's run long after its own has ended.
+        let keeps_order = !self.network.origin.serving.reorders();
+        let may_compute = waits_for_end && keeps_order && deadline.is_none() && Context::current() == Context::Caller;
 
         let mut state = self.lock();
         if may_compute {
@@ -236,7 +240,7 @@ impl Queue {
                 break Ok(true);
             }
             // Freeing the handle must wake this thread, yet does not stop a run that another handle took.
-            if may_compute && !state.next_is_taken() && self.compute_next(&mut state) {
+            if may_compute && !state.next_is_taken() && self.compute_next(&mut state).is_ok() {
                 continue;
             }
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -266,6 +270,17 @@ impl Queue {
         state.news.descriptor()
     }
 
+    pub fn flush(&self) -> Result<()> {
+        let mut state = self.lock_open()?;
+        state.flushed_through = state.last_submitted;
+        state.hurry();
+        Ok(())
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        self.lock().statistics
+    }
+
     pub fn cancel(&self) -> Result<()> {
         self.lock_open()?.cancel_all();
         Ok(())
@@ -287,11 +302,12 @@ impl Queue {
         while !state.has_wound_down() {
             state.sleep(Role::Caller, None);
         }
-        // Runs that another handle took keep the driver going without us.
-        let driver = state.driver.thread.take().filter(|_| state.is_empty());
+        // Runs that another handle took keep the drivers going without us.
+        let is_empty = state.is_empty();
+        let drivers: Vec<_> = state.drivers.iter_mut().filter_map(|it| it.thread.take().filter(|_| is_empty)).collect();
         let notifier = state.notifier.thread.take();
         drop(state);
-        for thread in driver.into_iter().chain(notifier) {
+        for thread in drivers.into_iter().chain(notifier) {
             drop(thread.join());
         }
     }

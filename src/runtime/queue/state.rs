@@ -1,6 +1,6 @@
 //! The data under a queue's lock, and every change to it that does not wait.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -9,15 +9,17 @@ use std::time::{Duration, Instant};
 
 use super::Queue;
 use super::descriptor::News;
+use super::dispatch::Lane;
 use super::pool::Pool;
 use super::sync::JoinHandle;
 use crate::backend::Buffer;
-use crate::runtime::RunTime;
-use crate::runtime::engine::Engine;
+use crate::runtime::merging::Stackable;
 use crate::runtime::network::{Network, Shape};
 use crate::runtime::program::Setup;
 use crate::runtime::record::{Output, Record};
+use crate::runtime::settings::Serving;
 use crate::runtime::source::{Content, Source};
+use crate::runtime::{RunTime, Statistics};
 use crate::{Error, Result};
 
 /// A caller that waits for a run this soon after submitting it had nothing else to do meanwhile.
@@ -83,25 +85,23 @@ impl Role {
 }
 
 /// An unfinished run.
-struct Job {
-    record: Arc<Record>,
-    inputs: Vec<Source>,
-    outputs: Vec<Output>,
-    setup: Arc<Setup>,
-    callback: Option<Callback>,
-    stream: Option<usize>,
-    submitted: Instant,
-}
-
-/// What a thread takes out of the state to compute a run.
-pub(super) struct Claim {
-    pub engine: Box<Engine>,
+pub(super) struct Job {
     pub record: Arc<Record>,
+    /// Empty while a thread has claimed it, as are the outputs.
     pub inputs: Vec<Source>,
     pub outputs: Vec<Output>,
     pub setup: Arc<Setup>,
+    callback: Option<Callback>,
     pub stream: Option<usize>,
-    pub queued: Duration,
+    pub submitted: Instant,
+    pub is_claimed: bool,
+    /// Ordered runs compute one at a time, oldest first. Only a request can be any other.
+    pub is_ordered: bool,
+    pub stackable: Option<Stackable>,
+    /// The largest batch that it may be part of.
+    pub most_samples: usize,
+    /// The record of the batch that is computing it.
+    pub batch: Option<Arc<Record>>,
 }
 
 pub(super) struct State {
@@ -109,11 +109,20 @@ pub(super) struct State {
     pub setup: Arc<Setup>,
     pub closed: bool,
 
-    /// Oldest first. Only the first can be under way.
-    unfinished: VecDeque<Job>,
-    /// Absent while a thread computes.
-    engine: Option<Box<Engine>>,
-    last_claimed: u64,
+    pub serving: Serving,
+    pub statistics: Statistics,
+
+    /// Oldest first.
+    pub unfinished: VecDeque<Job>,
+    #[allow(clippy::vec_box, reason = "a lane is large, and moves with each run")]
+    pub idle_lanes: Vec<Box<Lane>>,
+    pub busy_lanes: usize,
+    /// The number of the ordered run that a thread is computing. It may have been cancelled.
+    pub ordered_run: Option<u64>,
+    /// Runs up to this number wait for no company.
+    pub flushed_through: u64,
+    /// The kinds of request that could not be proven to merge, and so wait for none either.
+    pub lone_kinds: HashSet<u128>,
     pub last_submitted: u64,
     /// The current run: the newest that is no request.
     pub newest: Option<Arc<Record>>,
@@ -133,7 +142,8 @@ pub(super) struct State {
     pub records: Pool<Record>,
     spare_lists: Vec<Vec<Source>>,
 
-    pub driver: Worker,
+    /// At most one for each lane.
+    pub drivers: Vec<Worker>,
     pub notifier: Worker,
     /// How many forks lie behind this copy of the state. Workers of an earlier generation stop.
     pub generation: u32,
@@ -147,8 +157,9 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(network: &Network, setup: Setup, engine: Box<Engine>, record: Record) -> Self {
-        let depth = network.origin.queue_depth;
+    pub fn new(network: &Network, setup: Setup, lane: Box<Lane>, record: Record) -> Self {
+        let serving = network.origin.serving;
+        let depth = serving.queue_depth;
         let mut records = Pool::for_queue_depth(depth);
         records.keep(Arc::new(record));
         Self {
@@ -156,8 +167,13 @@ impl State {
             setup: Arc::new(setup),
             closed: false,
             unfinished: VecDeque::new(),
-            engine: Some(engine),
-            last_claimed: 0,
+            serving,
+            statistics: Statistics::default(),
+            idle_lanes: vec![lane],
+            busy_lanes: 0,
+            ordered_run: None,
+            flushed_through: 0,
+            lone_kinds: HashSet::new(),
             last_submitted: 0,
             newest: None,
             taken_through: 0,
@@ -169,7 +185,7 @@ impl State {
             input_buffers: network.inputs.iter().map(|_| Pool::for_queue_depth(depth)).collect(),
             records,
             spare_lists: Vec::new(),
-            driver: Worker::default(),
+            drivers: Vec::new(),
             notifier: Worker::default(),
             generation: 0,
             caller_is_prompt: false,
@@ -233,7 +249,28 @@ impl State {
         blank.input_shapes.extend(shapes.map_while(|shape| shape.ok()?.map(Shape::from)));
 
         let setup = self.setup.clone();
-        let job = Job { record: record.clone(), inputs, outputs, setup, callback, stream, submitted: Instant::now() };
+        // A monitor and a bound output serve one run at a time, and a chained input waits its turn.
+        let is_ordered = own.is_none()
+            || !self.serving.reorders()
+            || setup.monitor.is_some()
+            || !setup.bound_outputs.is_empty()
+            || inputs.iter().any(|source| matches!(source.content, Content::Output(_)));
+        let may_merge = !is_ordered && self.serving.max_batch > 1;
+        let job = Job {
+            record: record.clone(),
+            stackable: own.filter(|_| may_merge).and_then(|own| Stackable::of(network, &inputs, own)),
+            inputs,
+            outputs,
+            setup,
+            callback,
+            stream,
+            submitted: Instant::now(),
+            is_claimed: false,
+            is_ordered,
+            most_samples: self.serving.max_batch,
+            batch: None,
+        };
+        self.statistics.submitted += 1;
         self.unfinished.push_back(job);
         self.records.keep(record.clone());
         if own.is_none() {
@@ -245,7 +282,7 @@ impl State {
         record
     }
 
-    fn position_of(&self, record: &Record) -> Option<usize> {
+    pub fn position_of(&self, record: &Record) -> Option<usize> {
         self.unfinished.binary_search_by_key(&record.number, |job| job.record.number).ok()
     }
 
@@ -265,17 +302,6 @@ impl State {
         self.hurry();
     }
 
-    fn can_start(&self) -> bool {
-        self.engine.is_some() && self.unfinished.front().is_some_and(|job| job.inputs.iter().all(Source::is_settled))
-    }
-
-    /// Makes sure that a run which can start does.
-    pub fn hurry(&mut self) {
-        if self.can_start() {
-            self.ring(Role::Driver);
-        }
-    }
-
     pub fn note_willing_caller(&mut self) {
         self.caller_is_prompt = self.unfinished.front().is_some_and(|job| job.submitted.elapsed() < PROMPT);
         self.driver_naps &= self.caller_is_prompt;
@@ -285,50 +311,20 @@ impl State {
         self.unfinished.front().is_some_and(|job| job.record.number <= self.taken_through)
     }
 
-    pub fn claim(&mut self) -> Option<Claim> {
-        if !self.can_start() {
-            return None;
-        }
-        let job = self.unfinished.front_mut()?;
-        self.last_claimed = job.record.number;
-        Some(Claim {
-            engine: self.engine.take()?,
-            record: job.record.clone(),
-            inputs: mem::take(&mut job.inputs),
-            outputs: mem::take(&mut job.outputs),
-            setup: job.setup.clone(),
-            stream: job.stream,
-            queued: job.submitted.elapsed(),
-        })
-    }
-
-    /// Whether the executor is done with the run, or will never see it.
-    pub fn has_let_go_of(&self, record: &Record) -> bool {
-        record.is_finished() && (self.engine.is_some() || self.last_claimed != record.number)
-    }
-
-    pub fn complete(&mut self, claim: Claim, compute: Result<Duration>) {
-        self.engine = Some(claim.engine);
-        self.recycle(claim.inputs);
-        self.ring(Role::Caller);
-        if !claim.record.is_finished() {
-            self.finish(0, compute.map(|compute| RunTime { queued: claim.queued, compute }));
-        }
-        if self.closed {
-            self.wind_down();
-        }
-    }
-
-    fn recycle(&mut self, mut inputs: Vec<Source>) {
+    pub fn recycle(&mut self, mut inputs: Vec<Source>) {
         inputs.clear();
         if inputs.capacity() > 0 {
             self.spare_lists.push(inputs);
         }
     }
 
-    fn finish(&mut self, position: usize, outcome: Result<RunTime>) {
+    pub fn finish(&mut self, position: usize, outcome: Result<RunTime>) {
         let job = self.unfinished.remove(position).expect("the run is unfinished");
         self.recycle(job.inputs);
+        self.statistics.count_run(&outcome);
+        if let Some(batch) = &job.batch {
+            self.leave_batch(batch);
+        }
         // First, since whoever sees the outcome may look at the descriptor without taking the lock.
         self.news.raise();
         job.record.outcome.set(outcome).expect("a run finishes once");
@@ -364,8 +360,8 @@ impl State {
         self.wind_down();
     }
 
-    /// Runs finish in order, so those of a freed handle are cancelled once the ones that were taken are through.
-    fn wind_down(&mut self) {
+    /// The runs of a freed handle are cancelled once the ones that were taken are through.
+    pub fn wind_down(&mut self) {
         if !self.next_is_taken() {
             self.cancel_all();
         }
@@ -381,7 +377,7 @@ impl State {
     /// Whether no callback or monitor is left to call, and no work goes on but for other handles.
     pub fn has_wound_down(&self) -> bool {
         let monitored = self.unfinished.iter().any(|job| job.setup.monitor.is_some());
-        let stopping = self.is_empty() && self.engine.is_none();
+        let stopping = self.is_empty() && self.busy_lanes > 0;
         !(self.owes_callbacks() || self.calling_back.is_some() || monitored || stopping)
     }
 
@@ -428,8 +424,9 @@ impl State {
         for (_, callback) in self.callbacks.drain(..) {
             mem::forget(callback);
         }
-        mem::forget((mem::take(&mut self.driver), mem::take(&mut self.notifier), mem::take(&mut self.due_wakers)));
-        self.engine.get_or_insert_default();
+        mem::forget((mem::take(&mut self.drivers), mem::take(&mut self.notifier), mem::take(&mut self.due_wakers)));
+        self.busy_lanes = 0;
+        self.ordered_run = None;
         self.generation += 1;
         self.calling_back = None;
         self.driver_naps = false;

@@ -1,4 +1,4 @@
-//! A queue's two threads, each started by a run that needs it and gone after a short rest.
+//! A queue's drivers and its notifier, each started by a run that needs it and gone after a short rest.
 
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::context::Context;
+use super::dispatch::{Idle, Lane};
 use super::locked::Locked;
 use super::state::{Callback, Role, Worker};
 use super::{Queue, spin, sync};
@@ -42,13 +43,19 @@ fn await_work(state: &mut Locked, role: Role, idle_since: &mut Option<Instant>, 
 }
 
 impl Queue {
+    /// Starts a driver for a run that is about to be queued, unless enough are there.
     pub(super) fn start_driver(self: &Arc<Self>, state: &mut Locked) -> Result<()> {
-        if state.driver.is_running {
+        let running = state.drivers.iter().filter(|driver| driver.is_running).count();
+        if running == state.serving.parallel_runs || running > state.unfinished.len() + state.busy_lanes {
             return Ok(());
         }
+        if running == state.drivers.len() {
+            state.drivers.push(Worker::default());
+        }
+        let index = state.drivers.iter().position(|driver| !driver.is_running).expect("one is not running");
         let queue = self.clone();
         let generation = state.generation;
-        state.driver.start("mxpred-driver", move || queue.drive(generation))
+        state.drivers[index].start("mxpred-driver", move || queue.drive(index, generation))
     }
 
     pub(super) fn start_notifier(self: &Arc<Self>, state: &mut Locked) -> Result<()> {
@@ -60,30 +67,40 @@ impl Queue {
         state.notifier.start("mxpred-notifier", move || queue.notify(generation))
     }
 
-    /// Computes the oldest run on this thread, if it can start.
-    pub(super) fn compute_next(&self, state: &mut Locked) -> bool {
-        let Some(mut claim) = state.claim() else { return false };
-        let compute = state.unlocked(|| {
-            let origin = &self.network.origin;
-            let _cores = spin::Occupied::new(if origin.device.is_gpu() { 1 } else { origin.threads });
-            let _context = Context::Monitor(self.id).enter();
-            let task = Task {
-                network: &self.network,
-                handle: self.id,
-                random_key: self.random_key,
-                setup: &claim.setup,
-                inputs: &claim.inputs,
-                record: &claim.record,
-                stream: claim.stream,
-                announce: &|| self.lock().ring(Role::Caller),
-            };
-            claim.engine.run(&task, mem::take(&mut claim.outputs))
-        });
-        state.complete(claim, compute);
-        true
+    /// Computes the oldest run that can start on this thread, together with its company.
+    pub(super) fn compute_next(&self, state: &mut Locked) -> Result<(), Idle> {
+        let mut claim = state.claim()?;
+        let task = Task {
+            network: &self.network,
+            handle: self.id,
+            random_key: self.random_key,
+            setup: &claim.setup,
+            inputs: &claim.inputs,
+            record: &claim.record,
+            stream: claim.stream,
+            announce: &|| self.lock().ring(Role::Caller),
+        };
+        let outputs = mem::take(&mut claim.outputs);
+        let Lane { engine, merger, .. } = &mut *claim.lane;
+        if claim.members.is_empty() {
+            let compute = state.unlocked(|| self.while_computing(|| engine.run(&task, outputs)));
+            state.complete_alone(claim, compute);
+        } else {
+            let members = &mut claim.members;
+            let outcome = state.unlocked(|| self.while_computing(|| merger.run(engine, &task, outputs, members)));
+            state.complete_batch(claim, outcome);
+        }
+        Ok(())
     }
 
-    fn drive(&self, generation: u32) {
+    fn while_computing<T>(&self, work: impl FnOnce() -> T) -> T {
+        let origin = &self.network.origin;
+        let _cores = spin::Occupied::new(if origin.device.is_gpu() { 1 } else { origin.threads });
+        let _context = Context::Monitor(self.id).enter();
+        work()
+    }
+
+    fn drive(&self, index: usize, generation: u32) {
         let on_gpu = self.network.origin.device.is_gpu();
         if !on_gpu {
             sync::spare_the_waking_thread();
@@ -97,7 +114,10 @@ impl Queue {
             if mem::replace(&mut seen, state.last_submitted) != seen {
                 idle_since = None;
             }
-            if self.compute_next(&mut state) {
+            let outcome = self.compute_next(&mut state);
+            if let Err(Idle::Until(end)) = outcome {
+                state.pause(Role::Driver, Some(end), &mut may_spin);
+            } else if outcome.is_ok() {
                 may_spin = true;
                 idle_since = None;
             } else if !on_gpu && mem::take(&mut state.caller_is_prompt) {
@@ -115,7 +135,7 @@ impl Queue {
             }
         }
         if state.generation == generation {
-            state.driver.is_running = false;
+            state.drivers[index].is_running = false;
         }
     }
 

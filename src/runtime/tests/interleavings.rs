@@ -3,10 +3,13 @@
 //! No timed wait ever ends here, so a wake-up that only the driver's nap would make up for shows as a deadlock.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use loom::thread;
 
 use super::mock::{FORBIDDEN, instant, read, request, set};
+use super::rows;
+use crate::runtime::settings::Serving;
 use crate::runtime::{Predictor, Run};
 use crate::{ErrorCode, Result};
 
@@ -189,5 +192,60 @@ fn requests_leave_the_standing_input_and_the_current_run() {
         set(&p, 1).forward().unwrap();
         assert_eq!(other.join().unwrap(), Ok(22));
         assert_eq!(late(&p.current_run().unwrap()), Ok(3));
+    });
+}
+
+fn merging(max_batch: usize, max_delay: Duration, parallel_runs: usize) -> Predictor {
+    rows::predictor(Serving { queue_depth: 8, max_batch, max_delay, parallel_runs }, rows::doubled, |_, _| ())
+}
+
+/// Never runs out in a model check, so that a batch which nothing starts shows as a deadlock.
+const LONG: Duration = Duration::from_secs(3600);
+
+#[test]
+fn a_full_batch_starts_and_a_flush_starts_the_rest() {
+    check(3, || {
+        let p = merging(2, LONG, 1);
+        let runs = [1, 2, 3].map(|x| rows::submit(&p, &[x]));
+        assert_eq!(rows::answer(&runs[1]), Ok(vec![4]));
+        p.flush().unwrap();
+        assert_eq!(runs.each_ref().map(rows::answer), [2, 4, 6].map(|y| Ok(vec![y])));
+        assert_eq!(p.statistics().batch_sizes[..2], [1, 1]);
+    });
+}
+
+#[test]
+fn a_bad_request_and_a_cancelled_one_leave_their_batch() {
+    check(3, || {
+        let p = merging(3, Duration::ZERO, 1);
+        let [bad, cancelled, good] = [rows::BAD, 2, 3].map(|x| rows::submit(&p, &[x]));
+        cancelled.cancel();
+        assert_eq!(rows::answer(&good), Ok(vec![6]));
+        assert_eq!(rows::answer(&bad), Err(ErrorCode::RunFailed));
+        assert!([Ok(vec![4]), Err(ErrorCode::Cancelled)].contains(&rows::answer(&cancelled)));
+    });
+}
+
+#[test]
+fn two_drivers_share_requests_and_keep_other_runs_in_order() {
+    check(2, || {
+        let p = merging(1, Duration::ZERO, 2);
+        let request = rows::submit(&p, &[1]);
+        let [first, second] = [(); 2].map(|()| p.forward().unwrap());
+        second.wait().unwrap();
+        assert!(first.is_ready());
+        assert_eq!(rows::answer(&request), Ok(vec![2]));
+    });
+}
+
+#[test]
+fn freeing_ends_batches_on_two_drivers() {
+    check(2, || {
+        let p = merging(2, Duration::ZERO, 2);
+        let runs = [1, 2, 3].map(|x| rows::submit(&p, &[x]));
+        drop(p);
+        for (run, y) in runs.iter().zip([2, 4, 6]) {
+            assert!(run.is_ready() && [Ok(vec![y]), Err(ErrorCode::Cancelled)].contains(&rows::answer(run)));
+        }
     });
 }

@@ -9,6 +9,7 @@ use crate::backend::{self, Backend, Buffer, Executor, Observer, Plan, Step};
 use crate::graph::{Builder, Graph};
 use crate::import::{self, InputSpec, Lowerer, Opened, OutputSpec, Request, Signature, Stage};
 use crate::runtime::network::Origin;
+use crate::runtime::settings::Serving;
 use crate::runtime::{Device, Port, Predictor, Run, Summary, Tensor, TensorRef};
 use crate::{DType, Result};
 
@@ -154,7 +155,7 @@ pub fn predictor(device: Device, depth: usize, midway: impl Fn(&dyn Observer) + 
         fold_cache: Arc::default(),
         device,
         threads: 1,
-        queue_depth: depth,
+        serving: Serving { queue_depth: depth, ..Serving::default() },
         seed: None,
     };
     Predictor::compile(origin, Request::default()).unwrap()

@@ -3,5 +3,8 @@
 #[cfg(loom)]
 mod interleavings;
 mod mock;
+mod rows;
 #[cfg(not(loom))]
 mod rules;
+#[cfg(not(loom))]
+mod serving;

@@ -60,6 +60,12 @@ pub struct PackedMatrices {
     bytes: Bytes,
 }
 
+impl AsRef<[u8]> for PackedMatrices {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 /// Takes the weights of [`PackedMatrices`] from several threads at once.
 pub struct Packer {
     shape: PackedShape,
@@ -129,6 +135,12 @@ impl PackedMatrices {
             });
         }
         Ok(Self { shape, bytes })
+    }
+
+    /// From the bytes of matrices that were packed in this shape.
+    pub fn restore(shape: PackedShape, bytes: Bytes) -> Self {
+        assert_eq!(bytes.len(), shape.bytes());
+        Self { shape, bytes }
     }
 
     pub fn shape(&self) -> &PackedShape {

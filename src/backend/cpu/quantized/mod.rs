@@ -15,6 +15,7 @@ mod weights;
 mod winograd;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use self::blocks::BlockProduct;
 use self::depthwise::Depthwise;
@@ -27,6 +28,7 @@ use super::kernel::{Context, Kernel, Target, even_range};
 use super::simd::integers::DotUnit;
 use super::threads::Team;
 use crate::Result;
+use crate::backend::disk_cache::DiskCache;
 use crate::backend::{CpuInt8, Options, Quantize, WeightCache};
 use crate::graph::quantized::{QuantizedConv, is_bytes};
 use crate::graph::{Bytes, DType, Graph, Node, Op, Tensor, Window};
@@ -49,7 +51,7 @@ pub struct QuantizedKernels {
 }
 
 impl QuantizedKernels {
-    pub fn new(target: Target, options: &Options) -> Self {
+    pub fn new(target: Target, options: &Options, disk: Option<&Arc<DiskCache>>) -> Self {
         let unit = DotUnit::best(target.simd, options.cpu_int8);
         Self {
             target,
@@ -58,7 +60,7 @@ impl QuantizedKernels {
             quantize: options.quantize,
             #[cfg(target_arch = "x86_64")]
             algorithms: options.algorithms,
-            packed: WeightCache::default(),
+            packed: WeightCache::with_disk(disk, &format!("codes {unit:?}")),
         }
     }
 

@@ -213,8 +213,13 @@ impl Packer<'_> {
         };
         let fingerprints = weights.tensors().into_iter().map(Tensor::fingerprint).collect();
         let key = WeightKey { fingerprints, layout: weights.layout().clone(), encoding, arrangement };
-        self.cache.get_or_pack(key, || {
-            let mut bytes = Bytes::for_filling(element_count(&[count, panel_bytes])?)?;
+        let len = element_count(&[count, panel_bytes])?;
+        let done_with_source = |bytes| {
+            weights.tensors().into_iter().for_each(Tensor::set_aside);
+            bytes
+        };
+        self.cache.get_or_load(key, len, done_with_source, || {
+            let mut bytes = Bytes::for_filling(len)?;
             let panels = Mutex::new(bytes.chunks_exact_mut(panel_bytes).enumerate());
             self.team.share(count, &|_, tasks| {
                 let blocks = weights.blocks();
@@ -225,8 +230,7 @@ impl Packer<'_> {
                     fill(index, panel, &mut filter);
                 }
             });
-            weights.tensors().into_iter().for_each(Tensor::set_aside);
-            Ok(bytes)
+            Ok(done_with_source(bytes))
         })
     }
 }

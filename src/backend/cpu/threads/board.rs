@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use super::Backoff;
+use super::{Backoff, Crew};
 use crate::lock::lock;
 
 /// The most shares that a section's tasks are dealt into.
@@ -109,7 +109,10 @@ impl Section<'_> {
 pub struct Board {
     reserved: AtomicBool,
     state: AtomicUsize,
+    /// The fields of the latest section's [`Crew`].
     threads: AtomicUsize,
+    first_helper: AtomicUsize,
+    teams: AtomicUsize,
     section: UnsafeCell<*const ()>,
     shares: [Share; SHARES],
 }
@@ -123,15 +126,17 @@ impl Board {
         !self.reserved.load(Relaxed) && !self.reserved.swap(true, Acquire)
     }
 
-    /// The threads that the latest section asked for.
-    pub fn threads(&self) -> usize {
-        self.threads.load(Relaxed)
+    /// What the latest section asked for. Outside that section it is only a hint.
+    pub fn crew(&self) -> Crew {
+        let [threads, first_helper, teams] =
+            [&self.threads, &self.first_helper, &self.teams].map(|it| it.load(Relaxed));
+        Crew { threads, first_helper, teams }
     }
 
     /// Runs a section on a board that this thread has reserved, and frees the board.
     pub fn host(
         &self,
-        threads: usize,
+        crew: Crew,
         expected: usize,
         count: usize,
         work: &(dyn Fn(usize, Tasks<'_>) + Sync),
@@ -146,7 +151,9 @@ impl Board {
         let section = Section { work, shares, panic: Mutex::new(None) };
         // SAFETY: the board is reserved, closed and empty.
         unsafe { *self.section.get() = (&raw const section).cast() };
-        self.threads.store(threads, Relaxed);
+        self.threads.store(crew.threads, Relaxed);
+        self.first_helper.store(crew.first_helper, Relaxed);
+        self.teams.store(crew.teams, Relaxed);
         self.state.store(OPEN + SEAT, Release);
         announce();
         section.work(0, 0);
@@ -173,7 +180,7 @@ impl Board {
         let Ok(state) = self.state.fetch_update(Acquire, Relaxed, enter) else { return false };
         let seat = state % OPEN / SEAT;
         // Only now is `threads` certain to be this section's.
-        if seat < self.threads() {
+        if seat < self.threads.load(Relaxed) {
             // SAFETY: the host keeps the section alive while any helper is counted inside.
             unsafe { &*(*self.section.get()).cast::<Section<'_>>() }.work(seat, home);
         }

@@ -6,6 +6,7 @@
 mod board;
 mod placement;
 
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
@@ -42,6 +43,8 @@ struct Pool {
     posted: AtomicU32,
     /// Live [`Team`]s. Each brings a thread of its own, which displaces a helper.
     teams: AtomicUsize,
+    /// For runs side by side, which divide the helpers into groups.
+    groups_taken: Vec<AtomicBool>,
     /// The core of the thread that posted the latest section.
     host_core: AtomicUsize,
     crowding: Crowding,
@@ -69,6 +72,7 @@ impl Pool {
                 boards: (0..BOARDS).map(|_| Board::default()).collect(),
                 posted: AtomicU32::new(0),
                 teams: AtomicUsize::new(0),
+                groups_taken: (0..MAX_THREADS).map(|_| AtomicBool::new(false)).collect(),
                 host_core: AtomicUsize::new(usize::MAX),
                 crowding: Crowding::new(),
                 helpers: (1..MAX_THREADS).map(|_| Helper::default()).collect(),
@@ -94,9 +98,15 @@ impl Pool {
         Ok(())
     }
 
-    /// How many helpers may work, beside the teams' own threads, for a section that asks for `threads`.
-    fn helpers_allowed(&self, threads: usize) -> usize {
-        threads.saturating_sub(self.teams.load(Relaxed).max(1))
+    /// The helpers that may work for a crew. Each team beyond those that it reckons with displaces one.
+    fn helpers_allowed(&self, crew: Crew) -> Range<usize> {
+        let displaced = self.teams.load(Relaxed).saturating_sub(crew.teams);
+        crew.first_helper..crew.first_helper + crew.threads.saturating_sub(1 + displaced)
+    }
+
+    /// The first of `count` groups of helpers that no team has.
+    fn take_group(&self, count: usize) -> Option<usize> {
+        self.groups_taken[..count].iter().position(|taken| !taken.load(Relaxed) && !taken.swap(true, Relaxed))
     }
 
     fn is_on_host_core(&self) -> bool {
@@ -153,7 +163,8 @@ impl Pool {
         posted != 0
             && (index..index + BOARDS).map(|at| at % BOARDS).filter(|at| posted >> at & 1 == 1).any(|at| {
                 let board = &self.boards[at];
-                index < self.helpers_allowed(board.threads()) && board.join(index + 1)
+                let allowed = self.helpers_allowed(board.crew());
+                allowed.contains(&index) && board.join(index - allowed.start + 1)
             })
     }
 }
@@ -210,26 +221,45 @@ impl Backoff {
     }
 }
 
+/// The threads that a team asks for.
+#[derive(Clone, Copy)]
+struct Crew {
+    /// Its own, and helpers from `first_helper` on.
+    threads: usize,
+    first_helper: usize,
+    /// How many teams the cores were divided among.
+    teams: usize,
+}
+
 /// The calling thread and its claim on the helpers, for the length of one run or one compilation.
 pub struct Team {
     pool: &'static Pool,
-    threads: usize,
+    crew: Crew,
+    group: Option<usize>,
 }
 
 impl Team {
     /// Starts the helpers that are missing for `threads` threads in all.
     pub fn new(threads: usize) -> Result<Self> {
+        Self::among(1, threads)
+    }
+
+    /// One of so many `teams` of that size. Each keeps to a group of helpers, so that a run's data stays in their caches.
+    pub fn among(teams: usize, threads: usize) -> Result<Self> {
         let pool = Pool::get();
         let threads = threads.clamp(1, MAX_THREADS);
-        pool.start_helpers(threads - 1)?;
+        let teams = teams.clamp(1, MAX_THREADS / threads);
+        pool.start_helpers(teams * (threads - 1))?;
         pool.teams.fetch_add(1, Relaxed);
-        Ok(Self { pool, threads })
+        let group = if teams > 1 && threads > 1 { pool.take_group(teams) } else { None };
+        Ok(Self { pool, crew: Crew { threads, first_helper: group.unwrap_or(0) * (threads - 1), teams }, group })
     }
 
     /// Has the tasks `0..count` done. Each thread that takes part calls `work` once, with a seat of its own below
     /// the number of threads, and draws tasks until none is left. A panic in any of them is resumed here.
     pub fn share(&self, count: usize, work: &(dyn Fn(usize, Tasks<'_>) + Sync)) {
-        let helpers = self.pool.helpers_allowed(self.threads).min(count.saturating_sub(1));
+        let allowed = self.pool.helpers_allowed(self.crew);
+        let helpers = allowed.len().min(count.saturating_sub(1));
         let shareable = helpers > 0 && u32::try_from(count).is_ok();
         let Some(at) = shareable.then(|| self.pool.boards.iter().position(Board::reserve)).flatten() else {
             return work(0, Tasks::alone(count));
@@ -239,7 +269,7 @@ impl Team {
             let mut may_wait_here = false;
             self.pool.host_core.store(core.unwrap_or(usize::MAX), Relaxed);
             self.pool.posted.fetch_or(1 << at, SeqCst);
-            for helper in &self.pool.helpers[..helpers] {
+            for helper in &self.pool.helpers[allowed.start..][..helpers] {
                 if helper.asleep.load(SeqCst) && helper.asleep.swap(false, Relaxed) {
                     helper.thread.get().inspect(|thread| thread.unpark());
                     may_wait_here = true;
@@ -252,13 +282,16 @@ impl Team {
             }
         };
         let withdraw = || _ = self.pool.posted.fetch_and(!(1 << at), Relaxed);
-        self.pool.boards[at].host(self.threads, helpers + 1, count, work, announce, withdraw);
+        self.pool.boards[at].host(self.crew, helpers + 1, count, work, announce, withdraw);
     }
 }
 
 impl Drop for Team {
     fn drop(&mut self) {
         self.pool.teams.fetch_sub(1, Relaxed);
+        if let Some(group) = self.group {
+            self.pool.groups_taken[group].store(false, Relaxed);
+        }
     }
 }
 
@@ -270,7 +303,7 @@ mod tests {
 
     fn assert_each_task_runs_once(team: &Team, count: usize) {
         let done: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-        let seats: Vec<_> = (0..team.threads).map(|_| AtomicBool::new(false)).collect();
+        let seats: Vec<_> = (0..team.crew.threads).map(|_| AtomicBool::new(false)).collect();
         team.share(count, &|seat, tasks| {
             assert!(!seats[seat].swap(true, Relaxed), "seat {seat} was given twice");
             for task in tasks {
@@ -290,6 +323,18 @@ mod tests {
                         assert_each_task_runs_once(&team, round % 70);
                     }
                 });
+            }
+        });
+    }
+
+    #[test]
+    fn teams_side_by_side_have_helpers_of_their_own() {
+        let teams = [(); 2].map(|()| Team::among(40, 3).unwrap());
+        let [first, second] = teams.each_ref().map(|team| team.pool.helpers_allowed(team.crew));
+        assert!(first.len() == 2 && second.len() == 2 && !first.contains(&second.start), "{first:?}, {second:?}");
+        thread::scope(|scope| {
+            for team in &teams {
+                scope.spawn(move || (0..500).for_each(|round| assert_each_task_runs_once(team, round % 70)));
             }
         });
     }

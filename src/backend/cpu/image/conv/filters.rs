@@ -7,6 +7,8 @@ use crate::Result;
 use crate::backend::WeightCache;
 use crate::backend::cpu::gemm::{PANEL, PackedMatrices, PackedShape, Packer};
 use crate::backend::cpu::recurrent;
+use crate::backend::cpu::simd::Simd;
+use crate::backend::disk_cache::DiskCache;
 use crate::graph::{Bytes, Layout, Tensor};
 use crate::lock::lock;
 
@@ -29,6 +31,13 @@ pub struct PackedWeights {
     /// The algorithms that some plan has chosen for weights with this fingerprint.
     pub(super) in_use: WeightCache<(u128, Algorithm), ()>,
     pub recurrent: recurrent::Cache,
+}
+
+impl PackedWeights {
+    pub fn new(disk: Option<&Arc<DiskCache>>, simd: Simd) -> Self {
+        let filters = WeightCache::with_disk(disk, &format!("filters {simd:?}"));
+        Self { filters, recurrent: recurrent::Cache::default() }
+    }
 }
 
 pub struct Filters<'a> {
@@ -80,7 +89,11 @@ impl<'a> Filters<'a> {
             algorithm: self.algorithm,
             shape,
         };
-        packed.filters.get_or_pack(key, || {
+        let restore = |bytes| {
+            problem.weights.set_aside();
+            PackedMatrices::restore(shape, bytes)
+        };
+        packed.filters.get_or_load(key, shape.bytes(), restore, || {
             let taps = problem.geometry.taps();
             let channels = if self.algorithm == Algorithm::Depthwise { 1 } else { self.dims.channels() };
             let together = (TRANSPOSED_ROWS / taps).clamp(1, channels);
