@@ -22,7 +22,7 @@ HEADERS := $(wildcard include/*.h* include/mxnet/*.h c_examples/*.h tests/c/*.h)
 # Each of these checks its own answers, and takes the device as its first argument.
 EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts fused_chain early_output)
 
-.PHONY: all run resnet embeddings voice tool library header bench bench-async bench-creation compare clean
+.PHONY: all run resnet generate embeddings voice tool library header bench bench-async bench-creation bench-decoding compare clean
 .DELETE_ON_ERROR:
 
 all: $(EXAMPLES)
@@ -48,6 +48,19 @@ build/resnet-venv/ready:
 resnet: $(BUILD)/c_examples/classify_photo build/resnet-venv/ready
 	@build/resnet-venv/bin/python tools/prepare_resnet.py build/resnet $(if $(PHOTO),"$(PHOTO)")
 	@$< $(DEVICE) build/resnet
+
+build/generate-venv/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch transformers onnx onnxscript onnxruntime-genai
+	@touch $@
+
+# Streams SmolLM2's answer to PROMPT. WEIGHTS=int4 takes a quantised file.
+PROMPT ?= Why is the sky blue?
+WEIGHTS ?= fp32
+generate: export PROMPT := $(value PROMPT)
+generate: $(BUILD)/c_examples/generate build/generate-venv/ready
+	@build/generate-venv/bin/python tools/prepare_generation.py --weights $(WEIGHTS) -- build/smollm-$(WEIGHTS) "$$PROMPT"
+	@$< $(DEVICE) build/smollm-$(WEIGHTS)
 
 # MODEL is onnx/model.onnx of Xenova/all-MiniLM-L6-v2.
 embeddings: $(BUILD)/c_examples/embeddings
@@ -87,6 +100,10 @@ bench-async: $(BUILD)/benches/async
 # MODEL="SYMBOL WEIGHTS INPUT N C H W [RESHAPES]"
 bench-creation: $(BUILD)/benches/creation
 	$< $(DEVICE) $(MODEL)
+
+# MODEL is a decoder's ONNX file, such as one that `make generate` leaves in build/. ARGS is the number of threads.
+bench-decoding: $(BUILD)/benches/decoding
+	$< $(DEVICE) "$(MODEL)" $(ARGS)
 
 build/compare-venv/ready:
 	$(PYTHON) -m venv $(@D)

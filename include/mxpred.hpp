@@ -405,6 +405,11 @@ class PredictorView {
   void set_input_from_output(const std::string &name, PredictorView source, std::uint32_t index = 0) const {
     check(MXPredSetInputFromOutput(handle_, name.c_str(), source.handle_, index));
   }
+  /// Has each later run hand this output on to this input.
+  void link_state(const std::string &name, std::uint32_t index) const {
+    check(MXPredLinkState(handle_, name.c_str(), index));
+  }
+  void reset_state() const { check(MXPredResetState(handle_)); }
 
   /// Has later runs read the input in place, from memory of the predictor's device: see MXPredBindInput.
   template <class T>

@@ -20,6 +20,10 @@ impl AsRef<[u8]> for MappedFile {
 }
 
 impl Memory for MappedFile {
+    fn is_file(&self) -> bool {
+        true
+    }
+
     #[cfg(unix)]
     fn set_aside(&self, bytes: &[u8]) {
         let start = bytes.as_ptr().addr().wrapping_sub(self.0.as_ptr().addr());

@@ -13,7 +13,7 @@ test: test-rust test-c test-header test-abi test-docs
 test-rust:
 	$(CARGO) test --workspace $(CARGO_FLAGS)
 
-test-c: $(EXAMPLES) $(C_TESTS) | run $(BUILD)/c_examples/classify_photo $(BUILD)/c_examples/embeddings $(BUILD)/c_examples/voice $(BUILD)/benches/async $(BUILD)/benches/creation $(BUILD)/tests/c/classic_client $(BUILD)/tests/c/executor_client
+test-c: $(EXAMPLES) $(C_TESTS) | run $(BUILD)/c_examples/classify_photo $(BUILD)/c_examples/embeddings $(BUILD)/c_examples/voice $(BUILD)/c_examples/generate $(BUILD)/benches/async $(BUILD)/benches/creation $(BUILD)/benches/decoding $(BUILD)/tests/c/classic_client $(BUILD)/tests/c/executor_client
 	@mkdir -p $(SCRATCH)
 	@cd $(SCRATCH) && for program in $(abspath $^); do echo "== $${program##*/}"; $$program $(DEVICE) || exit 1; done
 	$(BUILD)/tests/c/classic_client | diff tests/c/classic_client.txt -
@@ -53,6 +53,11 @@ test-size:
 	$(CARGO) build --profile compact --lib --no-default-features --target-dir $(TARGET_DIR)/smallest
 	strip -o $(TARGET_DIR)/smallest/stripped.so $(TARGET_DIR)/smallest/compact/libmxpred.so
 	size=$$(wc -c < $(TARGET_DIR)/smallest/stripped.so); echo "$$size bytes"; [ $$size -lt 3000000 ]
+
+# SmolLM2's greedy text against that of transformers. Downloads both.
+.PHONY: test-generate
+test-generate: $(BUILD)/c_examples/generate build/generate-venv/ready
+	build/generate-venv/bin/python tools/compare_generation.py $< $(DEVICE) build/smollm-fp32
 
 # Needs a JDK. The class finds its methods under MXNet's name, as an installation has it.
 test-jni: library

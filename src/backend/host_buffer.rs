@@ -23,8 +23,16 @@ unsafe impl Sync for HostBuffer {}
 
 impl HostBuffer {
     pub fn zeroed(len: usize) -> Result<Self> {
-        let mut owner = Bytes::zeroed(len)?;
-        Ok(Self { content: NonNull::from(&mut *owner), capacity: len, owner: Some(owner) })
+        Bytes::zeroed(len).map(Self::owning)
+    }
+
+    /// As [`Bytes::sparse`].
+    pub fn sparse(len: usize) -> Result<Self> {
+        Bytes::sparse(len).map(Self::owning)
+    }
+
+    fn owning(mut owner: Bytes) -> Self {
+        Self { capacity: owner.len(), content: NonNull::from(&mut *owner), owner: Some(owner) }
     }
 
     /// # Safety

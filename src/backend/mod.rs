@@ -1,5 +1,6 @@
 //! Graph to replayable plan. The runtime sees every device through these traits.
 
+pub mod cache_buffer;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -36,6 +37,11 @@ pub trait Backend: Send + Sync {
 
     /// Whether runs can take this buffer as an input as it is. Otherwise the runtime copies it through the host.
     fn accepts(&self, buffer: &dyn Buffer) -> bool;
+
+    /// Whether it compiles graphs for a range of cache lengths, whose caches are [`cache_buffer`]s.
+    fn grows_caches(&self) -> bool {
+        false
+    }
 
     /// The caller's own device memory as an input or a result. Runs neither upload nor download it, `read` fetches
     /// it, and dropping it frees nothing. A range that is not this device's memory, or is misaligned, is refused.

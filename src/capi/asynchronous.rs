@@ -137,6 +137,24 @@ pub unsafe extern "C" fn MXPredSetInputFromOutput(
     guard(|| find(handle)?.set_input_from_output(unsafe { text(key, "key") }?, &**find(source)?, index as usize))
 }
 
+/// Links output `index` to the input `key` for good, as for a decoder's cache or a recurrent state. Waits for no run.
+///
+/// Each run that `MXPredForward` or one of its like queues from now on makes that output of its own the input of later
+/// runs, as `MXPredSetInputFromOutput` would. Once a run has failed or been cancelled, and those queued behind it, the
+/// input goes back to what that run was given. A cache that has no value yet starts empty, for a batch of one. Clones
+/// that are made later have the same links, each with a state of its own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn MXPredLinkState(handle: PredictorHandle, key: *const c_char, index: u32) -> c_int {
+    // SAFETY: the caller vouches for the key.
+    guard(|| find(handle)?.link_state(unsafe { text(key, "key") }?, index as usize))
+}
+
+/// Gives each linked input of later runs its value after creation, or an empty cache. Never waits.
+#[unsafe(no_mangle)]
+pub extern "C" fn MXPredResetState(handle: PredictorHandle) -> c_int {
+    guard(|| find(handle)?.reset_state())
+}
+
 /// Waits for the current run, and gives how long it was queued and how long it computed.
 ///
 /// Neither depends on when the caller looked. A failed run reports its failure.

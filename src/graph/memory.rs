@@ -9,6 +9,8 @@ use crate::{Result, machine};
 
 const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
+/// Fewer bytes are not worth a mapping of their own.
+const LEAST_SPARSE: usize = 64 << 10;
 
 /// Needs up to this are never refused, which spares small models the look at the machine.
 const ALWAYS_FITS: usize = 64 << 20;
@@ -54,6 +56,19 @@ impl Bytes {
             Block::Pages(bytes) => bytes.as_ptr().addr(),
         };
         Ok(Self { block, start: address.next_multiple_of(alignment) - address, len })
+    }
+
+    /// Zeroed bytes of which most may never be used, and which take memory only as they are.
+    pub fn sparse(len: usize) -> Result<Self> {
+        if len < LEAST_SPARSE {
+            return Self::zeroed(len);
+        }
+        ensure_fits(len)?;
+        let pages =
+            MmapMut::map_anon(len).map_err(|_| error!(OutOfMemory, "out of memory: cannot allocate {len} bytes"))?;
+        #[cfg(target_os = "linux")]
+        let _ = pages.advise(memmap2::Advice::NoHugePage);
+        Ok(Self { block: Block::Pages(pages), start: 0, len })
     }
 
     /// Zeroed bytes that are all about to be written, and whose pages are therefore faulted in at once.

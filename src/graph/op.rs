@@ -43,6 +43,17 @@ pub enum Op {
     /// Result: `softmax(scale * queries x keys^T + mask) x values`, stored as `[b, t, heads, e]`.
     Attention {
         scale: f32,
+        /// Whether keys and values are a cache, which only happens in a graph with an `Append`. They may then have
+        /// fewer heads, each for a run of query heads. A last input, one int64, is the slack: so many of the last
+        /// keys, but never all, are left out.
+        is_padded: bool,
+    },
+    /// Only for a back end that `grows_caches`. Inputs: a whole cache of the node's type and shape; dense new elements,
+    /// which differ in shape only along `axis`; and one int64, the slack. Result: the cache, with the new elements in
+    /// the places that end at `end - slack`, or else start at 0. It may be given the cache's own memory.
+    Append {
+        axis: usize,
+        end: usize,
     },
     /// Input: dense `[rows, n]` of float32, float64 or int64. Result: int64 `[rows, k]`, the positions of each row's
     /// first `k` elements in sorted order. Equal elements keep their order, and NaN is the greatest.
@@ -88,6 +99,7 @@ impl Op {
             Self::Softmax { .. } => "softmax",
             Self::Normalize { .. } => "normalize",
             Self::Attention { .. } => "attention",
+            Self::Append { .. } => "append",
             Self::Sort { .. } => "sort",
             Self::Scatter(_) => "scatter",
             Self::CumulativeSum => "cumsum",

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::quantized::Packing;
+use super::realigned::Realigned;
 use super::{Bytes, DType, Element, Layout, Scalar, element_count};
 use crate::Result;
 
@@ -14,6 +15,26 @@ pub type Storage = Arc<dyn Memory>;
 pub trait Memory: AsRef<[u8]> + Send + Sync {
     /// Hints that these bytes will not be read for a long time. They keep their values.
     fn set_aside(&self, _bytes: &[u8]) {}
+
+    /// Whether it is a mapped file, which takes no memory while it is set aside.
+    fn is_file(&self) -> bool {
+        false
+    }
+
+    /// The same bytes, at any alignment.
+    fn unaligned(&self) -> &[u8] {
+        self.as_ref()
+    }
+}
+
+/// A misaligned tensor of fewer bytes is copied at once.
+const LEAST_LEFT_IN_FILE: usize = 256 << 10;
+
+/// A float of 16 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HalfFormat {
+    Bfloat16,
+    Float16,
 }
 
 impl Memory for Bytes {}
@@ -35,6 +56,7 @@ struct Data {
     keeps_small_values: OnceLock<bool>,
     greatest_magnitude: OnceLock<f32>,
     bounds: OnceLock<(f64, f64)>,
+    half_format: OnceLock<Option<HalfFormat>>,
     /// The shape of the codes, if the bytes are those of a type that tensors lack.
     packed: OnceLock<(Packing, Vec<usize>)>,
 }
@@ -54,21 +76,29 @@ impl Tensor {
             bail!(InvalidModel, "a {dtype} tensor of shape {shape:?} needs {len} bytes, more than there are");
         };
         if !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
+            if storage.is_file() && len >= LEAST_LEFT_IN_FILE {
+                return Ok(Self::at(Arc::new(Realigned::new(storage, start..start + len)?), 0..len, dtype, shape));
+            }
             let copy = Self::from_bytes(dtype, shape, bytes)?;
             storage.set_aside(bytes);
             return Ok(copy);
         }
+        Ok(Self::at(storage, start..start + len, dtype, shape))
+    }
+
+    fn at(storage: Storage, range: Range<usize>, dtype: DType, shape: &[usize]) -> Self {
         let data = Data {
             storage,
-            range: start..start + len,
+            range,
             fingerprint: OnceLock::new(),
             is_for_counting: OnceLock::new(),
             keeps_small_values: OnceLock::new(),
             greatest_magnitude: OnceLock::new(),
             bounds: OnceLock::new(),
+            half_format: OnceLock::new(),
             packed: OnceLock::new(),
         };
-        Ok(Self { dtype, shape: shape.into(), data: Arc::new(data) })
+        Self { dtype, shape: shape.into(), data: Arc::new(data) }
     }
 
     /// A tensor of zeros, which `fill` may overwrite.
@@ -135,6 +165,11 @@ impl Tensor {
         &(*self.data.storage).as_ref()[self.data.range.clone()]
     }
 
+    /// As [`Self::bytes`], at any alignment, which spares a tensor that is misaligned in its file a copy.
+    pub fn unaligned_bytes(&self) -> &[u8] {
+        &self.data.storage.unaligned()[self.data.range.clone()]
+    }
+
     /// The elements; `T` must be the tensor's type.
     pub fn elements<T: Element>(&self) -> &[T] {
         assert_eq!(T::DTYPE, self.dtype);
@@ -142,7 +177,7 @@ impl Tensor {
     }
 
     pub fn get(&self, index: usize) -> Scalar {
-        Scalar::read(self.dtype, self.bytes(), index)
+        Scalar::read(self.dtype, self.unaligned_bytes(), index)
     }
 
     /// `count` elements that lie `stride` apart, as float32.
@@ -156,7 +191,7 @@ impl Tensor {
     }
 
     pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> {
-        let bytes = self.bytes();
+        let bytes = self.unaligned_bytes();
         (0..self.len()).map(move |index| Scalar::read(self.dtype, bytes, index))
     }
 
@@ -216,6 +251,29 @@ impl Tensor {
         *self.data.keeps_small_values.get_or_init(scan)
     }
 
+    /// The type of 16 bits that holds each element of a float32 tensor exactly, if any. Computed once.
+    pub fn half_format(&self) -> Option<HalfFormat> {
+        // Without a branch for each element, and yet soon over where the answer is no.
+        fn holds_for_all(bytes: &[u8], holds: impl Fn(f32) -> bool) -> bool {
+            let mut chunks = bytes.as_chunks::<4>().0.chunks(1024);
+            chunks.all(|chunk| chunk.iter().fold(true, |all, &element| all & holds(f32::from_ne_bytes(element))))
+        }
+        let is_float16 = |x: f32| {
+            // Adding this leaves a small number only the bits that a float16 has for it.
+            const ROUNDER: f32 = 0.5;
+            let size = x.abs();
+            let is_normal = size >= half::f16::MIN_POSITIVE.to_f32_const();
+            (x.to_bits() & 0x1fff == 0)
+                & (size <= half::f16::MAX.to_f32_const())
+                & (is_normal | (size + ROUNDER - ROUNDER == size))
+        };
+        *self.data.half_format.get_or_init(|| match self.unaligned_bytes() {
+            _ if self.dtype != DType::F32 => None,
+            bytes if holds_for_all(bytes, |x| x.to_bits() & 0xffff == 0) => Some(HalfFormat::Bfloat16),
+            bytes => holds_for_all(bytes, is_float16).then_some(HalfFormat::Float16),
+        })
+    }
+
     /// Whether something else keeps its memory alive too.
     pub fn is_shared(&self) -> bool {
         Arc::strong_count(&self.data) > 1 || Arc::strong_count(&self.data.storage) > 1
@@ -241,7 +299,7 @@ impl Tensor {
 
     /// Lets a mapped file take back its pages, once the elements have been packed into another form.
     pub fn set_aside(&self) {
-        self.data.storage.set_aside(self.bytes());
+        self.data.storage.set_aside(self.unaligned_bytes());
     }
 
     /// Of a float32 tensor, computed once. NaN if any element is.
@@ -252,7 +310,7 @@ impl Tensor {
 
     /// A hash of the bytes, computed once. Plans share packed weights by it.
     pub fn fingerprint(&self) -> u128 {
-        *self.data.fingerprint.get_or_init(|| xxhash_rust::xxh3::xxh3_128(self.bytes()))
+        *self.data.fingerprint.get_or_init(|| xxhash_rust::xxh3::xxh3_128(self.unaligned_bytes()))
     }
 }
 

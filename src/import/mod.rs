@@ -19,7 +19,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use stage::{
-    Carried, CarriedList, Continuation, InputSpec, Lowerer, Opened, OutputSpec, Question, Sequel, Signature, Stage,
+    Carried, CarriedList, Continuation, InputSpec, LengthRange, Lowerer, Opened, OutputSpec, PaddedAxis, Question,
+    RangedStage, Sequel, Signature, Stage,
 };
 pub use tensor_list::TensorList;
 

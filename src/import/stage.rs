@@ -54,6 +54,47 @@ pub trait Lowerer: Send + Sync {
     /// The first stage for inputs of these shapes. Its graph has the signature's inputs in their order, though one
     /// whose shape must follow from the others has the shape that does.
     fn first_stage(self: Arc<Self>, shapes: &[&[usize]]) -> Result<Stage>;
+
+    /// For each input, the axis along which it may be a cache that runs append to; or nothing.
+    fn cache_axes(&self) -> &[Option<usize>] {
+        &[]
+    }
+
+    /// The whole model for every length of a range. It fails with `InvalidModel` where a narrower range may do.
+    fn ranged_stage(self: Arc<Self>, _range: &LengthRange) -> Result<RangedStage> {
+        bail!(Unsupported, "the model has no caches")
+    }
+}
+
+/// The shapes of all runs whose caches have a length within some range.
+pub struct LengthRange {
+    /// For each input, its shape at the longest length, and the axis that grows with the caches.
+    pub inputs: Vec<(Vec<usize>, Option<usize>)>,
+    /// The longest length less the shortest.
+    pub span: usize,
+    /// The places that the graph's inputs have after the longest length, for new tokens.
+    pub room: usize,
+}
+
+impl LengthRange {
+    /// The least size of an axis that grows.
+    pub const LEAST: usize = 2;
+}
+
+/// A graph whose growing inputs and outputs are padded. It has one more input, the slack: an int64 that tells how much
+/// shorter than the longest length a run's is. Where one of its checks fails, its results mean nothing.
+pub struct RangedStage {
+    pub stage: Stage,
+    pub outputs: Vec<Option<PaddedAxis>>,
+    /// Whether one of the checks is that a branch is taken.
+    pub has_guessed_a_branch: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct PaddedAxis {
+    pub axis: usize,
+    /// Its true size at the longest length.
+    pub longest: usize,
 }
 
 pub struct Stage {

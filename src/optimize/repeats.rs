@@ -13,21 +13,31 @@ pub fn run(graph: &mut Graph) {
     let mut undescribed_reader: HashMap<SmallVec<[NodeId; 4]>, Option<NodeId>> = HashMap::new();
     let mut first_of_kind = HashMap::new();
     let mut standing_for: Vec<NodeId> = (0..graph.nodes.len()).collect();
+    let mut first_check_of_kind = HashMap::new();
+    let mut is_repeated_check = vec![false; graph.nodes.len()];
     // As text, since floats do not hash, and 0 and -0 compare equal.
     let kind = |node: &Node| (format!("{:?}", node.op), node.dtype, node.shape.clone(), node.inputs.clone());
     for (id, result) in results.into_iter().enumerate() {
         for input in &mut graph[id].inputs {
             input.node = standing_for[input.node];
         }
-        if result.is_some() || !matches!(graph[id].op, Op::Map(_)) {
+        if !matches!(graph[id].op, Op::Map(_)) {
             continue;
         }
-        match undescribed_reader.entry(graph[id].sources()) {
-            Entry::Vacant(entry) => _ = entry.insert(Some(id)),
-            Entry::Occupied(mut entry) => {
-                first_of_kind.extend(entry.get_mut().take().map(|first| (kind(&graph[first]), first)));
-                standing_for[id] = *first_of_kind.entry(kind(&graph[id])).or_insert(id);
+        match result {
+            None => match undescribed_reader.entry(graph[id].sources()) {
+                Entry::Vacant(entry) => _ = entry.insert(Some(id)),
+                Entry::Occupied(mut entry) => {
+                    first_of_kind.extend(entry.get_mut().take().map(|first| (kind(&graph[first]), first)));
+                    standing_for[id] = *first_of_kind.entry(kind(&graph[id])).or_insert(id);
+                }
+            },
+            // The first check of a kind fails a run before the others could.
+            Some(check) if check < graph.checks.len() => {
+                is_repeated_check[id] = *first_check_of_kind.entry(kind(&graph[id])).or_insert(check) < check;
             }
+            Some(_) => {}
         }
     }
+    graph.checks.retain(|check| !is_repeated_check[check.node]);
 }

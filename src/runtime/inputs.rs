@@ -11,6 +11,7 @@ use super::ports::{Target, check_size, check_type};
 use super::predictor::no_run;
 use super::queue::{OwnInput, Patience, Submission};
 use super::source::{Content, Link, Source};
+use super::state_links::StateLink;
 use super::{Element, Port, Predictor, Run, Tensor, TensorRef};
 use crate::backend::Buffer;
 use crate::import::Request;
@@ -127,6 +128,41 @@ impl Predictor {
             queue.share(record, &self.queue);
         }
         self.queue.set_input(index, value)
+    }
+
+    /// From now on, each run that [`Self::forward`] or one of its like queues makes this output of its own the input of
+    /// later runs, as [`Self::set_input_from_output`] would. Once a run has failed, and those queued behind it, the
+    /// input goes back to what that run was given. A cache that has no value yet starts empty, for a batch of one.
+    pub fn link_state(&self, name: &str, output: usize) -> Result<()> {
+        let network = self.network();
+        let input = network.input_index(name)?;
+        let spec = &network.signature.inputs[input];
+        let from = network.output(output)?;
+        ensure!(
+            spec.port.dtype == from.dtype,
+            InvalidArgument,
+            "input {name:?} is {}, not {}",
+            spec.port.dtype,
+            from.dtype
+        );
+        if spec.has_shape && !spec.follows_source && network.signature.outputs[output].has_shape {
+            check_size("input", name, from.dtype, &spec.port.shape, from.byte_len())?;
+        }
+        let mut start = Source::initial(network, input);
+        if !spec.has_shape
+            && let Some(sizes) = &spec.fixed_sizes
+            && let Some(axis) = self.queue.setup().program.planner(network)?.cache_axis(input)
+        {
+            start.shape = sizes.iter().map(|size| size.unwrap_or(1)).collect();
+            start.shape[axis] = 0;
+            start.content = Content::Buffer(network.origin.allocate(0)?);
+        }
+        self.queue.with_links(|links, inputs| links.add(StateLink { input, output, start }, &self.queue, inputs))
+    }
+
+    /// Gives each linked input of later runs its value after creation, or an empty cache. It waits for no run.
+    pub fn reset_state(&self) -> Result<()> {
+        self.queue.with_links(|links, inputs| links.reset(inputs))
     }
 
     /// Copies `inputs` and queues a run on them in one call, so that threads can share a predictor without a lock.

@@ -6,9 +6,11 @@
 mod builder;
 mod engine;
 mod inputs;
+mod lengths;
 mod merging;
 mod model;
 mod network;
+mod padding;
 mod planner;
 mod ports;
 mod predictor;
@@ -20,6 +22,7 @@ mod record;
 mod run;
 mod settings;
 mod source;
+mod state_links;
 mod statistics;
 #[cfg(test)]
 mod tests;

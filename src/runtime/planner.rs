@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::network::{Origin, Shape};
+use super::lengths::Growth;
+use super::network::{Network, Origin, Shape};
+use super::padding::Padding;
 use super::{Port, process};
 use crate::backend::{self, Plan};
-use crate::graph::Node;
-use crate::import::{Lowerer, Sequel, Signature, Stage};
+use crate::graph::{Graph, Node};
+use crate::import::{LengthRange, Lowerer, RangedStage, Sequel, Signature, Stage};
 use crate::lock::lock;
 use crate::optimize::{KeptConstants, optimize};
 use crate::{Error, ErrorCode, Result, sorting};
@@ -22,8 +24,11 @@ const FEWEST_STAGES: usize = 16;
 /// An estimate of a step's kernel, places and names.
 const BYTES_PER_NODE: usize = 1024;
 
-/// Names a stage: the inputs' shapes for a first one, and else the sequel and its answer.
+/// Names a stage: the inputs' shapes for a first one, the sequel and its answer, or a range of shapes.
 pub(super) type Key = SmallVec<[u8; 256]>;
+
+/// The first byte of a key for a range of cache lengths.
+const RANGED: u8 = 2;
 
 pub(super) struct CompiledStage {
     /// Absent if the stage has no result.
@@ -37,6 +42,8 @@ pub(super) struct CompiledStage {
     pub sequel: Option<Sequel>,
     /// The model's last output, if it is also computed last.
     pub final_output: Option<usize>,
+    /// If it serves a range of cache lengths. Its ports then have their padding.
+    pub padding: Option<Padding>,
     /// What dropping it frees, about.
     bytes: usize,
     _folded: KeptConstants,
@@ -44,14 +51,26 @@ pub(super) struct CompiledStage {
 
 impl CompiledStage {
     fn new(origin: &Origin, stage: Stage) -> Result<Self> {
+        Self::padded(origin, stage, &|_| Ok(None))
+    }
+
+    fn for_range(origin: &Origin, ranged: RangedStage, range: &LengthRange) -> Result<Self> {
+        let RangedStage { stage, outputs, has_guessed_a_branch } = ranged;
+        Self::padded(origin, stage, &|graph| {
+            Padding::new(graph, range, outputs.clone(), has_guessed_a_branch).map(Some)
+        })
+    }
+
+    fn padded(origin: &Origin, stage: Stage, padding: &dyn Fn(&Graph) -> Result<Option<Padding>>) -> Result<Self> {
         let Stage { mut graph, layer_count, sequel } = stage;
         let folded = origin.fold_cache.fold(&mut graph, backend::evaluate_constant)?;
         let graph = optimize(graph, backend::evaluate_constant)?;
         let own_constants = graph.nodes.iter().filter_map(Node::constant).filter(|tensor| !tensor.is_shared());
-        let bytes =
-            own_constants.map(|tensor| tensor.bytes().len()).sum::<usize>() + BYTES_PER_NODE * graph.nodes.len();
+        let bytes = own_constants.map(|tensor| tensor.unaligned_bytes().len()).sum::<usize>()
+            + BYTES_PER_NODE * graph.nodes.len();
         let computed_last = (0..graph.outputs.len()).max_by_key(|&index| graph.outputs[index].node);
         Ok(Self {
+            padding: padding(&graph)?,
             plan: graph.results().next().map(|_| origin.backend.compile(&graph)).transpose()?,
             checks: graph.checks.iter().map(|check| check.message.clone()).collect(),
             inputs: graph.inputs.iter().map(|input| input.port.clone()).collect(),
@@ -70,6 +89,19 @@ impl CompiledStage {
             Some(sequel) => sequel.output_shapes[index].as_deref(),
             None => Some(&self.outputs[index].shape),
         }
+    }
+}
+
+/// The plan for a range of cache lengths, and where in it a run lies.
+pub(super) struct RangedRun {
+    pub stage: Arc<CompiledStage>,
+    /// How much shorter than the longest length the run's is.
+    pub slack: usize,
+}
+
+impl RangedRun {
+    pub fn padding(&self) -> &Padding {
+        self.stage.padding.as_ref().expect("it was compiled for a range")
     }
 }
 
@@ -169,13 +201,58 @@ impl Planner {
         write_first_key(key, shapes.iter().map(Shape::as_slice));
         match &self.at_creation {
             Some((own, stage)) if own == key => Ok(stage.clone()),
-            _ => self.stage(key, &|| self.lower(shapes)),
+            _ => self.stage(key, &|| CompiledStage::new(&self.origin, self.lower(shapes)?)),
         }
     }
 
     /// The first stage as the importer gives it. The caller delays forks.
     pub fn lower(&self, shapes: &[Shape]) -> Result<Stage> {
         self.lowerer.clone().first_stage(&shapes.iter().map(Shape::as_slice).collect::<Vec<_>>())
+    }
+
+    /// The plan that these shapes share with those of other cache lengths, if there can be one. `key` is scratch space.
+    pub fn ranged_run(&self, network: &Network, shapes: &[Shape], key: &mut Key) -> Option<RangedRun> {
+        let growth = Growth::guess(&network.signature.inputs, self.lowerer.cache_axes(), shapes)?;
+        if !self.origin.backend.grows_caches() || network.was_created_for(shapes) {
+            return None;
+        }
+        let mut interval = growth.widest_interval();
+        loop {
+            key.clear();
+            key.push(RANGED);
+            growth.write_key(interval, key);
+            let compile = || {
+                let range = growth.range(interval);
+                CompiledStage::for_range(&self.origin, self.lowerer.clone().ranged_stage(&range)?, &range)
+            };
+            match self.stage(key, &compile) {
+                Ok(stage) => return Some(RangedRun { stage, slack: interval.longest - growth.length }),
+                Err(error) if error.code() == ErrorCode::InvalidModel => interval = growth.narrower(interval)?,
+                Err(_) => return None,
+            }
+        }
+    }
+
+    /// The axis along which an input may be a cache.
+    pub fn cache_axis(&self, input: usize) -> Option<usize> {
+        *self.lowerer.cache_axes().get(input)?
+    }
+
+    /// The stage that a run on these shapes starts with.
+    pub fn leading_stage(&self, network: &Network, shapes: &[Shape]) -> Result<Arc<CompiledStage>> {
+        let key = &mut Key::new();
+        self.ranged_run(network, shapes, key).map_or_else(|| self.first_stage(shapes, key), |ranged| Ok(ranged.stage))
+    }
+
+    /// The shape of an output, if those of the inputs settle it.
+    pub fn output_shape(&self, network: &Network, shapes: &[Shape], index: usize) -> Result<Option<Shape>> {
+        let key = &mut Key::new();
+        let Some(ranged) = self.ranged_run(network, shapes, key) else {
+            return Ok(self.first_stage(shapes, key)?.output_shape(index).map(Shape::from));
+        };
+        let padding = ranged.padding();
+        Ok((!padding.has_guessed_a_branch)
+            .then(|| padding.output_shape(index, &ranged.stage.outputs[index], ranged.slack)))
     }
 
     /// `key` is scratch space.
@@ -185,22 +262,26 @@ impl Planner {
         key.extend_from_slice(&sequel.id.to_ne_bytes());
         key.extend_from_slice(answer);
         // The model was sound up to here, so it is the run's data that does not fit.
-        self.stage(key, &|| sequel.rest.next_stage(answer)).map_err(|error| match error.code() {
-            ErrorCode::InvalidModel => Error::new(ErrorCode::RunFailed, error.message()),
-            _ => error,
+        self.stage(key, &|| CompiledStage::new(&self.origin, sequel.rest.next_stage(answer)?)).map_err(|error| {
+            match error.code() {
+                ErrorCode::InvalidModel => Error::new(ErrorCode::RunFailed, error.message()),
+                _ => error,
+            }
         })
     }
 
-    fn stage(&self, key: &[u8], lower: &dyn Fn() -> Result<Stage>) -> Result<Arc<CompiledStage>> {
+    fn stage(&self, key: &[u8], compile: &dyn Fn() -> Result<CompiledStage>) -> Result<Arc<CompiledStage>> {
         let _no_fork = process::delay_forks();
         let slot = lock(&self.cache).slot(key);
         let mut is_new = false;
         let stage = slot.get_or_init(|| {
             is_new = true;
-            CompiledStage::new(&self.origin, lower()?).map(Arc::new)
+            compile().map(Arc::new)
         });
         let dropped = match stage {
             Ok(stage) if is_new => lock(&self.cache).account_for(key, stage.bytes),
+            // Every later token would try the range again.
+            Err(_) if is_new && key[0] == RANGED => lock(&self.cache).account_for(key, 0),
             // Memory that is lacking now may be there for the next run.
             Err(_) if is_new => lock(&self.cache).entries.remove(key).into_iter().collect(),
             _ => Vec::new(),

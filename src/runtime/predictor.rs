@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::network::{Network, Origin, Shape};
-use super::planner::{CompiledStage, Key};
+use super::planner::CompiledStage;
 use super::program::{Monitor, Program, Setup};
 use super::queue::{Callback, Listener, Patience, Queue, Submission};
 use super::record::Goal;
@@ -77,7 +77,12 @@ impl Predictor {
         if spec.has_shape && self.network().was_created_for(&shapes) {
             return Ok(spec.port.shape[..].into());
         }
-        self.first_stage()?.output_shape(index).map(Shape::from).ok_or_else(unknown)
+        self.queue
+            .setup()
+            .program
+            .planner(self.network())?
+            .output_shape(self.network(), &shapes, index)?
+            .ok_or_else(unknown)
     }
 
     /// The type of an output. Only a run can tell it where neither the file nor the shapes at creation do.
@@ -91,7 +96,7 @@ impl Predictor {
     }
 
     fn first_stage(&self) -> Result<Arc<CompiledStage>> {
-        self.queue.setup().program.planner(self.network())?.first_stage(&self.standing_shapes()?, &mut Key::new())
+        self.queue.setup().program.planner(self.network())?.leading_stage(self.network(), &self.standing_shapes()?)
     }
 
     /// Where it computes.
@@ -188,14 +193,18 @@ impl Predictor {
         self.queue.statistics()
     }
 
-    /// A further predictor that shares the weights as they stand and the compiled kernels, with fresh inputs and a
-    /// queue of its own.
+    /// A further predictor that shares the weights as they stand and the compiled kernels, with fresh inputs, the
+    /// same links of [`Self::link_state`], and a queue of its own.
     pub fn try_clone(&self) -> Result<Self> {
         let mut program = self.queue.setup().program.clone();
         if program.request.every_layer {
             program = program.variant(|request| request.every_layer = false);
         }
-        Self::new(self.queue.network.clone(), program.into())
+        let clone = Self::new(self.queue.network.clone(), program.into())?;
+        for link in self.queue.with_links(|links, _| links.all().to_vec())? {
+            clone.queue.with_links(|links, inputs| links.add(link, &clone.queue, inputs))?;
+        }
+        Ok(clone)
     }
 
     /// A further predictor for other input shapes, which shares the weights as they stand. An input that is not named

@@ -24,7 +24,7 @@ pub(super) struct Output {
     pub shape: Shape,
     /// The record's own memory, which its later runs use again.
     pub own: Option<Arc<dyn Buffer>>,
-    /// Device memory of the caller's that takes its place.
+    /// What takes its place: device memory of the caller's, or a cache that grows in place.
     pub bound: Option<Arc<dyn Buffer>>,
     /// Made for a caller who borrows an output that is not in host memory.
     pub fetched: OnceLock<Result<Bytes>>,

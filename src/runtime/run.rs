@@ -7,7 +7,6 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::network::Shape;
-use super::planner::Key;
 use super::ports::{check_size, check_type};
 use super::queue::{Callback, Listener, Queue};
 use super::record::{Goal, Output, Record};
@@ -88,11 +87,10 @@ impl Run {
             return Ok(shape.into());
         }
         self.record.status()?;
-        if let Some(shapes) = self.record.known_input_shapes(network) {
-            let stage = self.queue.setup().program.planner(network)?.first_stage(shapes, &mut Key::new())?;
-            if let Some(shape) = stage.output_shape(index) {
-                return Ok(shape.into());
-            }
+        if let Some(shapes) = self.record.known_input_shapes(network)
+            && let Some(shape) = self.queue.setup().program.planner(network)?.output_shape(network, shapes, index)?
+        {
+            return Ok(shape);
         }
         self.wait()?;
         Ok(self.delivered(index)?.shape.clone())

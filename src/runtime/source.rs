@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use super::network::{Network, Shape};
 use super::ports::check_count;
 use super::queue::Queue;
-use super::record::Record;
+use super::record::{Output, Record};
 use crate::Result;
 use crate::backend::Buffer;
 use crate::import::InputSpec;
@@ -35,6 +35,13 @@ pub(super) struct Link {
     pub queue: Weak<Queue>,
     /// The output's shape, if that was known when the link was made.
     pub shape: Option<Shape>,
+}
+
+impl Link {
+    /// Of a run that has succeeded.
+    pub fn output(&self) -> &Output {
+        &self.record.outputs.get().expect("the run has succeeded")[self.index]
+    }
 }
 
 impl Source {

@@ -5,7 +5,7 @@
 use mxpred::Result;
 use mxpred::backend::{self, CpuInt8, Device, Options, Quantize};
 use mxpred::graph::quantized::Packing;
-use mxpred::graph::{Activation, BinaryOp, DType, Graph, PoolKind, Tensor, Value, Window};
+use mxpred::graph::{Activation, BinaryOp, DType, Graph, HalfFormat, PoolKind, Tensor, Value, Window};
 use mxpred::optimize::define_in_floats;
 
 use crate::harness::{Net, Subject, assert_close, assert_within, optimized};
@@ -330,5 +330,52 @@ fn rounded_activations_pass_on_what_is_not_finite() {
         let y = subject.run(&optimized(graph), &[x.unwrap()]).unwrap().remove(0);
         let (spoilt, clean) = y.elements::<f32>().split_at(16);
         assert!(spoilt.iter().all(|y| !y.is_finite()) && clean.iter().all(|y| y.abs() < 1e-30), "{spoilt:?} {clean:?}");
+    }
+}
+
+/// Weights that are all numbers of a type of 16 bits, with zeros and that type's smallest among them.
+fn halves(net: &Net, shape: &[usize], is_bfloat: bool) -> Result<Value> {
+    let drawn = net.uniform(DType::F32, shape, -0.5, 0.5);
+    let weight = |index: usize| {
+        let x = drawn.elements::<f32>()[index] * [1.0, 1.0, 1e-5, 0.0][index % 7 % 4];
+        f64::from(if is_bfloat { half::bf16::from_f32(x).to_f32() } else { half::f16::from_f32(x).to_f32() })
+    };
+    net.builder.constant(Tensor::from_fn(DType::F32, shape, weight)?)
+}
+
+#[test]
+fn floats_of_sixteen_bits_stay_narrow() {
+    let cases = [(1, 130, 513), (3, 1601, 47), (4, 769, 96), (200, 64, 1030)];
+    for (index, (rows, depth, filters)) in cases.into_iter().enumerate() {
+        for (is_bfloat, name) in [(true, "product f32, bf16 weights"), (false, "product f32, f16 weights")] {
+            let network = |net: &Net| {
+                let weights = match index % 2 {
+                    0 => halves(net, &[depth, filters], is_bfloat)?,
+                    _ => halves(net, &[filters, depth], is_bfloat)?.transposed()?,
+                };
+                let scaled = net.input(&[rows, depth]).matmul(&weights)?.mul(0.3)?.add(net.weights(&[filters]))?;
+                Ok(vec![scaled.add(net.input(&[rows, filters]))?.activate(Activation::Silu)?])
+            };
+            crate::harness::check(&Subject::cpus(), 1, network);
+            let net = Net::new(0);
+            let outputs = network(&net).unwrap();
+            assert_eq!(kernels(&optimized(net.finish(&outputs).0), &Options::default()), [name]);
+        }
+    }
+}
+
+#[test]
+fn one_weight_that_needs_more_bits_keeps_all_wide() {
+    let format = |odd: f32| Tensor::from_fn(DType::F32, &[3000], |at| f64::from(if at == 2999 { odd } else { 0.75 }));
+    let least_float16 = 0.5f32.powi(24);
+    for (odd, expected) in [
+        (-3e38f32.log2().floor().exp2(), Some(HalfFormat::Bfloat16)),
+        (65504.0, Some(HalfFormat::Float16)),
+        (-1023.0 * least_float16, Some(HalfFormat::Float16)),
+        (2047.0 * least_float16 / 2.0, None),
+        (2.0 * 65504.0, None),
+        (0.1, None),
+    ] {
+        assert_eq!(format(odd).unwrap().half_format(), expected, "{odd}");
     }
 }

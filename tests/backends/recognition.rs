@@ -3,7 +3,7 @@
 use std::f64::consts::SQRT_2;
 
 use mxpred::Result;
-use mxpred::graph::{DType, UnaryOp, Value};
+use mxpred::graph::{DType, Tensor, UnaryOp, Value};
 
 use crate::fusion::steps;
 use crate::harness::{Net, Subject, check};
@@ -12,6 +12,7 @@ on_every_backend!(
     activations_keep_their_answers,
     normalizations_keep_their_answers,
     attention_keeps_its_answers,
+    attention_skips_only_keys_without_weight,
     attention_keeps_rows_that_two_masks_hide
 );
 
@@ -250,6 +251,24 @@ fn attention_keeps_rows_that_two_masks_hide(subjects: &[Subject]) {
         check(subjects, 2, network);
         assert_eq!(steps(network).contains(&"attention"), fuses, "spelling {index}");
     }
+}
+
+/// Few queries and many, over one stretch of keys and several. Each query sees a run of keys, which may be empty.
+fn attention_skips_only_keys_without_weight(subjects: &[Subject]) {
+    check(subjects, 12, |net| {
+        let queries = net.pick(&[1, 3, 8, 9, 50]);
+        let keys = net.pick(&[5, 128, 129, 300]);
+        let [depth, width] = net.pick(&[[16, 16], [64, 80], [32, 20]]);
+        let fill = net.pick(&[f64::NEG_INFINITY, LOWEST]);
+        let longest = net.between(1, keys);
+        let run =
+            |_| net.between(0, longest / 2)..net.between(if fill == LOWEST { 0 } else { longest / 2 + 1 }, longest);
+        let runs: Vec<_> = (0..queries).map(run).collect();
+        let added = |at: usize| if runs[at / keys].contains(&(at % keys)) { 0.0 } else { fill };
+        let mask = net.fed(Tensor::from_fn(DType::F32, &[queries, keys], added)?);
+        let scores = net.input(&[2, 3, queries, depth]).matmul(&net.input(&[2, 3, keys, depth]).transposed()?)?;
+        Ok(vec![scores.add(mask)?.softmax(3, false)?.matmul(&net.input(&[2, 3, keys, width]))?])
+    });
 }
 
 fn attention_keeps_its_answers(subjects: &[Subject]) {

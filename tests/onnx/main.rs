@@ -4,6 +4,7 @@
 
 mod control;
 mod damage;
+mod decoding;
 mod domains;
 mod operators;
 mod quantized;

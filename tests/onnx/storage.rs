@@ -8,7 +8,7 @@ use mxpred::Result;
 use mxpred::runtime::{Model, Tensor};
 
 use crate::writer::{Message, Onnx, message, tensor, tensor_header, tensor_message};
-use crate::{assert_fails, assert_outputs, outputs, run};
+use crate::{agree, assert_fails, assert_outputs, outputs, run};
 
 fn showing(tag: u64, weight: Message) -> Onnx {
     Onnx::new(13).field(tag, weight).graph("y=Identity w")
@@ -118,6 +118,19 @@ fn a_model_is_read_from_its_path_with_its_external_data() {
     assert_outputs(folders.outputs(&external("weights/all.bin", &[])), "[1.0,2.0]");
     assert_outputs(folders.outputs(&external("weights/all.bin", &[("length", "0")])), "[1.0,2.0]");
     assert_outputs(folders.outputs(&external("./weights/all.bin", &[("offset", "17"), ("length", "8")])), "[2.0,3.0]");
+}
+
+#[test]
+fn large_weights_are_read_at_any_alignment() {
+    let folders = Folders::new("alignment");
+    // One product packs floats and one their halves, and a gather reads them as they are.
+    let nodes = "a=MatMul f32(2,300) exact; b=MatMul f32(2,300) wide; c=Gather wide i64(2)[299,7]; y=Sum a b c";
+    let wide = Tensor::from_fn(mxpred::DType::F32, &[300, 256], |index| (index as f64).sin()).unwrap();
+    for shift in 0..4 {
+        let model = Onnx::new(13).weight(&"_".repeat(1 + shift), "0.0").weight("exact", "f32(300,256)");
+        let model = model.field(5, tensor_message("wide", &wide)).graph(nodes);
+        assert!(agree(&folders.outputs(&model).unwrap(), &outputs(&model).unwrap()), "moved by {shift}");
+    }
 }
 
 #[test]

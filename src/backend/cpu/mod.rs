@@ -1,6 +1,7 @@
 //! The CPU back end. `docs/cpu.md` explains its kernels.
 
 mod accuracy;
+mod append;
 mod attention;
 mod concat;
 mod constants;
@@ -69,7 +70,8 @@ pub fn open(options: &Options) -> Result<Arc<dyn Backend>> {
 impl Backend for Cpu {
     fn compile(&self, graph: &Graph) -> Result<Arc<dyn Plan>> {
         graph.verify()?;
-        let network_bytes = graph.nodes.iter().filter_map(Node::constant).map(|tensor| tensor.bytes().len()).sum();
+        let network_bytes =
+            graph.nodes.iter().filter_map(Node::constant).map(|tensor| tensor.unaligned_bytes().len()).sum();
         let costs = CostModel::new(self.target, self.arithmetics.clone(), network_bytes);
         let permitted = accuracy::permitted_algorithms(graph, self.algorithms);
         let compiler = Compiler {
@@ -88,5 +90,9 @@ impl Backend for Cpu {
 
     fn accepts(&self, buffer: &dyn Buffer) -> bool {
         HostBuffer::of(buffer).is_ok()
+    }
+
+    fn grows_caches(&self) -> bool {
+        true
     }
 }

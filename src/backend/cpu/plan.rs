@@ -9,7 +9,7 @@ use super::threads::Team;
 use crate::Result;
 use crate::backend::memory_plan::{ConcatSlot, Lifetime, assign_offsets};
 use crate::backend::{Activity, Executor, HostBuffer, Plan, Run, Span, Step, grown, own_plan};
-use crate::graph::{Bytes, Graph, NodeId, Tensor, ensure_fits};
+use crate::graph::{Bytes, Graph, NodeId, Op, Tensor, ensure_fits};
 
 const CACHE_LINE: usize = 64;
 
@@ -37,6 +37,8 @@ pub struct CpuPlan {
     instructions: Vec<Instruction>,
     input_bytes: Vec<usize>,
     result_bytes: Vec<usize>,
+    /// Of the inputs and results that are caches, which are mostly room that takes no memory.
+    cache_bytes: usize,
     /// An executor's memory holds the activations, the scratch space that threads share, and then each one's own.
     activation_bytes: usize,
     shared_bytes: usize,
@@ -112,6 +114,10 @@ impl CpuPlan {
         for PreparedStep { kernel, inputs, output, layers, .. } in prepared_steps {
             if let Some(kernel) = kernel {
                 steps.push(Step { kernel: kernel.name(), layers });
+                // A constant that is misaligned in its file is copied now, and not by the first run.
+                for tensor in inputs.iter().filter_map(|&id| graph[id].constant()) {
+                    tensor.bytes();
+                }
                 let inputs = inputs.iter().map(|&id| places[id].clone()).collect();
                 instructions.push(Instruction {
                     kernel,
@@ -128,11 +134,13 @@ impl CpuPlan {
             let most = instructions.iter().map(|instruction| bytes(&*instruction.kernel)).max();
             most.unwrap_or(0).next_multiple_of(2 * CACHE_LINE)
         };
+        let is_cache = |&id: &NodeId| matches!(graph[id].op, Op::Append { .. });
         Ok(Self {
             target,
             parallel_runs,
             input_bytes: graph.inputs.iter().map(|input| byte_len(graph, input.node)).collect(),
             result_bytes: graph.results().map(|id| byte_len(graph, id)).collect(),
+            cache_bytes: graph.results().filter(is_cache).map(|id| 2 * byte_len(graph, id)).sum(),
             activation_bytes,
             shared_bytes: most(|kernel| kernel.shared_bytes()),
             scratch_bytes: most(|kernel| kernel.scratch_bytes()),
@@ -161,7 +169,8 @@ impl CpuPlan {
     /// Memory for a run, in place of `outgrown` bytes.
     fn arena(&self, outgrown: usize) -> Result<Bytes> {
         let buffers = self.input_bytes.iter().chain(&self.result_bytes);
-        ensure_fits(buffers.fold(self.arena_bytes(), |total, &bytes| total.saturating_add(bytes)))?;
+        let total = buffers.fold(self.arena_bytes(), |total, &bytes| total.saturating_add(bytes));
+        ensure_fits(total.saturating_sub(self.cache_bytes))?;
         // Pages beyond the need cost nothing until a larger plan touches them.
         Bytes::zeroed(grown(outgrown, self.arena_bytes())).or_else(|_| Bytes::zeroed(self.arena_bytes()))
     }

@@ -7,7 +7,7 @@ use super::image::conv::{Compiler, CostModel, Problem, Rescaling};
 use super::image::{Chain, Geometry, Layer, Link, Pooling};
 use super::kernel::{Kernel, Target};
 use super::quantized::QuantizedKernels;
-use super::{attention, concat, contraction, irregular, map, matmul, recurrent, rows};
+use super::{append, attention, concat, contraction, irregular, map, matmul, recurrent, rows};
 use crate::Result;
 use crate::backend::RowFunction;
 use crate::backend::memory_plan::{ConcatSlot, assign_concat_slots};
@@ -157,7 +157,8 @@ impl StepList<'_> {
             _ if node.is_empty() => None,
             Op::Concat { .. } => concat::prepare(graph, id, self.concat_slots),
             Op::MatMul => Some(matmul::prepare(node, target)),
-            Op::Attention { scale } => Some(attention::prepare(node, scale, target)),
+            Op::Attention { scale, is_padded } => Some(attention::prepare(node, scale, is_padded, target)),
+            Op::Append { axis, end } => Some(append::prepare(node, axis, end)),
             Op::Softmax { log } => Some(rows::prepare(node, RowFunction::Softmax { log }, target)),
             Op::Normalize { epsilon, center } => {
                 Some(rows::prepare(node, RowFunction::Normalize { epsilon, center }, target))
@@ -184,7 +185,11 @@ impl StepList<'_> {
     }
 
     fn push(&mut self, id: NodeId, node: &Node, kernel: Option<Box<dyn Kernel>>) {
-        let inputs = node.inputs.iter().map(|view| view.node).collect();
+        let mut inputs: Vec<NodeId> = node.inputs.iter().map(|view| view.node).collect();
+        if let Op::Conv(_) = node.op {
+            // The kernel has its weights packed, so the plan need not hold their source.
+            inputs[1] = inputs[0];
+        }
         self.prepared_steps.push(PreparedStep {
             kernel,
             inputs,

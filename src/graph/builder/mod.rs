@@ -13,6 +13,7 @@ mod layers;
 mod linear;
 mod map;
 mod normalize;
+mod padding;
 mod pooling;
 mod quantized;
 mod random;

@@ -32,7 +32,8 @@ pub fn evaluate(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
         Op::MatMul => sums::matmul(&inputs[0], &inputs[1], shape),
         Op::Softmax { log } => sums::softmax(&inputs[0], *log),
         Op::Normalize { epsilon, center } => sums::normalize(&inputs, *epsilon, *center),
-        Op::Attention { scale } => sums::attention(&inputs, *scale, shape),
+        Op::Attention { scale, is_padded } => sums::attention(&inputs, *scale, *is_padded, shape),
+        Op::Append { axis, end } => append(node, *axis, *end, &inputs),
         Op::Sort { descending } => ordering::sort(&inputs[0], *descending, shape),
         Op::Scatter(op) => ordering::scatter(*op, &inputs),
         Op::CumulativeSum => ordering::cumulative_sum(&inputs[0]),
@@ -53,6 +54,21 @@ fn concat(node: &Node, axis: usize, parts: &[Tensor]) -> Result<Tensor> {
                 bytes[written..][..len].copy_from_slice(&part.bytes()[row * len..][..len]);
                 written += len;
             }
+        }
+        Ok(())
+    })
+}
+
+fn append(node: &Node, axis: usize, end: usize, inputs: &[Tensor]) -> Result<Tensor> {
+    let [cache, new, slack] = inputs else { bail!(Internal, "an append lacks an input") };
+    let rows: usize = node.shape[..axis].iter().product();
+    let pitch = cache.bytes().len() / rows;
+    let last_start = (end - new.shape()[axis]) as i64;
+    let start = (last_start - slack.get(0).as_i64().clamp(0, last_start)) as usize * (pitch / node.shape[axis]);
+    Tensor::build(node.dtype, &node.shape, |bytes| {
+        bytes.copy_from_slice(cache.bytes());
+        for (row, new) in bytes.chunks_exact_mut(pitch).zip(new.bytes().chunks_exact(new.bytes().len() / rows)) {
+            row[start..][..new.len()].copy_from_slice(new);
         }
         Ok(())
     })

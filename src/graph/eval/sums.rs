@@ -112,21 +112,24 @@ pub fn normalize(inputs: &[Tensor], epsilon: f32, center: bool) -> Result<Tensor
     })
 }
 
-pub fn attention(inputs: &[Tensor], scale: f32, shape: &[usize]) -> Result<Tensor> {
+pub fn attention(inputs: &[Tensor], scale: f32, is_padded: bool, shape: &[usize]) -> Result<Tensor> {
     let [queries, keys, values] = [0, 1, 2].map(|input| Floats::of(&inputs[input]));
+    let (inputs, slack) = inputs.split_at(inputs.len() - usize::from(is_padded));
+    let slack = slack.first().map_or(0, |slack| slack.get(0).as_i64().clamp(0, keys.size(2) as i64 - 1));
     let mask = inputs.get(3).map(Floats::of);
     by_rows(shape, shape[3], |row| {
         let [batch, time, head] = unravel(row, shape);
+        let key_head = head / (queries.size(1) / keys.size(1));
         let score = |source| {
             let product =
-                dot(queries.from(&[batch, head, time, 0]), keys.from(&[batch, head, source, 0]), keys.size(3));
+                dot(queries.from(&[batch, head, time, 0]), keys.from(&[batch, key_head, source, 0]), keys.size(3));
             let added = mask.as_ref().map_or(0.0, |mask| mask.at(&[batch, head, time, source]));
             // A score is a float32, so a large mask absorbs the product.
             f64::from((product * f64::from(scale) + added) as f32)
         };
-        let mut shares: Vec<f64> = (0..keys.size(2)).map(score).collect();
+        let mut shares: Vec<f64> = (0..keys.size(2) - slack as usize).map(score).collect();
         softmax_row(&mut shares, false);
-        let mixed = |column| (0..shares.len()).map(|s| shares[s] * values.at(&[batch, head, s, column])).sum();
+        let mixed = |column| (0..shares.len()).map(|s| shares[s] * values.at(&[batch, key_head, s, column])).sum();
         (0..shape[3]).map(mixed).collect()
     })
 }

@@ -138,7 +138,8 @@ impl Operands<'_> {
                 self.expect(2, DType::F32, &[len])?;
                 self.expect_result(DType::F32, &[rows, len])
             }
-            Op::Attention { .. } => self.attention(),
+            Op::Attention { is_padded, .. } => self.attention(*is_padded),
+            Op::Append { axis, end } => self.append(*axis, *end),
             Op::Sort { .. } => {
                 self.expect_count(1, 1)?;
                 let [rows, len] = self.dense(0, self.wide_type(0)?)?;
@@ -303,13 +304,34 @@ impl Operands<'_> {
         self.expect_result(DType::F32, &node.shape)
     }
 
-    fn attention(&self) -> Result<()> {
-        self.expect_count(3, 4)?;
+    fn append(&self, axis: usize, end: usize) -> Result<()> {
+        let node = self.node;
+        self.expect_count(3, 3)?;
+        let [cache, new] = [&node.inputs[0], &node.inputs[1]];
+        let count = new.shape().get(axis).copied().unwrap_or(usize::MAX);
+        let has_room = count <= end && node.shape.get(axis).is_some_and(|&capacity| end <= capacity);
+        ensure!(has_room, Internal, "{:?} has no room for {:?} before {end}", node.shape, new.shape());
+        ensure!(self.graph.is_whole(cache) && new.layout.is_dense(), Internal, "an operand is not dense");
+        let mut expected = node.shape.clone();
+        expected[axis] = count;
+        self.expect(0, node.dtype, &node.shape)?;
+        self.expect(1, node.dtype, &expected)?;
+        self.expect(2, DType::I64, &[])
+    }
+
+    fn attention(&self, is_padded: bool) -> Result<()> {
+        let slacks = usize::from(is_padded);
+        self.expect_count(3 + slacks, 4 + slacks)?;
         let [batch, heads, queries, depth] = self.shape(0, DType::F32)?;
-        let [_, _, keys, width] = self.shape(2, DType::F32)?;
-        self.expect(1, DType::F32, &[batch, heads, keys, depth])?;
-        self.expect(2, DType::F32, &[batch, heads, keys, width])?;
-        if self.node.inputs.len() == 4 {
+        let [_, key_heads, keys, width] = self.shape(2, DType::F32)?;
+        let shares_evenly = if is_padded { heads.is_multiple_of(key_heads) } else { heads == key_heads };
+        ensure!(shares_evenly, Internal, "{heads} heads cannot share {key_heads}");
+        self.expect(1, DType::F32, &[batch, key_heads, keys, depth])?;
+        self.expect(2, DType::F32, &[batch, key_heads, keys, width])?;
+        if is_padded {
+            self.expect(self.node.inputs.len() - 1, DType::I64, &[])?;
+        }
+        if self.node.inputs.len() == 4 + slacks {
             self.expect(3, DType::F32, &[batch, heads, queries, keys])?;
         }
         let has_dense_rows = self.node.inputs[..3].iter().all(|view| has_unit_stride(&view.layout, 3));

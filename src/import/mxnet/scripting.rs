@@ -98,6 +98,7 @@ impl Scribe<'_> {
         let operation = Operation {
             operator: node.operator.as_deref().unwrap_or_default().into(),
             layer: node.name.clone(),
+            follows_ranges: false,
             lower: Ok(Box::new(lower)),
             inputs,
             outputs: Vec::new(),

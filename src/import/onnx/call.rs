@@ -10,7 +10,7 @@ use crate::Result;
 use crate::graph::limits::RANK;
 use crate::graph::{Builder, DType, Scalar, Tensor, Value};
 use crate::import::limits;
-use crate::import::script::{Item, Sequence};
+use crate::import::script::{Item, Lengths, Sequence};
 
 /// A Rust type that an attribute can be read as.
 pub trait FromAttribute<'a>: Sized {
@@ -53,13 +53,21 @@ pub struct Call<'a> {
     inputs: Vec<Item>,
     unread: RefCell<Vec<&'a str>>,
     needed_input: Cell<Option<usize>>,
+    slack: Option<Value>,
 }
 
 impl<'a> Call<'a> {
     pub fn new(builder: Builder, node: &'a Node, inputs: Vec<Item>) -> Self {
         // Tools leave notes of their own under names that start with an underscore.
         let unread = node.attributes.iter().map(|(name, _)| name.as_str()).filter(|name| !name.starts_with('_'));
-        Self { builder, node, inputs, unread: RefCell::new(unread.collect()), needed_input: Cell::new(None) }
+        Self {
+            builder,
+            node,
+            inputs,
+            unread: RefCell::new(unread.collect()),
+            needed_input: Cell::new(None),
+            slack: None,
+        }
     }
 
     /// The input that the lowering could not do without, and that only a run can tell.
@@ -74,13 +82,38 @@ impl<'a> Call<'a> {
     }
 
     /// Lowers the node as if it had other inputs.
-    #[cfg(feature = "quantized")]
     pub fn with_inputs(&self, inputs: Vec<Item>, lower: &dyn Fn(&Call) -> Result<Vec<Value>>) -> Result<Vec<Value>> {
-        let other = Self { inputs, ..self.clone() };
+        self.as_if(Self { inputs, ..self.clone() }, lower)
+    }
+
+    /// Lowers an attention operator whose caches, and all that runs along its keys, end in so much padding.
+    pub fn with_slack(&self, slack: &Value, lower: &dyn Fn(&Call) -> Result<Vec<Value>>) -> Result<Vec<Value>> {
+        self.as_if(Self { slack: Some(slack.clone()), ..self.clone() }, lower)
+    }
+
+    fn as_if(&self, other: Self, lower: &dyn Fn(&Call) -> Result<Vec<Value>>) -> Result<Vec<Value>> {
         let results = lower(&other);
         self.unread.swap(&other.unread);
         ensure!(other.needed_input().is_none(), Internal, "an operator asked for an input that is not the node's");
         results
+    }
+
+    /// See [`Self::with_slack`].
+    pub fn slack(&self) -> Option<&Value> {
+        self.slack.as_ref()
+    }
+
+    /// The range of cache lengths, if an input depends on that.
+    pub fn lengths(&self) -> Option<&Lengths> {
+        self.inputs.iter().find_map(|input| if let Item::Ranged(ranged) = input { Some(&ranged.lengths) } else { None })
+    }
+
+    pub fn operator(&self) -> &str {
+        &self.node.operator
+    }
+
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
     }
 
     /// The version of the standard that the node follows.

@@ -1,6 +1,7 @@
 //! ONNX models. `decode` and `source` read the file once, `translate` writes its script, and `operators` lowers each
 //! node for each set of shapes.
 
+mod caches;
 mod call;
 mod decode;
 mod external;
@@ -75,7 +76,8 @@ impl Model for Source {
         let mut summary = Summary { inputs: inputs.collect(), ..Summary::default() };
         let mut bodies: Vec<_> = self.functions.values().map(|function| &function.body).chain([&self.main]).collect();
         while let Some(body) = bodies.pop() {
-            summary.weight_bytes += body.weights.values().flatten().map(|weight| weight.bytes().len()).sum::<usize>();
+            summary.weight_bytes +=
+                body.weights.values().flatten().map(|weight| weight.unaligned_bytes().len()).sum::<usize>();
             for node in &body.nodes {
                 *summary.operators.entry(node.operator.clone()).or_default() += 1;
                 bodies.extend(node.subgraphs());

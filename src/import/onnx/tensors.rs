@@ -66,6 +66,11 @@ impl AsRef<[u8]> for Field {
 }
 
 impl Memory for Field {
+    fn is_file(&self) -> bool {
+        let holds_it = |file: &Storage| (**file).as_ref().as_ptr_range().contains(&self.bytes.as_ptr());
+        self.file.as_ref().is_some_and(|file| file.is_file() && holds_it(file))
+    }
+
     fn set_aside(&self, bytes: &[u8]) {
         for file in self.file.iter() {
             file.set_aside(bytes);

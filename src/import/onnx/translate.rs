@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use super::call::Call;
-use super::inputs;
 use super::operators::{self, Lowering};
 use super::source::{Attribute, Body, Function, Node, Source};
+use super::{caches, inputs};
 use crate::Result;
 use crate::graph::Builder;
 use crate::import::script::{ABSENT, Halt, Item, Lower, Operation, Register, Script, Writer};
@@ -30,7 +30,8 @@ pub fn translate(source: &Source, request: &Request) -> Result<(Arc<Script>, Vec
     for name in nodes.iter().filter(|_| request.every_layer).flat_map(|node| node.writes()) {
         translator.writer.name_layer(scope.get(name)?, name);
     }
-    let script = translator.writer.finish(outputs.into_iter().map(str::to_owned).zip(results).collect());
+    let mut script = translator.writer.finish(outputs.into_iter().map(str::to_owned).zip(results).collect());
+    script.cache_axes = caches::cache_axes(source, &inputs);
     Ok((Arc::new(script), inputs))
 }
 
@@ -176,8 +177,14 @@ impl Translator<'_> {
 
     fn apply(&mut self, site: Site<'_>, lower: Result<Lower, &'static str>) -> Vec<Register> {
         let Site { node, layer, inputs, .. } = site;
-        let operation =
-            Operation { operator: node.operator.as_str().into(), layer, lower, inputs, outputs: Vec::new() };
+        let operation = Operation {
+            operator: node.operator.as_str().into(),
+            layer,
+            lower,
+            follows_ranges: true,
+            inputs,
+            outputs: Vec::new(),
+        };
         self.writer.apply(operation, node.outputs.iter().map(|name| !name.is_empty()))
     }
 
@@ -238,6 +245,7 @@ fn lowerer(lowering: Lowering, site: &Site<'_>, may_show_padding: bool) -> Lower
     Box::new(move |builder: &Builder, inputs: Vec<Item>| {
         let call = Call::new(builder.clone(), &node, inputs);
         let results = match lowering {
+            _ if call.lengths().is_some() => operators::ranged::lower(&call, lowering),
             Lowering::One(lower) | Lowering::Random(lower) => lower(&call).map(|value| vec![Item::Tensor(value)]),
             Lowering::Many(lower) => lower(&call).map(|values| values.into_iter().map(Item::Tensor).collect()),
             Lowering::Items(lower) => lower(&call),

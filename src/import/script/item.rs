@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::Ranged;
 use crate::Result;
 use crate::graph::Value;
 
@@ -13,6 +14,8 @@ pub enum Item<V = Value> {
     /// Operations never see one: they get the tensor at its true size.
     Padded(Padded<V>),
     Sequence(Sequence<V>),
+    /// Only in a graph for a range of cache lengths, which is never followed by another.
+    Ranged(Ranged<V>),
 }
 
 /// A tensor whose size depends on the data, within one of the greatest size that it can have.
@@ -49,6 +52,7 @@ impl<V> Item<V> {
     pub(super) fn map<W>(&self, convert: &mut dyn FnMut(&V) -> Result<W>) -> Result<Item<W>> {
         Ok(match self {
             Self::Absent => Item::Absent,
+            Self::Ranged(_) => bail!(Internal, "a range of lengths spans two stages"),
             Self::Tensor(value) => Item::Tensor(convert(value)?),
             &Self::Padded(Padded { ref value, axis, ref count, shows_padding }) => {
                 Item::Padded(Padded { value: convert(value)?, axis, count: convert(count)?, shows_padding })

@@ -5,6 +5,7 @@
 //! answer. `rehearsal` follows the whole script on guessed answers, to find at creation what a run would meet.
 
 mod item;
+mod ranged;
 mod refusals;
 mod rehearsal;
 mod suspension;
@@ -16,6 +17,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use item::{Item, Padded, Sequence};
+pub use ranged::{Lengths, Ranged, uneven, whole_numbers};
 pub use rehearsal::Findings;
 pub use writer::Writer;
 
@@ -40,6 +42,8 @@ pub struct Script {
     random_state: Option<Register>,
     /// The registers that a monitor is shown, with their names.
     layer_names: HashMap<Register, String>,
+    /// As for [`Lowerer::cache_axes`](super::Lowerer::cache_axes).
+    pub cache_axes: Vec<Option<usize>>,
 }
 
 struct ScriptInput {
@@ -99,6 +103,8 @@ pub struct Operation {
     pub layer: Arc<str>,
     /// Or why the operator is refused, whatever its inputs.
     pub lower: Result<Lower, &'static str>,
+    /// Whether `lower` minds the items that are [`Ranged`].
+    pub follows_ranges: bool,
     pub inputs: Vec<Register>,
     pub outputs: Vec<Register>,
 }

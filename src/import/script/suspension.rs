@@ -149,6 +149,7 @@ pub fn suspend(walk: &mut Walk<'_>, asked: Register, need: Need) -> Result<Seque
         Item::Sequence(Sequence { list, parts }) => {
             (Question::List(luggage.hold_list(list, &parts)?), (DType::I64, Vec::new()))
         }
+        Item::Ranged(_) => bail!(Internal, "a range of lengths spans two stages"),
         Item::Absent => bail!(InvalidModel, "a value that is needed is absent"),
     };
     let snapshot = Snapshot { position: walk.position, inputs: luggage.inputs, registers, asked, need, answer };

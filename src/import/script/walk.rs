@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{ABSENT, Halt, Instruction, Item, Operation, Origin, Padded, Register, Script, Sequence, suspension};
 use crate::graph::{Builder, DType, Value};
-use crate::import::{Lowerer, Stage, limits};
+use crate::import::{LengthRange, Lowerer, RangedStage, Stage, limits};
 use crate::{Error, Result};
 
 /// What exported transformers and image networks lower to, weights included.
@@ -47,6 +47,9 @@ pub struct Walk<'a> {
     /// The values for a monitor, with their names.
     layers: Vec<(&'a str, Value)>,
     is_first_stage: bool,
+    /// Whether the graph is for a range of cache lengths, and so cannot end at a question.
+    is_ranged: bool,
+    pub has_guessed_a_branch: bool,
     /// Of all sequences so far. A few operations can copy a long one many times.
     sequence_parts: usize,
 }
@@ -54,6 +57,14 @@ pub struct Walk<'a> {
 impl Lowerer for Script {
     fn first_stage(self: Arc<Self>, shapes: &[&[usize]]) -> Result<Stage> {
         Walk::from_start(&self, shapes)?.into_stage()
+    }
+
+    fn cache_axes(&self) -> &[Option<usize>] {
+        &self.cache_axes
+    }
+
+    fn ranged_stage(self: Arc<Self>, range: &LengthRange) -> Result<RangedStage> {
+        self.lower_range(range)
     }
 }
 
@@ -71,8 +82,15 @@ impl<'a> Walk<'a> {
             loop_variables: &[],
             layers: Vec::new(),
             is_first_stage: false,
+            is_ranged: false,
+            has_guessed_a_branch: false,
             sequence_parts: 0,
         }
+    }
+
+    /// At the start, with no register set.
+    pub fn for_range(script: &'a Arc<Script>) -> Self {
+        Self { is_first_stage: true, is_ranged: true, ..Self::at(script, 0) }
     }
 
     pub fn from_start(script: &'a Arc<Script>, shapes: &[&[usize]]) -> Result<Self> {
@@ -158,11 +176,30 @@ impl<'a> Walk<'a> {
         Ok(value.to_tensor()?.map(|tensor| tensor.get(0).is_true()))
     }
 
+    /// Whether the branch for a true condition is taken. A decoder whose caller says if there is a cache is taken to
+    /// have one where its caches are not empty, and a check holds each run to that.
+    fn takes_branch(&mut self, condition: Register) -> Result<bool, Stop> {
+        if let Some(truth) = self.truth(condition)? {
+            return Ok(truth);
+        }
+        let item = self.read(condition)?;
+        let flag = item.tensor()?;
+        if !self.is_ranged || flag.input_index().is_none() {
+            return Err(Stop::Asks(condition, Need::Elements));
+        }
+        self.builder.check(&flag.not()?, "the other branch is taken")?;
+        self.has_guessed_a_branch = true;
+        Ok(true)
+    }
+
     pub fn apply(&mut self, operation: &Operation) -> Result<(), Stop> {
         let lower = operation.lower.as_ref().map_err(|reason| error!(Unsupported, "{reason}"))?;
         let mut inputs = Vec::with_capacity(operation.inputs.len());
         for &input in &operation.inputs {
             inputs.push(self.read(input)?);
+        }
+        if !operation.follows_ranges && inputs.iter().any(|input| matches!(input, Item::Ranged(_))) {
+            return Err(error!(Unsupported, "it has no rule for a range of lengths").into());
         }
         self.builder.enter_layer(operation.layer.clone());
         let mut results = match lower(&self.builder, inputs) {
@@ -239,7 +276,7 @@ impl<'a> Walk<'a> {
                 }
             }
             &Instruction::JumpUnless { condition, target } => {
-                if !self.truth(condition)?.ok_or(Stop::Asks(condition, Need::Elements))? {
+                if !self.takes_branch(condition)? {
                     next = target;
                 }
             }
@@ -279,11 +316,17 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn follow(&mut self) -> Result<Vec<Value>, Stop> {
+    pub fn follow_code(&mut self) -> Result<(), Stop> {
         let script = self.script;
         while let Some(instruction) = script.code.get(self.position) {
             self.step(instruction)?;
         }
+        Ok(())
+    }
+
+    fn follow(&mut self) -> Result<Vec<Value>, Stop> {
+        let script = self.script;
+        self.follow_code()?;
         script.outputs.iter().map(|(name, register)| self.output(name, *register)).collect()
     }
 

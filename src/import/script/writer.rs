@@ -48,6 +48,7 @@ impl Writer {
             outputs: Vec::new(),
             random_state: None,
             layer_names: HashMap::new(),
+            cache_axes: Vec::new(),
         };
         let mut writer = Self { script, random_state: ABSENT, open_loops: Vec::new() };
         writer.variable();
@@ -141,6 +142,7 @@ impl Writer {
         let lower = move |builder: &Builder, items: Vec<Item>| Ok(vec![lower(builder, &items)?]);
         let operation = Operation {
             operator: "node".into(),
+            follows_ranges: false,
             layer: layer.clone(),
             lower: Ok(Box::new(lower)),
             inputs: inputs.to_vec(),

@@ -14,6 +14,7 @@ use terms::Patterns;
 
 pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
     let mut readers = graph.reader_counts();
+    let has_caches = graph.nodes.iter().any(|node| matches!(node.op, Op::Append { .. }));
     for id in 0..graph.nodes.len() {
         if graph[id].dtype != DType::F32 || graph[id].is_empty() || !graph[id].is_computed() {
             continue;
@@ -26,7 +27,7 @@ pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
             found.replace(graph, id)?;
         } else if let Some(found) = normalize::find_affine(&patterns, id) {
             found.replace(graph, id)?;
-        } else if let Some(found) = attention::find(&patterns, id) {
+        } else if let Some(found) = attention::find(&patterns, id, has_caches) {
             found.replace(graph, id, evaluate)?;
         } else {
             continue;

@@ -1,6 +1,7 @@
 //! Computes one run, stage by stage: gathers each one's buffers, calls the executor, and hands its results on.
 
 mod progress;
+mod ranged;
 mod spares;
 
 use std::mem;
@@ -13,7 +14,7 @@ use super::planner::{CompiledStage, Key};
 use super::ports::{check_count, check_size, check_type};
 use super::program::{Monitor, Setup};
 use super::record::{Output, Record};
-use super::source::{Content, Link, Source};
+use super::source::{Content, Source};
 use super::{Port, Profiler, Tensor, process, profile};
 use crate::backend::{self, Buffer, Executor, Plan};
 use crate::import::{Carried, Question, Sequel, TensorList};
@@ -94,8 +95,18 @@ impl Engine {
 
     fn try_run(&mut self, task: &Task, mut outputs: Vec<Output>) -> Result<Duration> {
         let start = Instant::now();
-        self.gather_inputs(task)?;
+        self.gather_shapes(task)?;
         let planner = task.setup.program.planner(task.network)?;
+        if let Some(ranged) = planner.ranged_run(task.network, &self.shapes, &mut self.key) {
+            let planning = start.elapsed();
+            if let Some(compute) = self.run_ranged(task, &ranged, &mut outputs)? {
+                return Ok(planning + compute);
+            }
+        }
+        for source in task.inputs {
+            let buffer = self.usable_buffer(task.network, source)?;
+            self.inputs.push(buffer);
+        }
         let mut stage = planner.first_stage(&self.shapes, &mut self.key)?;
         self.complete_inputs(task, &stage)?;
         let mut compute = start.elapsed();
@@ -126,26 +137,30 @@ impl Engine {
         }
     }
 
-    fn gather_inputs(&mut self, task: &Task) -> Result<()> {
+    /// Fails with the cause of a failed run that an input comes from.
+    fn gather_shapes(&mut self, task: &Task) -> Result<()> {
         self.shapes.clear();
         for (source, input) in task.inputs.iter().zip(&task.network.signature.inputs) {
-            let buffer = match &source.content {
-                Content::Missing => bail!(Internal, "a run lacks an input"),
-                Content::Initial(buffer) | Content::Buffer(buffer) => buffer.clone(),
-                Content::Output(link) => self.linked_buffer(task.network, link, &input.port)?,
-            };
-            self.inputs.push(buffer);
-            self.shapes.push(source.known_shape(input)?.expect("its source has finished").into());
+            if let Content::Output(link) = &source.content {
+                link.record.status()?;
+                check_type("input", &input.port.name, input.port.dtype, link.output().dtype)?;
+            }
+            let shape = source.known_shape(input)?.ok_or_else(|| error!(Internal, "a run lacks an input"))?;
+            self.shapes.push(shape.into());
         }
         Ok(())
     }
 
-    fn linked_buffer(&mut self, network: &Network, link: &Link, port: &Port) -> Result<Arc<dyn Buffer>> {
-        link.record.status()?;
-        let output = &link.record.outputs.get().expect("the run has succeeded")[link.index];
-        check_type("input", &port.name, port.dtype, output.dtype)?;
-        if network.origin.backend.accepts(&**output.buffer()) {
-            return Ok(output.buffer().clone());
+    /// The input's value where the device can read it.
+    fn usable_buffer(&mut self, network: &Network, source: &Source) -> Result<Arc<dyn Buffer>> {
+        let output = match &source.content {
+            Content::Missing => bail!(Internal, "a run lacks an input"),
+            Content::Initial(buffer) | Content::Buffer(buffer) => return Ok(buffer.clone()),
+            Content::Output(link) => link.output(),
+        };
+        let value = output.buffer();
+        if network.origin.backend.accepts(&**value) {
+            return Ok(value.clone());
         }
         self.spares.holding(&network.origin, output.bytes()?)
     }
@@ -186,9 +201,20 @@ impl Engine {
         for port in &stage.outputs[self.results.len() - stage.checks.len()..] {
             self.results.push(self.spares.take(&network.origin, port.byte_len())?);
         }
+        self.execute(task, stage, None)
+    }
+
+    /// Replays the stage's plan on the inputs and results. `unconfirmed` outputs become the run's once its checks pass.
+    fn execute(
+        &mut self,
+        task: &Task,
+        stage: &Arc<CompiledStage>,
+        unconfirmed: Option<Vec<Output>>,
+    ) -> Result<Duration> {
+        let Task { network, setup, record, .. } = *task;
         let Some(executor) = self.executor.as_mut().filter(|_| stage.plan.is_some()) else { return Ok(Duration::ZERO) };
 
-        let progress = Progress::new(task, stage, &self.checks[..stage.checks.len()]);
+        let progress = Progress::new(task, stage, &self.checks[..stage.checks.len()], unconfirmed);
         let profiler = setup.profiler.clone().or_else(Profiler::global);
         let mut timeline = profiler.map(|profiler| (profiler, Instant::now(), Vec::new()));
         let spans = timeline.as_mut().map(|(_, _, spans)| spans);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::Task;
 use crate::backend::{Buffer, Observer};
 use crate::runtime::planner::CompiledStage;
+use crate::runtime::record::Output;
 use crate::{Error, ErrorCode, Result};
 
 pub(super) struct Progress<'a> {
@@ -16,10 +17,17 @@ pub(super) struct Progress<'a> {
     checks_passed: Cell<usize>,
     outputs_delivered: Cell<usize>,
     failure: OnceCell<Error>,
+    /// The outputs of a plan that may prove not to fit the run. They become the record's once all checks have passed.
+    unconfirmed: Cell<Option<Vec<Output>>>,
 }
 
 impl<'a> Progress<'a> {
-    pub fn new(task: &'a Task<'a>, stage: &'a CompiledStage, checks: &'a [Arc<dyn Buffer>]) -> Self {
+    pub fn new(
+        task: &'a Task<'a>,
+        stage: &'a CompiledStage,
+        checks: &'a [Arc<dyn Buffer>],
+        unconfirmed: Option<Vec<Output>>,
+    ) -> Self {
         Self {
             task,
             stage,
@@ -27,6 +35,13 @@ impl<'a> Progress<'a> {
             checks_passed: Cell::new(0),
             outputs_delivered: Cell::new(0),
             failure: OnceCell::new(),
+            unconfirmed: Cell::new(unconfirmed),
+        }
+    }
+
+    fn confirm_outputs(&self) {
+        if let Some(outputs) = self.unconfirmed.take() {
+            self.task.record.outputs.get_or_init(|| outputs);
         }
     }
 
@@ -41,6 +56,7 @@ impl<'a> Progress<'a> {
         if self.checks_passed.get() < self.checks.len() {
             (0..self.checks.len()).try_for_each(|check| self.judge(check))?;
         }
+        self.confirm_outputs();
         Ok(compute)
     }
 }
@@ -62,6 +78,7 @@ impl Observer for Progress<'_> {
         let is_last = self.outputs_delivered.get() + 1 >= self.task.network.outputs.len();
         let may_deliver = self.stage.sequel.is_none() && self.task.setup.monitor.is_none();
         if self.checks_passed.get() == self.checks.len() && !is_last && may_deliver {
+            self.confirm_outputs();
             self.outputs_delivered.update(|delivered| delivered + 1);
             self.task.record.deliver_early(output);
             (self.task.announce)();

@@ -26,7 +26,7 @@ impl Spares {
         &mut self.0[index]
     }
 
-    fn filled(
+    pub fn filled(
         &mut self,
         origin: &Origin,
         bytes: usize,

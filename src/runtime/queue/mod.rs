@@ -30,6 +30,7 @@ use super::network::{Network, Shape};
 use super::program::Setup;
 use super::record::{Goal, Record};
 use super::source::{Content, Source};
+use super::state_links::StateLinks;
 use super::{Statistics, process};
 use crate::backend::Buffer;
 use crate::{Error, Result};
@@ -116,9 +117,16 @@ impl Queue {
         Ok(())
     }
 
+    /// Works on the standing links together with the standing inputs.
+    pub fn with_links<T>(&self, work: impl FnOnce(&mut StateLinks, &mut [Source]) -> T) -> Result<T> {
+        let state = &mut *self.lock_open()?;
+        Ok(work(&mut state.links, &mut state.inputs))
+    }
+
     /// The shape that the input stands at; `None` if it has none, or is to take one from a run that is under way.
     pub fn input_shape(&self, index: usize) -> Option<Shape> {
-        let state = self.lock();
+        let state = &mut *self.lock();
+        state.links.undo_failures(&mut state.inputs);
         state.inputs[index].known_shape(&self.network.signature.inputs[index]).ok()?.map(Shape::from)
     }
 

@@ -19,6 +19,7 @@ use crate::runtime::program::Setup;
 use crate::runtime::record::{Output, Record};
 use crate::runtime::settings::Serving;
 use crate::runtime::source::{Content, Source};
+use crate::runtime::state_links::StateLinks;
 use crate::runtime::{RunTime, Statistics};
 use crate::{Error, Result};
 
@@ -106,6 +107,7 @@ pub(super) struct Job {
 
 pub(super) struct State {
     pub inputs: Vec<Source>,
+    pub links: StateLinks,
     pub setup: Arc<Setup>,
     pub closed: bool,
 
@@ -164,6 +166,7 @@ impl State {
         records.keep(Arc::new(record));
         Self {
             inputs: (0..network.inputs.len()).map(|index| Source::initial(network, index)).collect(),
+            links: StateLinks::default(),
             setup: Arc::new(setup),
             closed: false,
             unfinished: VecDeque::new(),
@@ -236,6 +239,7 @@ impl State {
         let Submission { callback, stream, inputs: own, .. } = submission;
         // Waking the driver takes a system call, which is wasted if the caller computes the run as it did the last.
         let caller_may_come = self.driver_naps && self.is_empty() && callback.is_none() && !self.news.is_watched();
+        self.links.undo_failures(&mut self.inputs);
         let inputs = self.inputs_for(own.unwrap_or_default());
         // A current run that nothing else refers to leaves its memory to the run that takes its place.
         self.newest.take_if(|newest| own.is_none() && self.records.would_reuse(newest));
@@ -275,6 +279,7 @@ impl State {
         self.records.keep(record.clone());
         if own.is_none() {
             self.newest = Some(record.clone());
+            self.links.follow(&record, &mut self.inputs);
         }
         if !caller_may_come {
             self.hurry();

@@ -6,6 +6,7 @@ mod blocks;
 mod depthwise;
 mod excess;
 mod gemm;
+mod halves;
 mod im2col;
 mod integer;
 mod output;
@@ -19,19 +20,21 @@ use std::sync::Arc;
 
 use self::blocks::BlockProduct;
 use self::depthwise::Depthwise;
+use self::halves::HalfProduct;
 use self::integer::IntegerConv;
 use self::output::OutputStage;
 use self::pooling::MaxPool;
 use self::weights::{Packer, WeightKey, Weights};
+use super::gemm::Arithmetic;
 use super::image::Geometry;
 use super::kernel::{Context, Kernel, Target, even_range};
 use super::simd::integers::DotUnit;
 use super::threads::Team;
 use crate::Result;
 use crate::backend::disk_cache::DiskCache;
-use crate::backend::{CpuInt8, Options, Quantize, WeightCache};
+use crate::backend::{CpuInt8, Options, Precision, Quantize, WeightCache};
 use crate::graph::quantized::{QuantizedConv, is_bytes};
-use crate::graph::{Bytes, DType, Graph, Node, Op, Tensor, Window};
+use crate::graph::{Bytes, DType, Graph, HalfFormat, Node, Op, Tensor, Window};
 
 /// Filters whose sums are gathered before they go through the output stage: a cache line of codes.
 const SLAB: usize = 64;
@@ -39,12 +42,17 @@ const SLAB: usize = 64;
 /// With fewer channels or filters, rounding a float product's activations takes about as long as multiplying them.
 const LEAST_ROUNDED_SIZE: usize = 64;
 
+/// Fewer float weights than this may stay in the cache, where widening them gains nothing.
+const FEWEST_HALVED_WEIGHTS: usize = 64 << 10;
+
 /// The quantised kernels of one back end, and their packed weights.
 pub struct QuantizedKernels {
     target: Target,
     unit: DotUnit,
     highest: Option<CpuInt8>,
     quantize: Quantize,
+    /// Whether float products have their own weights of 16 bits.
+    multiplies_bfloat16: bool,
     #[cfg(target_arch = "x86_64")]
     algorithms: crate::backend::Algorithms,
     packed: WeightCache<WeightKey, Bytes>,
@@ -58,15 +66,29 @@ impl QuantizedKernels {
             unit,
             highest: options.cpu_int8,
             quantize: options.quantize,
+            multiplies_bfloat16: options.precision == Precision::Bf16 && Arithmetic::Bf16.runs_on(target.simd),
             #[cfg(target_arch = "x86_64")]
             algorithms: options.algorithms,
             packed: WeightCache::with_disk(disk, &format!("codes {unit:?}")),
         }
     }
 
-    /// Whether [`Self::prepare`] takes the node: it works on codes, or is a float product that may be rounded.
+    /// Whether [`Self::prepare`] takes the node: it works on codes, or is a float product whose weights can be narrow.
     pub fn takes(&self, graph: &Graph, node: &Node) -> bool {
-        let Op::Conv(conv) = &node.op else { return node.works_on_codes() };
+        node.works_on_codes() || self.rounds_floats(graph, node) || self.half_format(graph, node).is_some()
+    }
+
+    /// The type that holds the weights exactly, if the node is a large product with a matrix.
+    fn half_format(&self, graph: &Graph, node: &Node) -> Option<HalfFormat> {
+        let Op::Conv(conv) = &node.op else { return None };
+        let weights = &node.inputs[1];
+        let is_product = conv.window == [Window::POINT; 2] && conv.groups == 1 && node.shape[..2] == [1, 1];
+        let is_large = weights.layout.len() >= FEWEST_HALVED_WEIGHTS;
+        graph[weights.node].constant().filter(|_| is_product && is_large && !self.multiplies_bfloat16)?.half_format()
+    }
+
+    fn rounds_floats(&self, graph: &Graph, node: &Node) -> bool {
+        let Op::Conv(conv) = &node.op else { return false };
         let weights = &node.inputs[1];
         self.quantize == Quantize::Int8
             && conv.window == [Window::POINT; 2]
@@ -88,6 +110,9 @@ impl QuantizedKernels {
             Ok(Layer { target: self.target, unit: self.unit, geometry, image_offset, output })
         };
         let Op::QuantizedConv(op) = &node.op else {
+            if let Some(format) = self.half_format(graph, node).filter(|_| !self.rounds_floats(graph, node)) {
+                return Ok(Box::new(HalfProduct::new(layer(false)?, &packer, format)?));
+            }
             return Ok(Box::new(BlockProduct::new(layer(false)?, &packer, true)?));
         };
         let dtype = graph[node.inputs[QuantizedConv::IMAGES].node].dtype;

@@ -170,6 +170,7 @@ pub enum Arrangement {
         padded_depth: usize,
     },
     Depthwise,
+    Halves,
     Census {
         groups: usize,
     },

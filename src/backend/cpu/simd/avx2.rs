@@ -22,7 +22,9 @@ fn in_register(mut vector: __m256) -> __m256 {
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
     }
 }
 
@@ -34,7 +36,7 @@ impl Isa for Avx2 {
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         /// # Safety
         /// The CPU has these features.
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         #[inline(never)]
         fn avx2<R>(body: impl FnOnce() -> R) -> R {
             body()
@@ -51,6 +53,20 @@ impl Isa for Avx2 {
     unsafe fn load(self, source: *const f32) -> F32x8 {
         // SAFETY: the caller vouches for the memory.
         F32x8(unsafe { _mm256_loadu_ps(source) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_bfloat16(self, source: *const u16) -> F32x8 {
+        // SAFETY: the caller vouches for the memory.
+        F32x8(unsafe {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()))))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_float16(self, source: *const u16) -> F32x8 {
+        // SAFETY: the caller vouches for the memory.
+        F32x8(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(source.cast())) })
     }
 
     #[inline(always)]

@@ -136,6 +136,20 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn load_bfloat16(self, source: *const u16) -> F32x16 {
+        // SAFETY: the caller vouches for the memory.
+        F32x16(unsafe {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(source.cast()))))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_float16(self, source: *const u16) -> F32x16 {
+        // SAFETY: the caller vouches for the memory.
+        F32x16(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(source.cast())) })
+    }
+
+    #[inline(always)]
     unsafe fn load_partial(self, source: *const f32, count: usize) -> F32x16 {
         // SAFETY: lanes outside the mask are not read.
         F32x16(unsafe { _mm512_maskz_loadu_ps(first_lanes(count), source) })

@@ -69,6 +69,41 @@ pub trait Isa: Copy + Send + Sync + 'static {
         unsafe { if count >= Self::LANES { self.load(source) } else { self.load_partial(source, count) } }
     }
 
+    /// Widens a vector of bfloat16.
+    ///
+    /// # Safety
+    /// `LANES` of them are readable at `source`.
+    #[inline(always)]
+    unsafe fn load_bfloat16(self, source: *const u16) -> Self::Vector {
+        let mut lanes = [0.0; MAX_LANES];
+        for (index, lane) in lanes[..Self::LANES].iter_mut().enumerate() {
+            // SAFETY: passed on to the caller.
+            *lane = f32::from_bits(u32::from(unsafe { *source.add(index) }) << 16);
+        }
+        self.read(&lanes)
+    }
+
+    /// Widens a vector of finite float16.
+    ///
+    /// # Safety
+    /// `LANES` of them are readable at `source`.
+    #[inline(always)]
+    unsafe fn load_float16(self, source: *const u16) -> Self::Vector {
+        const LEAST_NORMAL: u32 = 0x400;
+        const SUBNORMAL_STEP: f32 = 1.0 / (1 << 24) as f32;
+        const EXPONENT_BIASES_APART: u32 = (127 - 15) << 23;
+        let mut lanes = [0.0; MAX_LANES];
+        for (index, lane) in lanes[..Self::LANES].iter_mut().enumerate() {
+            // SAFETY: passed on to the caller.
+            let bits = u32::from(unsafe { *source.add(index) });
+            let size = bits & 0x7fff;
+            let subnormal = (size as f32 * SUBNORMAL_STEP).to_bits();
+            let size = if size < LEAST_NORMAL { subnormal } else { (size << 13) + EXPONENT_BIASES_APART };
+            *lane = f32::from_bits(size | (bits & 0x8000) << 16);
+        }
+        self.read(&lanes)
+    }
+
     /// The start of a slice, with zeros past its end.
     #[inline(always)]
     fn read(self, source: &[f32]) -> Self::Vector {

@@ -100,7 +100,8 @@ impl Lowering<'_> {
         if constant.is_some_and(|tensor| tensor.greatest_magnitude() == 0.0) {
             return Ok(None);
         }
-        let Some(tensor) = constant.filter(|_| view.layout.strides[3] > 1) else { return self.operand(view).map(Some) };
+        let is_scattered = view.layout.strides[3] > 1 || view.layout.strides[2] < 0;
+        let Some(tensor) = constant.filter(|_| is_scattered) else { return self.operand(view).map(Some) };
         let shape: Axes<usize> = view.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
         let strides = Layout::dense(&shape).axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
         let base = self.constants.add(Constant::Selected(tensor.clone(), Layout { shape, ..view.layout.clone() }));
@@ -155,7 +156,10 @@ impl Lowering<'_> {
                 }
                 vec![Depthwise::new(&layer, &mut self.constants).launch(&target.card, &operands)?]
             }
-            &Op::Attention { scale } => {
+            Op::Append { .. } | Op::Attention { is_padded: true, .. } => {
+                bail!(Internal, "a GPU's caches are not padded")
+            }
+            &Op::Attention { scale, .. } => {
                 let mut inputs = self.operands(&node.inputs[..3])?;
                 if let Some(mask) = node.inputs.get(3) {
                     inputs.extend(self.mask(mask)?);
@@ -194,6 +198,7 @@ impl Lowering<'_> {
                     | Op::Constant(_)
                     | Op::Conv(_)
                     | Op::Attention { .. }
+                    | Op::Append { .. }
                     | Op::Map(_)
                     | Op::Concat { .. } => Vec::new(),
                 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use crate::backend::cuda::buffer::{SLICED_BYTES, SLICES};
-use crate::graph::{Conv, Graph, Instr, Layout, Node, NodeId, Op, View, Window};
+use crate::graph::{Graph, Instr, Layout, Node, NodeId, Op, View, Window};
 
 /// The pixels that a slice of a layer must have to fill a large card.
 const LEAST_PIXELS: usize = 16_000;

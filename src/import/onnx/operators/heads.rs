@@ -1,7 +1,8 @@
 //! What the attention operators share. Attention is spelled out, and the optimiser fuses it like any other.
 
 use crate::Result;
-use crate::graph::Value;
+use crate::graph::{DType, Value};
+use crate::import::onnx::call::Call;
 
 /// `[batch, length, heads * features]` as `[batch, heads, length, features]`.
 pub fn split_heads(x: &Value, heads: usize) -> Result<Value> {
@@ -16,8 +17,18 @@ pub fn join_heads(x: &Value) -> Result<Value> {
 }
 
 /// `new` after `past` along the length.
-pub fn after_past(past: Option<&Value>, new: Value) -> Result<Value> {
-    past.map_or(Ok(new.clone()), |past| Value::concat(&[past.clone(), new], 2))
+pub fn after_past(call: &Call, past: Option<&Value>, new: Value) -> Result<Value> {
+    match (past, call.slack()) {
+        (None, _) => Ok(new),
+        (Some(past), None) => Value::concat(&[past.clone(), new], 2),
+        (Some(past), Some(slack)) => past.append(&new, 2, slack),
+    }
+}
+
+/// The true length, as one int64, of a cache that has so many places.
+pub fn cache_length(call: &Call, places: usize) -> Result<Value> {
+    let places = call.builder.full(DType::I64, &[], places as i64)?;
+    call.slack().map_or(Ok(places.clone()), |slack| places.sub(slack))
 }
 
 /// Rotary position embedding of the first features of `[batch, heads, length, features]`.
@@ -48,6 +59,8 @@ pub struct Scoring {
     pub sinks: Option<Value>,
     /// Whether a query that the bias lets see no key gives zeros, and not NaN.
     pub zeroes_empty_rows: bool,
+    /// How many of the last keys are padding.
+    pub slack: Option<Value>,
 }
 
 impl Scoring {
@@ -97,6 +110,11 @@ pub fn attend(queries: &Value, keys: &Value, values: &Value, scoring: &Scoring) 
     let capped = if cap > 0.0 { scaled.div(cap)?.tanh()?.mul(cap)? } else { scaled.clone() };
     let biased = scoring.bias.as_ref().map_or(Ok(capped.clone()), |bias| capped.add(per_score(bias, total)?))?;
     let last = biased.rank() - 1;
+    let cleared = |x: &Value, axis: usize, fill: f64| match &scoring.slack {
+        Some(slack) => x.cleared(axis, slack, fill),
+        None => Ok(x.clone()),
+    };
+    let biased = cleared(&biased, last, f64::NEG_INFINITY)?;
     let mut weights = match &scoring.sinks {
         Some(sinks) => {
             let with_sinks = Value::concat(&[biased.clone(), per_score(&sinks.along(1, 4)?, 1)?], last)?;
@@ -108,7 +126,7 @@ pub fn attend(queries: &Value, keys: &Value, values: &Value, scoring: &Scoring) 
         weights = weights.replace_where(&weights.is_nan()?, 0.0)?;
     }
     Ok(Attended {
-        result: ungrouped(&weights.matmul(&shared(values)?)?)?,
+        result: ungrouped(&cleared(&weights, last, 0.0)?.matmul(&shared(&cleared(values, 2, 0.0)?)?)?)?,
         scaled: ungrouped(&scaled)?,
         capped: ungrouped(&capped)?,
         biased: ungrouped(&biased)?,

@@ -21,6 +21,7 @@ mod packing;
 #[cfg(feature = "quantized")]
 mod quantized;
 mod random;
+pub mod ranged;
 mod recurrent;
 mod reduce;
 mod resize;

@@ -1,5 +1,6 @@
 //! `softmax(queries x keys) x values`, with any scaling and masking of the scores in between.
 
+mod padding;
 mod rewrite;
 
 use super::terms::{self, Operation, Patterns, Term};
@@ -34,13 +35,21 @@ pub struct AttentionMatch {
     zeroes_empty_rows: bool,
     /// Whether the result is `[batch.., e, t]`.
     is_transposed: bool,
+    /// How many of the last keys are padding, if they are a cache.
+    slack: Option<View>,
 }
 
-pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<AttentionMatch> {
+pub fn find(patterns: &Patterns<'_>, id: NodeId, has_caches: bool) -> Option<AttentionMatch> {
     let (Op::MatMul, [left, right]) = (&patterns.graph[id].op, &patterns.graph[id].inputs[..]) else { return None };
+    if has_caches
+        && let Some((weights, slack)) = padding::uncleared(patterns, left, 0)
+        && let Some((values, _)) = padding::uncleared(patterns, right, 1).filter(|(_, own)| *own == slack)
+    {
+        return find_product(patterns, weights, values, Some(slack));
+    }
     // Networks that keep their channels first multiply the values by the weights, both transposed.
-    find_product(patterns, left.clone(), right.clone()).or_else(|| {
-        let found = find_product(patterns, transposed(right.clone()), transposed(left.clone()))?;
+    find_product(patterns, left.clone(), right.clone(), None).or_else(|| {
+        let found = find_product(patterns, transposed(right.clone()), transposed(left.clone()), None)?;
         Some(AttentionMatch { is_transposed: true, ..found })
     })
 }
@@ -52,9 +61,13 @@ fn transposed(mut view: View) -> View {
     view
 }
 
-fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<AttentionMatch> {
+fn find_product(patterns: &Patterns<'_>, weights: View, values: View, slack: Option<View>) -> Option<AttentionMatch> {
     let (scores, cleared) = softmax_input(patterns, Term::View(weights))?;
     let (product, mut steps) = trace_scores(patterns, &scores, MOST_STEPS)?;
+    if slack.is_some() {
+        let ScoreOp::Mask { condition, keeps: true, fill: f64::NEG_INFINITY } = steps.pop()? else { return None };
+        padding::slack_of(patterns.graph, &condition, 0).filter(|own| Some(own) == slack.as_ref())?;
+    }
     make_fills_absorbing(&mut steps)?;
     let zeroes_empty_rows = match (cleared, steps.split_last_mut()) {
         (Cleared::Nothing, _) => false,
@@ -74,8 +87,14 @@ fn find_product(patterns: &Patterns<'_>, weights: View, values: View) -> Option<
     let (keys, key_scale) = unscaled(patterns, keys);
     let (earlier_values, value_scale) = unscaled(patterns, values.clone());
     let operands = [queries, keys, if value_scale == 1.0 { earlier_values } else { values }];
-    let found =
-        AttentionMatch { operands, scale: query_scale * key_scale, steps, zeroes_empty_rows, is_transposed: false };
+    let found = AttentionMatch {
+        operands,
+        scale: query_scale * key_scale,
+        steps,
+        zeroes_empty_rows,
+        is_transposed: false,
+        slack,
+    };
     (found.total_scale().is_normal() && found.total_scale() > 0.0).then_some(found)
 }
 

@@ -1,6 +1,6 @@
 //! Puts the attention primitive, with one mask, in the place of what was found.
 
-use super::{AttentionMatch, ScoreOp, has_dense_rows};
+use super::{AttentionMatch, ScoreOp, has_dense_rows, padding};
 use crate::Result;
 use crate::graph::eval::Evaluator;
 use crate::graph::{BinaryOp, DType, Expr, Graph, Instr, Layout, Map, NodeId, Op, Scalar, View};
@@ -12,7 +12,7 @@ impl AttentionMatch {
     pub fn replace(self, graph: &mut Graph, id: NodeId, evaluate: Evaluator) -> Result<()> {
         let mask = self.mask(graph, id, evaluate)?;
         let guarded = self.zeroes_empty_rows && mask.as_ref().is_some_and(|mask| may_hide_whole_rows(graph, mask));
-        let op = Op::Attention { scale: self.total_scale() };
+        let op = Op::Attention { scale: self.total_scale(), is_padded: self.slack.is_some() };
         let [batch, heads] = batch_and_heads(&self.operands[0].layout);
         let mut inputs = Vec::new();
         for (index, view) in self.operands.into_iter().chain(mask).enumerate() {
@@ -25,6 +25,15 @@ impl AttentionMatch {
             }
             graph.fold(node, evaluate)?;
             inputs.push(View { node, layout });
+        }
+        if let Some(slack) = self.slack {
+            let unrepeated = |times: usize| {
+                Some([padding::unrepeated(graph, &inputs[1], times)?, padding::unrepeated(graph, &inputs[2], times)?])
+            };
+            if let Some(shared) = (2..=heads).rev().filter(|&times| heads.is_multiple_of(times)).find_map(unrepeated) {
+                inputs[1..3].clone_from_slice(&shared);
+            }
+            inputs.push(slack);
         }
         let stored = [batch, inputs[0].shape()[2], heads, inputs[2].shape()[3]];
         let View { node, layout } = add_node(graph, id, op, inputs, &stored);
@@ -118,10 +127,12 @@ fn may_hide_whole_rows(graph: &Graph, mask: &View) -> bool {
         Op::Constant(tensor) => {
             let mut distinct = mask.layout.clone();
             distinct.shape = mask.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
-            let row_len = distinct.shape[distinct.rank() - 1];
-            let mut positions = distinct.positions();
-            (0..distinct.len() / row_len)
-                .any(|_| positions.by_ref().take(row_len).filter(|&at| is_open(tensor.get(at))).count() == 0)
+            let last = distinct.rank() - 1;
+            let row_len = std::mem::replace(&mut distinct.shape[last], 1) as isize;
+            let step = distinct.strides[last];
+            distinct
+                .positions()
+                .any(|row| !(0..row_len).any(|at| is_open(tensor.get(row.wrapping_add_signed(at * step)))))
         }
         Op::Map(Map { expr, reduction: None }) => {
             let is_open = |register: usize| matches!(expr.code[register].0, Instr::Const(value) if is_open(value));

@@ -36,7 +36,7 @@ pub struct PackedWeights {
 impl PackedWeights {
     pub fn new(disk: Option<&Arc<DiskCache>>, simd: Simd) -> Self {
         let filters = WeightCache::with_disk(disk, &format!("filters {simd:?}"));
-        Self { filters, recurrent: recurrent::Cache::default() }
+        Self { filters, ..Self::default() }
     }
 }
 
@@ -130,7 +130,7 @@ impl<'a> Filters<'a> {
     /// Fills `rows` with the scaled weights of one panel's filters, from `first_channel` on.
     fn transpose(&self, group: usize, index: usize, first_channel: usize, rows: &mut [[f32; PANEL]]) {
         let Problem { conv, weights, weight_layout: layout, geometry, .. } = self.problem;
-        let weights = weights.elements::<f32>();
+        let (weights, _) = weights.unaligned_bytes().as_chunks();
         let scales = conv.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
         let filters = self.dims.filters();
         let own_channels = layout.shape[3];
@@ -152,7 +152,7 @@ impl<'a> Filters<'a> {
                 let mut from = start;
                 let mut to = (channels.start - first_channel) * taps + tap;
                 for _ in channels.clone() {
-                    rows[to][lane] = weights[from] * scale;
+                    rows[to][lane] = f32::from_ne_bytes(weights[from]) * scale;
                     from = from.wrapping_add_signed(layout.strides[3]);
                     to += taps;
                 }

@@ -166,7 +166,7 @@ impl Dot for AvxVnni {
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         /// # Safety
         /// The CPU has these features.
-        #[target_feature(enable = "avx2,fma,avxvnni")]
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
         #[inline(never)]
         fn vnni<R>(body: impl FnOnce() -> R) -> R {
             body()

@@ -5,7 +5,7 @@ use crate::graph::{DType, Value};
 use crate::import::onnx::call::Call;
 use crate::import::onnx::operators::Lowering::Many;
 use crate::import::onnx::operators::Table;
-use crate::import::onnx::operators::heads::{Scoring, after_past, attend, join_heads, split_heads};
+use crate::import::onnx::operators::heads::{Scoring, after_past, attend, cache_length, join_heads, split_heads};
 use crate::import::onnx::operators::indexing::checked_from_zero;
 use crate::import::onnx::operators::shapes::split_into;
 
@@ -41,14 +41,14 @@ fn visible_keys(mask: &Value, queries: &Value, total: usize) -> Result<Value> {
 
 /// `mask` is the index of that input. The first `past` of the `total` keys come before the first query.
 fn scoring(call: &Call, mask: usize, queries: &Value, past: usize, total: usize) -> Result<Scoring> {
-    let mut scoring = Scoring { scale: stated_scale(call)?, ..Scoring::default() };
+    let mut scoring = Scoring { scale: stated_scale(call)?, slack: call.slack().cloned(), ..Scoring::default() };
     let filter = call.attribute_or("mask_filter_value", -10_000.0)?;
     if let Some(mask) = call.optional_input(mask)? {
         scoring.mask(&visible_keys(mask, queries, total)?, filter, queries)?;
     }
     let length = queries.size(2)?;
     if call.flag("unidirectional")? && length > 1 {
-        let query = call.builder.iota(DType::I64, length, 2, 4)?.add(past as i64)?;
+        let query = call.builder.iota(DType::I64, length, 2, 4)?.add(cache_length(call, past)?)?;
         scoring.mask(&call.builder.iota(DType::I64, total, 3, 4)?.less_equal(query)?, f32::MIN.into(), queries)?;
     }
     if let Some(bias) = call.optional_input(5)? {
@@ -75,8 +75,8 @@ fn attention(call: &Call) -> Result<Vec<Value>> {
     };
     let queries = split_heads(queries, heads)?;
     let past = |part| call.optional_input(4)?.map(|past| past.at(0, part)).transpose();
-    let keys = after_past(past(0)?.as_ref(), split_heads(keys, heads)?)?;
-    let values = after_past(past(1)?.as_ref(), split_heads(values, heads)?)?;
+    let keys = after_past(call, past(0)?.as_ref(), split_heads(keys, heads)?)?;
+    let values = after_past(call, past(1)?.as_ref(), split_heads(values, heads)?)?;
     let total = keys.size(2)?;
     let scoring = scoring(call, 3, &queries, total - queries.size(2)?, total)?;
     let mut results = vec![join_heads(&attend(&queries, &keys, &values, &scoring)?.result)?];
@@ -121,8 +121,8 @@ fn multi_head_attention(call: &Call) -> Result<Vec<Value>> {
         "it has a cache_indirection without a past_sequence_length"
     );
     let past_keys = call.optional_input(6)?;
-    let keys = after_past(past_keys, keys)?;
-    let values = after_past(call.optional_input(7)?, values)?;
+    let keys = after_past(call, past_keys, keys)?;
+    let values = after_past(call, call.optional_input(7)?, values)?;
     let past = past_keys.map_or(Ok(0), |past| past.size(2))?;
     let scoring = scoring(call, 4, &queries, past, keys.size(2)?)?;
     let attended = attend(&queries, &keys, &values, &scoring)?;

@@ -7,7 +7,7 @@ use crate::import::onnx::call::Call;
 use crate::import::onnx::operators::Lowering::{Many, One};
 use crate::import::onnx::operators::Table;
 use crate::import::onnx::operators::attention::like_first_input;
-use crate::import::onnx::operators::heads::{Scoring, attend, join_heads, rotate, split_heads};
+use crate::import::onnx::operators::heads::{Scoring, attend, cache_length, join_heads, rotate, split_heads};
 use crate::import::onnx::operators::indexing::checked_from_zero;
 use crate::import::onnx::tensors::sizes;
 
@@ -120,11 +120,20 @@ impl Span {
         let is_beyond = first_key.greater(stored as i64)?.or(&end.greater(capacity as i64)?)?;
         let message = format!("seqlens_k does not fit {length} new tokens, {stored} cached and a total of {total}");
         call.forbid(&is_before.or(&is_beyond)?, &message)?;
+        if call.slack().is_some() {
+            let appends = total == stored + length && keys.size(2)? == length;
+            ensure!(appends, Unsupported, "the new tokens do not follow the cache");
+            call.forbid(&first_key.not_equal(cache_length(call, stored)?)?, "a sample is shorter than the cache")?;
+        }
         Ok(Self { total, capacity, is_first_prompt, first_query, first_key, end })
     }
 
     /// The valid part of the past, then the new tokens, then zeros.
-    fn extend(&self, past: Option<&Value>, new: &Value) -> Result<Value> {
+    fn extend(&self, call: &Call, past: usize, new: &Value) -> Result<Value> {
+        let past = call.optional_input(past)?;
+        if let (Some(past), Some(slack)) = (past, call.slack()) {
+            return past.append(new, 2, slack);
+        }
         let padded =
             |x: &Value| x.pad(&[(0, 0), (0, 0), (0, self.capacity as i64 - x.size(2)? as i64), (0, 0)], PadMode::ZEROS);
         let Some(past) = past.filter(|past| !past.is_empty() && !self.is_first_prompt) else { return padded(new) };
@@ -149,6 +158,7 @@ fn scoring(call: &Call, span: &Span, queries: &Value, query_places: &Value) -> R
         scale: stated_scale(call)?,
         softcap: call.attribute_or("softcap", 0.0)?,
         sinks: call.optional_input(SINKS)?.cloned().or(smoothing.transpose()?),
+        slack: call.slack().cloned(),
         ..Scoring::default()
     };
     if let Some(bias) = call.optional_input(BIAS)? {
@@ -192,8 +202,8 @@ fn group_query_attention(call: &Call) -> Result<Vec<Value>> {
             keys = rotate(&keys, &cosines, &sines, interleaved)?;
         }
     }
-    let keys = span.extend(call.optional_input(PAST_KEYS)?, &keys)?;
-    let values = span.extend(call.optional_input(PAST_VALUES)?, &values)?;
+    let keys = span.extend(call, PAST_KEYS, &keys)?;
+    let values = span.extend(call, PAST_VALUES, &values)?;
     let attended = attend(&queries, &keys, &values, &scoring(call, &span, &queries, &query_places)?)?;
     let mut results = vec![join_heads(&attended.result)?, keys, values];
     let scores = match call.attribute_or("qk_output", 0_i64)? {

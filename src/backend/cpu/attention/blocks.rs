@@ -1,33 +1,54 @@
-//! Attention, a few queries of one head at a time, so that their scores never leave the cache.
+//! Attention, a block of queries of one head at a time, so that their scores never leave the cache.
 
-use super::gemm::{self, PANEL, Rows, Sink, Strided};
-use super::kernel::{Context, Kernel, Scratch, Target, even_range};
-use super::rows::{exponentiate, keep_first};
-use super::simd::{Isa, Simd, Vector, with_isa};
-use crate::graph::{Layout, Node};
+use super::Operands;
+use crate::backend::cpu::gemm::{self, PANEL, Panels, Rows, Sink, Strided};
+use crate::backend::cpu::kernel::{Context, Kernel, Scratch, Target, even_range};
+use crate::backend::cpu::rows::{exponentiate, keep_first};
+use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 
 const BLOCK_QUERIES: usize = 24;
+
+/// A key whose mask is this low has no weight beside one whose mask is above [`SHOWING`], whatever their likely scores.
+const HIDING: f32 = -1e30;
+const SHOWING: f32 = -1e29;
 
 /// Its items are heads, through the whole batch, and then blocks of queries.
 struct Attention {
     simd: Simd,
-    scale: f32,
-    /// Of the queries, keys, values and perhaps the mask.
-    layouts: Vec<Layout>,
+    operands: Operands,
     /// Where the packed values, the scores and a copy of the queries start in the scratch space, and where it ends.
     offsets: [usize; 4],
 }
 
-pub fn prepare(node: &Node, scale: f32, target: Target) -> Box<dyn Kernel> {
-    let keys = node.inputs[1].shape()[2];
-    let depth = node.inputs[1].shape()[3];
-    let width = node.inputs[2].shape()[3];
-    let values = depth * keys.next_multiple_of(PANEL);
-    let scores = values + keys * width.next_multiple_of(PANEL);
+pub fn prepare(operands: Operands, target: Target) -> Box<dyn Kernel> {
+    let keys = operands.most_keys();
+    let values = operands.depth() * keys.next_multiple_of(PANEL);
+    let scores = values + keys * operands.width().next_multiple_of(PANEL);
     let queries = scores + BLOCK_QUERIES * score_pitch(keys);
-    let layouts = node.inputs.iter().map(|view| view.layout.clone()).collect();
-    let offsets = [values, scores, queries, queries + BLOCK_QUERIES * depth];
-    Box::new(Attention { simd: target.simd, scale, layouts, offsets })
+    let offsets = [values, scores, queries, queries + BLOCK_QUERIES * operands.depth()];
+    Box::new(Attention { simd: target.simd, operands, offsets })
+}
+
+/// How many of the first keys have weight for some query. A causal mask leaves half of them, on average.
+///
+/// # Safety
+/// The mask is valid.
+#[inline(always)]
+unsafe fn visible_keys(mask: Strided) -> usize {
+    let [rows, keys] = mask.shape;
+    let mut most = 0;
+    for row in (0..rows).rev() {
+        if most == keys || mask.strides[1] != 1 {
+            return keys;
+        }
+        // SAFETY: passed on to the caller.
+        let row = unsafe { std::slice::from_raw_parts(mask.at(row, 0), keys) };
+        let is_hidden = |some: &&[f32]| some.iter().fold(true, |all, &added| all & (added <= HIDING));
+        let rest = &row[..keys - PANEL * row.rchunks_exact(PANEL).take_while(is_hidden).count()];
+        let last = rest.iter().rposition(|&added| added > HIDING || added.is_nan());
+        most = most.max(last.filter(|&last| rest[last] > SHOWING).map_or(keys, |last| last + 1));
+    }
+    most
 }
 
 /// An odd number of cache lines spreads the rows over the cache's sets.
@@ -37,7 +58,7 @@ fn score_pitch(keys: usize) -> usize {
 
 impl Attention {
     fn blocks(&self) -> usize {
-        self.layouts[0].shape[2].div_ceil(BLOCK_QUERIES)
+        self.operands.query_count().div_ceil(BLOCK_QUERIES)
     }
 
     /// Scales and masks one row of products, and gives the greatest score.
@@ -46,13 +67,13 @@ impl Attention {
     /// `row` holds `keys` floats, rounded up to a whole panel, and the mask has `keys` floats at its stride.
     #[inline(always)]
     unsafe fn score<I: Isa>(&self, isa: I, row: *mut f32, keys: usize, mask: Option<(*const f32, isize)>) -> f32 {
-        let mut scale = isa.splat(self.scale);
+        let mut scale = isa.splat(self.operands.scale);
         let mut greatest = isa.splat(f32::NEG_INFINITY);
         // SAFETY: the caller vouches for both rows, and for the products up to a whole panel.
         unsafe {
             if let Some((mask, stride)) = mask.filter(|&(_, stride)| stride != 1) {
                 for key in 0..keys {
-                    *row.add(key) = *row.add(key) * self.scale + *mask.offset(key as isize * stride);
+                    *row.add(key) = *row.add(key) * self.operands.scale + *mask.offset(key as isize * stride);
                 }
                 scale = isa.splat(1.0);
             }
@@ -70,18 +91,19 @@ impl Attention {
     }
 
     /// # Safety
-    /// As for [`Kernel::run`]. No other thread has this item.
-    unsafe fn block(&self, context: &Context<'_>, item: usize, scratch: &mut Scratch) {
+    /// As for [`Kernel::run`]. There are `count` keys, and no other thread has this item.
+    unsafe fn block(&self, context: &Context<'_>, item: usize, count: usize, scratch: &mut Scratch) {
         let head = item / self.blocks();
-        let heads = self.layouts[0].shape[1];
-        let length = self.layouts[0].shape[2];
+        let operands = &self.operands;
+        let heads = operands.heads();
+        let key_head = head / operands.group();
+        let length = operands.query_count();
+        let width = operands.width();
         let rows = even_range(length, self.blocks(), item % self.blocks());
-        let matrix = |input: usize| Strided::of(context.input(input), &self.layouts[input], head);
-        let queries = matrix(0).rows(rows.clone());
-        let keys = matrix(1).transposed();
-        let values = matrix(2);
-        let mask = (self.layouts.len() > 3).then(|| matrix(3).rows(rows.clone()));
-        let [count, width] = values.shape;
+        let queries = operands.queries(context, head).rows(rows.clone());
+        let [keys, values] = operands.cache(context, key_head).map(|matrix| matrix.rows(0..count));
+        let keys = keys.transposed();
+        let mask = operands.mask(context, head).map(|mask| mask.rows(rows.clone()).columns(0..count));
         let packed_keys = scratch.start::<f32>();
         let [packed_values, scores, copy, _] = self.offsets.map(|at| packed_keys.wrapping_add(at));
         let pitch = score_pitch(count);
@@ -89,11 +111,14 @@ impl Attention {
             Sink::new(context.output(), heads * width).at(head / heads * length + rows.start, head % heads * width);
         // SAFETY: this block of the output is this thread's, and the scratch space has the size asked for.
         unsafe {
-            if scratch.needs(head) {
+            if scratch.needs(key_head) {
                 keys.pack(self.simd, packed_keys);
                 values.pack(self.simd, packed_values);
             }
-            gemm::multiply(self.simd, queries.as_left(copy), keys.panels(packed_keys), Sink::new(scores, pitch));
+            let count = mask.map_or(count, |mask| with_isa!(self.simd, |_isa| visible_keys(mask)));
+            let keys = keys.columns(0..count).panels(packed_keys);
+            let values = Panels { depth: count, ..values.panels(packed_values) };
+            gemm::multiply(self.simd, queries.as_left(copy), keys, Sink::new(scores, pitch));
             // Each pass takes all rows, so that none waits for a result of its own.
             let results = &mut [0.0; BLOCK_QUERIES][..rows.len()];
             with_isa!(self.simd, |isa| {
@@ -106,7 +131,7 @@ impl Attention {
                     *result = exponentiate(isa, row, row, count, isa.splat(*result));
                 }
             });
-            gemm::multiply(self.simd, Rows::new(scores, pitch, rows.len()), values.panels(packed_values), sink);
+            gemm::multiply(self.simd, Rows::new(scores, pitch, rows.len()), values, sink);
             for (row, total) in results.iter().enumerate() {
                 let mixed = std::slice::from_raw_parts_mut(sink.at(row, 0).output, width);
                 let share = total.recip();
@@ -132,12 +157,15 @@ impl Kernel for Attention {
     }
 
     unsafe fn run(&self, context: &Context<'_>) {
-        let shape = &self.layouts[0].shape;
-        let cycles = 200 + shape[2].min(BLOCK_QUERIES) * self.offsets[1] / PANEL;
-        context.parallel_ranges(shape[0] * shape[1] * self.blocks(), cycles, |items, scratch| {
+        let operands = &self.operands;
+        // SAFETY: passed on to the caller.
+        let keys = unsafe { operands.key_count(context) };
+        let floats = keys.next_multiple_of(PANEL) * (operands.depth() + operands.width());
+        let cycles = 200 + operands.query_count().min(BLOCK_QUERIES) * floats / PANEL;
+        context.parallel_ranges(operands.all_heads() * self.blocks(), cycles, |items, scratch| {
             for item in items {
                 // SAFETY: passed on to the caller.
-                unsafe { self.block(context, item, scratch) };
+                unsafe { self.block(context, item, keys, scratch) };
             }
         });
     }
