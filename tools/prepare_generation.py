@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,9 +23,8 @@ TOKEN_BYTES = 256
 
 
 def convert(folder: Path, weights: str) -> None:
-    source = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     with tempfile.TemporaryDirectory() as cache:
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source, "-o", str(folder)]
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", MODEL, "-o", str(folder)]
         options = ["-p", weights, "-e", "cpu", "-c", cache, "--extra_options", "hf_token=false"]
         outcome = subprocess.run(builder + options, capture_output=True, text=True, check=False)
     if outcome.returncode:

@@ -71,7 +71,8 @@ pub unsafe extern "C" fn MXPredBindInput(
 
 /// Has later runs write output `index` to `size` elements of its device's memory; NULL undoes that. Waits for no run.
 ///
-/// Each run overwrites it, and it is copied only if it is read. It must last as for `MXPredBindInput`, and must not
+/// Each run overwrites it, also for a handle that took it with `MXPredSetInputFromOutput`, and it is copied only if it
+/// is read. It must last as for `MXPredBindInput`, and while that output can be read or is an input. It must not
 /// overlap an input or another output.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn MXPredBindOutput(

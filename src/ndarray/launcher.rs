@@ -95,7 +95,7 @@ impl Launcher {
                 Value::Output(writer, index) => self.predictor.set_input_from_run(&port.name, &writer.run, *index),
             }?;
         }
-        let run = self.predictor.forward()?;
+        let run = self.predictor.try_forward()?;
         self.unfinished.push_back(run.clone());
         Ok(Arc::new(Writer { run, _predictor: self.predictor.clone(), waiters: Mutex::new(Some(Vec::new())) }))
     }

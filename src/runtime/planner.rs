@@ -24,6 +24,9 @@ const FEWEST_STAGES: usize = 16;
 /// An estimate of a step's kernel, places and names.
 const BYTES_PER_NODE: usize = 1024;
 
+/// The working memory of a plan for a range of lengths, beyond which it is not used for runs that are mostly padding.
+const MOST_PADDED_BYTES: usize = 64 << 20;
+
 /// Names a stage: the inputs' shapes for a first one, the sequel and its answer, or a range of shapes.
 pub(super) type Key = SmallVec<[u8; 256]>;
 
@@ -81,6 +84,10 @@ impl CompiledStage {
             bytes: bytes + folded.new_bytes,
             _folded: folded,
         })
+    }
+
+    pub fn arena_bytes(&self) -> usize {
+        self.plan.as_ref().map_or(0, |plan| plan.arena_bytes())
     }
 
     /// The shape of an output of the model, if this stage settles it.
@@ -226,6 +233,9 @@ impl Planner {
                 CompiledStage::for_range(&self.origin, self.lowerer.clone().ranged_stage(&range)?, &range)
             };
             match self.stage(key, &compile) {
+                Ok(stage) if interval.longest > 2 * growth.length && stage.arena_bytes() > MOST_PADDED_BYTES => {
+                    interval = growth.narrower(interval)?;
+                }
                 Ok(stage) => return Some(RangedRun { stage, slack: interval.longest - growth.length }),
                 Err(error) if error.code() == ErrorCode::InvalidModel => interval = growth.narrower(interval)?,
                 Err(_) => return None,

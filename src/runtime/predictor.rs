@@ -112,7 +112,7 @@ impl Predictor {
 
     /// The bytes of activations and scratch space that those kernels take, in it and in each of its clones.
     pub fn arena_bytes(&self) -> Result<usize> {
-        Ok(self.first_stage()?.plan.as_ref().map_or(0, |plan| plan.arena_bytes()))
+        Ok(self.first_stage()?.arena_bytes())
     }
 
     /// Queues a run on the inputs as they stand. It waits only for a place in the queue, and never inside a callback.

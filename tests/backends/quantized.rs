@@ -344,6 +344,12 @@ fn halves(net: &Net, shape: &[usize], is_bfloat: bool) -> Result<Value> {
 }
 
 #[test]
+fn a_shallow_product_with_narrow_floats_gets_its_transposed_rows() {
+    let network = |net: &Net| Ok(vec![net.input(&[4, 8]).transposed()?.matmul(&halves(net, &[4, 16384], true)?)?]);
+    crate::harness::check(&Subject::cpus(), 1, network);
+}
+
+#[test]
 fn floats_of_sixteen_bits_stay_narrow() {
     let cases = [(1, 130, 513), (3, 1601, 47), (4, 769, 96), (200, 64, 1030)];
     for (index, (rows, depth, filters)) in cases.into_iter().enumerate() {

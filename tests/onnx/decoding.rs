@@ -236,6 +236,23 @@ fn attention_operators_serve_a_range_of_lengths() {
 }
 
 #[test]
+fn bound_outputs_get_every_step() {
+    // The attention's result, and a cache.
+    for index in [0, 1] {
+        let mut memory = vec![0.0f32; 1024];
+        let mut conversation = Conversation::new(&grouped(F32, ""));
+        conversation.start_from(1, 7);
+        let count = [HEADS * 16, KEY_HEADS * 8 * 16][index];
+        conversation.prepare(1);
+        // SAFETY: the memory outlives the predictor, and is read only after the run.
+        unsafe { conversation.predictor.bind_output(index, memory.as_mut_ptr() as u64, 4 * count) }.unwrap();
+        let run = conversation.predictor.forward().unwrap();
+        run.wait().unwrap();
+        assert_eq!(run.output_tensor(index).unwrap().elements::<f32>(), &memory[..count]);
+    }
+}
+
+#[test]
 fn samples_of_different_lengths_get_their_own_plan() {
     let mut conversation = Conversation::new(&grouped(F32, ""));
     conversation.start_from(2, 7);

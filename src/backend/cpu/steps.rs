@@ -36,7 +36,9 @@ pub fn prepare(
         uses[id] += 1;
     }
     let mut bypasses = vec![0; graph.nodes.len()];
-    for node in &graph.nodes {
+    // The feature is asked here, so that a build without it drops the kernels.
+    let is_quantized = |node: &Node| cfg!(feature = "quantized") && quantized.takes(graph, node);
+    for node in graph.nodes.iter().filter(|node| !is_quantized(node)) {
         if view_behind_copy(graph, node, compiler.costs).is_some() {
             bypasses[node.inputs[0].node] += 1;
         } else if irregular::scores_behind_copy(graph, node).is_some() {
@@ -56,8 +58,7 @@ pub fn prepare(
             continue;
         }
         let outcome = match node.op {
-            // The feature is asked here, so that a build without it drops the kernels.
-            _ if cfg!(feature = "quantized") && quantized.takes(graph, node) => steps.add_quantized(id, quantized),
+            _ if is_quantized(node) => steps.add_quantized(id, quantized),
             Op::Conv(_) | Op::Pool(_) => {
                 let rescaling = rescaling_after(graph, id).filter(|_| uses[id] == 1);
                 steps.add_layer(id, uses[node.inputs[0].node] == 1, rescaling)

@@ -97,9 +97,12 @@ impl Engine {
         let start = Instant::now();
         self.gather_shapes(task)?;
         let planner = task.setup.program.planner(task.network)?;
-        if let Some(ranged) = planner.ranged_run(task.network, &self.shapes, &mut self.key) {
+        let ranged = planner.ranged_run(task.network, &self.shapes, &mut self.key);
+        // A cache cannot grow in the caller's memory.
+        let is_cache = |index: &usize| ranged.as_ref().is_some_and(|it| it.padding().outputs[*index].is_some());
+        if let Some(ranged) = ranged.as_ref().filter(|_| !task.setup.bound_outputs.keys().any(is_cache)) {
             let planning = start.elapsed();
-            if let Some(compute) = self.run_ranged(task, &ranged, &mut outputs)? {
+            if let Some(compute) = self.run_ranged(task, ranged, &mut outputs)? {
                 return Ok(planning + compute);
             }
         }
@@ -280,13 +283,18 @@ pub(super) fn fit_outputs(
         output.dtype = port.dtype;
         output.shape = port.shape[..].into();
         output.fetched.take();
-        output.bound = setup.bound_outputs.get(&index).cloned();
-        match &output.bound {
-            Some(bound) => check_size("output", &port.name, port.dtype, &port.shape, bound.capacity())?,
-            None => _ = network.origin.fit(&mut output.own, port.byte_len())?,
-        }
+        give_memory(network, setup, index, port, output)?;
     }
     Ok(())
+}
+
+/// The caller's memory if the output is bound, and otherwise its own.
+fn give_memory(network: &Network, setup: &Setup, index: usize, port: &Port, output: &mut Output) -> Result<()> {
+    output.bound = setup.bound_outputs.get(&index).cloned();
+    match &output.bound {
+        Some(bound) => check_size("output", &port.name, port.dtype, &port.shape, bound.capacity()),
+        None => network.origin.fit(&mut output.own, port.byte_len()).map(drop),
+    }
 }
 
 fn fetch(port: &Port, buffer: &dyn Buffer) -> Result<Tensor> {

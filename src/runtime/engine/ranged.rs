@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Engine, Task};
+use super::{Engine, Task, give_memory};
 use crate::backend::Buffer;
 use crate::backend::cache_buffer::{CacheBuffer, spread};
 use crate::graph::ensure_fits;
@@ -15,8 +15,8 @@ use crate::runtime::source::Content;
 use crate::{ErrorCode, Result};
 
 impl Engine {
-    /// `None` if a check has failed. That may only have broken an assumption of the plan, so the one for the run's own
-    /// shapes has to tell.
+    /// `None` if a check has failed, or memory is short. That may be due to the plan's assumptions or to its padding,
+    /// so the plan for the run's own shapes has to tell.
     pub(super) fn run_ranged(
         &mut self,
         task: &Task,
@@ -24,11 +24,14 @@ impl Engine {
         outputs: &mut Vec<Output>,
     ) -> Result<Option<Duration>> {
         let RangedRun { stage, slack } = ranged;
-        self.load(task.network, stage)?;
         self.fit_ranged_outputs(task, ranged, outputs)?;
-        self.pad_inputs(task, stage, ranged.padding(), *slack, outputs)?;
-        match self.execute(task, stage, Some(mem::take(outputs))) {
-            Err(error) if error.code() == ErrorCode::RunFailed && task.record.outputs.get().is_none() => {
+        let outcome = self
+            .load(task.network, stage)
+            .and_then(|()| self.pad_inputs(task, stage, ranged.padding(), *slack, outputs))
+            .and_then(|()| self.execute(task, stage, Some(mem::take(outputs))));
+        let may_be_the_plan = |code| matches!(code, ErrorCode::RunFailed | ErrorCode::OutOfMemory);
+        match outcome {
+            Err(error) if may_be_the_plan(error.code()) && task.record.outputs.get().is_none() => {
                 self.inputs.clear();
                 self.results.clear();
                 Ok(None)
@@ -51,8 +54,7 @@ impl Engine {
                 output.own = None;
                 cache_bytes = cache_bytes.saturating_add(output.shape.iter().product::<usize>() * port.dtype.size());
             } else {
-                output.bound = None;
-                task.network.origin.fit(&mut output.own, port.byte_len())?;
+                give_memory(task.network, task.setup, index, port, output)?;
             }
         }
         ensure_fits(cache_bytes).map_err(|error| error.context("the caches have outgrown the memory"))
@@ -73,7 +75,9 @@ impl Engine {
         self.results.clear();
         self.results.extend_from_slice(&self.checks[..checks]);
         // The places of the caches are taken below.
-        self.results.extend(outputs.iter().map(|output| output.own.as_ref().unwrap_or(&slack_buffer).clone()));
+        for (output, padded) in outputs.iter().zip(&padding.outputs) {
+            self.results.push(if padded.is_some() { &slack_buffer } else { output.buffer() }.clone());
+        }
         for ((source, port), padded) in task.inputs.iter().zip(&stage.inputs).zip(&padding.inputs) {
             let Some(PaddedInput { padded, grows_into }) = *padded else {
                 let buffer = self.usable_buffer(task.network, source)?;

@@ -108,7 +108,9 @@ impl Queue {
     }
 
     pub fn input(&self, index: usize) -> Source {
-        self.lock().inputs[index].clone()
+        let state = &mut *self.lock();
+        state.links.undo_failures(&mut state.inputs);
+        state.inputs[index].clone()
     }
 
     pub fn set_input(&self, index: usize, source: Source) -> Result<()> {

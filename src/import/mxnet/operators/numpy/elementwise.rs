@@ -1,7 +1,7 @@
 //! Element-wise operators whose types or meanings are NumPy's.
 
 use crate::Result;
-use crate::graph::{BinaryOp, DType, UnaryOp, Value};
+use crate::graph::{BinaryOp, DType, ReduceOp, UnaryOp, Value};
 use crate::import::mxnet::layer::common_type;
 use crate::import::mxnet::operators::elementwise::{
     Binary, DIV, EQUAL, GREATER, GREATER_EQUAL, LESS, LESS_EQUAL, NOT_EQUAL, XOR, broadcast, map, scalar,
@@ -135,6 +135,11 @@ fn select_numbers(n: &Layer) -> Result<Value> {
 
 fn constraint_check(n: &Layer) -> Result<Value> {
     let message = format!("constraint_check {:?}: {}", n.name, n.text("msg").unwrap_or("Constraint violated."));
-    n.builder.check(&n.data()?.not()?, &message)?;
-    n.builder.full(DType::Bool, &[], 1)
+    let violated = n.data()?.not()?;
+    n.builder.check(&violated, &message)?;
+    if violated.is_empty() {
+        return n.builder.full(DType::Bool, &[], 1);
+    }
+    // True in every run that succeeds. Computing it shows that it depends on all samples, which keeps them unmerged.
+    violated.reduce(ReduceOp::Max, &violated.all_axes(), false)?.not()
 }
