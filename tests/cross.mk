@@ -3,22 +3,25 @@
 STATIC_TARGETS := aarch64-linux-android aarch64-apple-ios
 CHECKED_TARGETS := aarch64-apple-darwin x86_64-pc-windows-msvc
 
-.PHONY: test-aarch64 test-armv7 test-riscv64 test-windows test-aar test-xcframework test-old-glibc test-musl cross-build
+# Which tests run under qemu, as cargo takes them.
+CROSS_TESTS ?= --tests
+
+.PHONY: test-aarch64 test-armv7 test-riscv64 test-windows test-aar test-xcframework test-old-glibc test-musl cross-build cross-check model-arm
 
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER ?= qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu
 test-aarch64:
-	$(CARGO) test --target aarch64-unknown-linux-gnu --tests $(CARGO_FLAGS)
+	$(CARGO) test --target aarch64-unknown-linux-gnu $(CARGO_FLAGS) $(CROSS_TESTS)
 
 test-armv7: export CARGO_TARGET_ARMV7_UNKNOWN_LINUX_GNUEABIHF_LINKER ?= arm-linux-gnueabihf-gcc
 test-armv7: export CARGO_TARGET_ARMV7_UNKNOWN_LINUX_GNUEABIHF_RUNNER ?= qemu-arm -L /usr/arm-linux-gnueabihf
 test-armv7:
-	$(CARGO) test --target armv7-unknown-linux-gnueabihf --tests $(CARGO_FLAGS)
+	$(CARGO) test --target armv7-unknown-linux-gnueabihf $(CARGO_FLAGS) $(CROSS_TESTS)
 
 test-riscv64: export CARGO_TARGET_RISCV64GC_UNKNOWN_LINUX_GNU_LINKER ?= riscv64-linux-gnu-gcc
 test-riscv64: export CARGO_TARGET_RISCV64GC_UNKNOWN_LINUX_GNU_RUNNER ?= qemu-riscv64 -L /usr/riscv64-linux-gnu
 test-riscv64:
-	$(CARGO) test --target riscv64gc-unknown-linux-gnu --tests $(CARGO_FLAGS)
+	$(CARGO) test --target riscv64gc-unknown-linux-gnu $(CARGO_FLAGS) $(CROSS_TESTS)
 
 test-windows: dist-windows
 	tests/cross/windows.sh $(WINDOWS_ARCHIVE)
@@ -49,3 +52,13 @@ cross-build:
 	for target in $(STATIC_TARGETS); do \
 	    $(CARGO) rustc --lib --crate-type staticlib --profile $(PROFILE) --target $$target $(CARGO_FLAGS) || exit 1; done
 	$(CARGO) check --lib $(addprefix --target ,$(CHECKED_TARGETS)) $(CARGO_FLAGS)
+
+# The inner loops on Arm against llvm-mca's models. LLVM_SUFFIX=-19 suits Debian's llvm-19.
+model-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
+model-arm:
+	$(CARGO) rustc --lib --crate-type cdylib --profile compact --target aarch64-unknown-linux-gnu $(CARGO_FLAGS)
+	$(PYTHON) tools/model_arm.py $(TARGET_DIR)/aarch64-unknown-linux-gnu/compact/libmxpred.so --suffix=$(LLVM_SUFFIX)
+
+# Only their types, in a fraction of the time.
+cross-check:
+	$(CARGO) check --lib $(addprefix --target ,$(STATIC_TARGETS) x86_64-pc-windows-msvc) $(CARGO_FLAGS)

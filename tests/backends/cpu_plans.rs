@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use mxpred::Result;
-use mxpred::backend::{Options, Plan, cpu};
+use mxpred::backend::{Options, Plan, Precision, cpu};
 use mxpred::graph::{Activation, DType, Nms, PoolKind, Value, Window};
 
-use crate::harness::{Net, Subject, check, optimized};
+use crate::harness::{Net, Subject, assert_within, check, optimized};
 
 /// The network's plan for one thread, once its results have matched the reference.
 fn checked_plan(build: impl Fn(&Net) -> Result<Vec<Value>>) -> Arc<dyn Plan> {
@@ -174,5 +174,37 @@ fn scores_are_selected_from_and_looked_up_where_they_lie() {
         let positions = net.fed(net.uniform(DType::I64, &[50], -2000.0, 16000.0));
         Ok(vec![selected, scores.flatten()?.take(0, &positions)?])
     });
-    assert!(plan.arena_bytes() < 700 * 20 * 4 / 2, "{:?}", kernels(&*plan));
+    assert_eq!(kernels(&*plan), ["select boxes", "map"]);
+}
+
+/// On a CPU that lacks a type, float32 runs in its place.
+#[test]
+fn narrow_arithmetic_stays_within_its_precision() {
+    for (precision, tolerance) in [(Precision::Bf16, 4e-2), (Precision::F16, 1e-2)] {
+        for (side, channels, size, filters) in [(9, 130, 1, 81), (7, 70, 3, 48), (4, 257, 1, 33), (13, 64, 1, 64)] {
+            let net = Net::new(0);
+            let y = conv(&net, &channels_last_input(&net, side, channels).unwrap(), filters, size, 1).unwrap();
+            let (graph, inputs) = net.finish(&[y.relu().unwrap()]);
+            let expected = Subject::reference().run(&graph, &inputs).unwrap();
+            let graph = optimized(graph);
+            for mut subject in Subject::cpus() {
+                subject.options.precision = precision;
+                let actual = subject.run(&graph, &inputs).unwrap();
+                assert_within(tolerance, &actual[0], &expected[0], &format!("{subject:?}"));
+            }
+        }
+    }
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn float16_runs_where_arm_has_it_unless_the_weights_do_not_fit() {
+    for (scale, fits) in [(1.0, true), (1e-5, false), (1e5, false)] {
+        let net = Net::new(0);
+        let y = net.input(&[60, 256]).matmul(&net.weights(&[256, 64]).mul(scale).unwrap()).unwrap();
+        let options = Options { precision: Precision::F16, ..Options::default() };
+        let plan = cpu::open(&options).unwrap().compile(&optimized(net.finish(&[y]).0)).unwrap();
+        let expected = fits && std::arch::is_aarch64_feature_detected!("fp16");
+        assert_eq!(kernels(&*plan).contains(&"conv pointwise f16"), expected, "{:?}", kernels(&*plan));
+    }
 }

@@ -25,7 +25,7 @@ fn entries(cache: &Path) -> Vec<PathBuf> {
     fs::read_dir(cache.join("weights")).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
 }
 
-fn is_mapped(file: &PathBuf) -> bool {
+fn is_mapped(file: &Path) -> bool {
     fs::read_to_string("/proc/self/maps").unwrap().lines().any(|line| line.ends_with(file.to_str().unwrap()))
 }
 
@@ -39,7 +39,7 @@ fn later_predictors_map_the_weights_and_damage_changes_no_answer() -> Result<()>
     assert_eq!(answer(&build()?)?, expected);
     let files = entries(&cache);
     let warm = build()?;
-    assert!(!files.is_empty() && files.iter().all(is_mapped));
+    assert!(!files.is_empty() && files.iter().all(|file| is_mapped(file)));
     assert_eq!(answer(&warm)?, expected);
     drop(warm);
 
@@ -49,10 +49,10 @@ fn later_predictors_map_the_weights_and_damage_changes_no_answer() -> Result<()>
         fs::write(file, bytes).unwrap();
     }
     let repairing = build()?;
-    assert!(!files.iter().any(is_mapped));
+    assert!(!files.iter().any(|file| is_mapped(file)));
     assert_eq!(answer(&repairing)?, expected);
     let repaired = build()?;
-    assert!(files.iter().all(is_mapped));
+    assert!(files.iter().all(|file| is_mapped(file)));
 
     // Other weights under the same name find nothing of these.
     repaired.set_input("fc1_weight", &[0f32; 128 * 64])?;

@@ -31,6 +31,7 @@ use self::plan::CpuPlan;
 use self::quantized::QuantizedKernels;
 use self::simd::Simd;
 use self::threads::Team;
+use super::cache_buffer::CacheMemory;
 use super::disk_cache::DiskCache;
 use super::{Algorithms, Backend, Buffer, CpuIsa, HostBuffer, Options, Plan};
 use crate::Result;
@@ -94,5 +95,9 @@ impl Backend for Cpu {
 
     fn grows_caches(&self) -> bool {
         true
+    }
+
+    fn allocate_cache(&self, bytes: usize) -> Result<Arc<dyn CacheMemory>> {
+        Ok(Arc::new(HostBuffer::sparse(bytes)?))
     }
 }

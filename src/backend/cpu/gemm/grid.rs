@@ -59,6 +59,19 @@ impl Prefetcher {
         Self { at, streams, apart, step }
     }
 
+    #[inline(always)]
+    pub fn has_one_stream(&self) -> bool {
+        self.streams == 1
+    }
+
+    /// Fetches one cache line, and moves on by so many steps.
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    pub fn leap(&mut self, count: usize) {
+        prefetch(self.at);
+        self.at = self.at.wrapping_byte_add(count * self.step);
+    }
+
     /// As `count` steps of one stream, without asking for a cache line again and again.
     #[inline(always)]
     pub fn steps(&mut self, count: usize) {

@@ -27,9 +27,13 @@ impl PackedShape {
     pub fn panel_lines(&self) -> usize {
         match self.arithmetic {
             Arithmetic::Plain => self.depth,
-            Arithmetic::Paired => paired::HEADER + self.depth.next_multiple_of(3),
-            Arithmetic::Bf16 => self.depth.div_ceil(2),
+            Arithmetic::Paired => paired::HEADER + self.padded_depth(),
+            Arithmetic::Bf16 | Arithmetic::Bf16Amx | Arithmetic::F16 => self.padded_depth() / 2,
         }
+    }
+
+    pub fn padded_depth(&self) -> usize {
+        self.depth.next_multiple_of(self.arithmetic.depth_step())
     }
 
     /// Floats of a matrix before its panels.
@@ -50,7 +54,11 @@ impl PackedShape {
         match self.arithmetic {
             Arithmetic::Plain => 0,
             Arithmetic::Paired => paired::row_floats(self.depth),
-            Arithmetic::Bf16 => self.depth.div_ceil(2).next_multiple_of(PANEL),
+            Arithmetic::Bf16 => self.panel_lines().next_multiple_of(PANEL),
+            // An odd number of cache lines spreads a tile's rows over the cache's sets.
+            Arithmetic::Bf16Amx => self.panel_lines() | PANEL,
+            // A tile of few rows is read as if it had all, which reaches past its end.
+            Arithmetic::F16 => self.panel_lines().next_multiple_of(PANEL) + PANEL,
         }
     }
 }
@@ -91,7 +99,10 @@ impl Packer {
         let offset = matrix * shape.matrix_floats() + shape.factor_floats() + line * PANEL;
         // SAFETY: passed on to the caller.
         let target = unsafe { &mut *self.start.add(offset).cast::<[u32; PANEL]>() };
-        if shape.arithmetic == Arithmetic::Bf16 {
+        if cfg!(target_arch = "aarch64") && shape.arithmetic == Arithmetic::F16 {
+            let rows: &mut [[half::f16; PANEL]; 2] = bytemuck::cast_mut(target);
+            rows[row % 2] = weights.map(half::f16::from_f32);
+        } else if shape.arithmetic.is_narrow() {
             // SAFETY: passed on to the caller.
             let drifts = unsafe { &mut *self.drifts.add(matrix * shape.panels() + panel) };
             for ((word, weight), drift) in target.iter_mut().zip(weights).zip(drifts) {
@@ -117,9 +128,9 @@ impl PackedMatrices {
         lines.extend((0..shape.depth).map(|row| match shape.arithmetic {
             Arithmetic::Plain => row,
             Arithmetic::Paired => paired::HEADER + paired::slot(shape.depth, row),
-            Arithmetic::Bf16 => row / 2,
+            Arithmetic::Bf16 | Arithmetic::Bf16Amx | Arithmetic::F16 => row / 2,
         }));
-        let rounded_panels = if shape.arithmetic == Arithmetic::Bf16 { shape.count * shape.panels() } else { 0 };
+        let rounded_panels = if shape.arithmetic.is_narrow() { shape.count * shape.panels() } else { 0 };
         let mut drifts = Bytes::zeroed(rounded_panels * 4 * PANEL)?;
         let packer = Packer { shape, start: bytes.as_mut_ptr().cast(), lines, drifts: drifts.as_mut_ptr().cast() };
         fill(&packer);
@@ -184,13 +195,21 @@ impl PackedMatrices {
     pub unsafe fn prepare<'a>(&self, simd: Simd, matrix: usize, rows: Rows<'a>, scratch: *mut f32) -> Rows<'a> {
         match (self.shape.arithmetic, simd) {
             (Arithmetic::Plain, _) => {}
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            // SAFETY: passed on to the caller.
+            (Arithmetic::Bf16Amx, Simd::Avx512(isa)) => unsafe {
+                super::bf16_amx::prepare(isa, &self.shape, rows, scratch)
+            },
+            #[cfg(target_arch = "aarch64")]
+            // SAFETY: passed on to the caller.
+            (Arithmetic::F16, Simd::Neon(isa)) => unsafe { super::f16::prepare(isa, &self.shape, rows, scratch) },
             #[cfg(target_arch = "x86_64")]
             // SAFETY: passed on to the caller.
             (_, Simd::Avx512(isa)) => unsafe {
                 let row_tiles = super::RowTiles::new(self.shape.arithmetic, simd, rows.count, self.shape.panels());
                 super::prepared::prepare(isa, &self.shape, row_tiles, self.matrix(matrix), rows, scratch);
             },
-            (arithmetic, _) => unreachable!("{arithmetic:?} needs AVX-512 for matrix {matrix}"),
+            (arithmetic, _) => unreachable!("{arithmetic:?} does not run on {simd:?}, for matrix {matrix}"),
         }
         self.prepared(rows, scratch)
     }

@@ -2,7 +2,7 @@
 
 use super::grid::{Grid, Prefetcher};
 use super::{PANEL, each_of_tile, specialize};
-use crate::backend::cpu::simd::{Isa, Vector, outlined};
+use crate::backend::cpu::simd::{Isa, Vector, outlined, unindexed};
 
 /// The most panels of a tile.
 const MAX_PANELS: usize = 4;
@@ -37,6 +37,23 @@ const fn is_tile(lanes: usize, rows: usize, vectors: usize) -> bool {
     rows <= tile_rows(lanes) && (columns.is_multiple_of(PANEL) || columns == PANEL / 2) && fits
 }
 
+/// Too few sums would each wait for their own last result, so every other step goes to a second set.
+const fn alternates(lanes: usize, sums: usize) -> bool {
+    lanes == PANEL && sums < 8
+}
+
+/// Calls [`multiply_add`] for each of the listed columns, one after the other.
+macro_rules! steps {
+    ($isa:expr, [$sums:expr, $others:expr], $rows:expr, $right:expr, [$($at:literal),+]) => {{
+        let rows = $rows;
+        $(
+            let set = if const { alternates(I::LANES, R * V) && usize::is_multiple_of($at + 1, 2) } { &mut $others } else { &mut $sums };
+            multiply_add($isa, set, rows, $right, $at);
+            each_of_tile!(R, V, |row, vector| set[row][vector] = set[row][vector].settled());
+        )+
+    }};
+}
+
 /// # Safety
 /// As for [`super::multiply`].
 #[inline(always)]
@@ -62,8 +79,10 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
     let Grid { rows, panels, .. } = *grid;
     let mut ahead = *prefetcher;
     let run_length = panels.depth / rows.runs.len();
-    // Too few sums would each wait for their own last result, so every other step goes to a second set.
-    let alternates = I::LANES == PANEL && R * V < 8;
+    let alternates = const { alternates(I::LANES, R * V) };
+    // Wide vectors take the tiles of few rows step by step, since those are bound by the weights' traffic.
+    let unrolls = const { I::IS_TUNED && R > if I::LANES == PANEL { 4 } else { 2 } }
+        && (I::LANES < PANEL || ahead.has_one_stream());
     grid.for_each_tile(
         #[inline(always)]
         |first_row, mut right, sink, columns| {
@@ -76,24 +95,16 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
                 // The rows of a first layer's window are mostly three long, which is too short for a loop.
                 let has_short_runs = const { I::IS_TUNED && R > 2 && V * I::LANES <= 2 * PANEL } && run_length == 3;
                 for &run in if has_short_runs { rows.runs } else { &[] } {
-                    for at in 0..3 {
-                        multiply_add(isa, &mut sums, (first_row.add(run + at), rows.pitch), (right, panels.pitch));
-                        each_of_tile!(R, V, |row, vector| sums[row][vector] = sums[row][vector].settled());
-                        right = right.add(PANEL);
-                    }
+                    let left = row_starts::<I, R, V>(first_row.add(run), rows.pitch);
+                    steps!(isa, [sums, others], left, (right, panels.pitch), [0, 1, 2]);
+                    right = right.add(3 * PANEL);
                 }
                 for &run in if has_short_runs { &[] } else { rows.runs } {
                     let mut left = first_row.add(run);
                     let end = right.add(run_length * PANEL);
-                    if const { I::LANES == 8 && R > 2 } {
-                        unrolled_steps(
-                            isa,
-                            &mut sums,
-                            (left, rows.pitch),
-                            (right, panels.pitch),
-                            run_length,
-                            &mut ahead,
-                        );
+                    if unrolls {
+                        let sets = [&mut sums, &mut others];
+                        unrolled_steps(isa, sets, (left, rows.pitch), (right, panels.pitch), run_length, &mut ahead);
                         right = end;
                         continue;
                     }
@@ -118,63 +129,83 @@ unsafe fn tiles<I: Isa, const R: usize, const V: usize>(isa: I, grid: &Grid<'_>,
     *prefetcher = ahead;
 }
 
-/// Takes `count` steps, four at a time. Eight lanes leave a step with so few multiply-adds that advancing each row's
-/// address would take a third of its instructions.
+/// The address of each row. A tile of one vector has its multiply-adds read the rows, which takes plain addresses.
+#[inline(always)]
+fn row_starts<I: Isa, const R: usize, const V: usize>(first: *const f32, pitch: usize) -> [*const f32; R] {
+    let mut starts = [first; R];
+    for (row, start) in starts.iter_mut().enumerate() {
+        *start = first.wrapping_add(row * pitch);
+        if const { I::LANES == PANEL && V == 1 } {
+            *start = unindexed(*start);
+        }
+    }
+    starts
+}
+
+/// Takes `count` steps, four at a time. Advancing each row's address at every step would take up to a third of the
+/// instructions, and more than a core has room for if it is narrow or shared with another thread.
 ///
 /// # Safety
-/// As for [`step`], for `count` columns of `left` and as many rows of `right`.
+/// As for [`step`], for `count` columns of `left` and as many rows of `right`. The family is a tuned one.
 #[inline(always)]
 unsafe fn unrolled_steps<I: Isa, const R: usize, const V: usize>(
     isa: I,
-    sums: &mut [[I::Vector; V]; R],
+    [sums, others]: [&mut [[I::Vector; V]; R]; 2],
     (mut left, row_pitch): (*const f32, usize),
     (mut right, panel_pitch): (*const f32, usize),
     count: usize,
     ahead: &mut Prefetcher,
 ) {
-    macro_rules! steps {
-        ($($at:literal),+) => {{
-            $(
-                // SAFETY: passed on to the caller.
-                unsafe { multiply_add(isa, sums, (left.add($at), row_pitch), (right.add($at * PANEL), panel_pitch)) };
-                each_of_tile!(R, V, |row, vector| sums[row][vector] = sums[row][vector].settled());
-            )+
-            let taken = [$($at),+].len();
-            ahead.steps(taken);
-            left = left.wrapping_add(taken);
-            right = right.wrapping_add(taken * PANEL);
-        }};
-    }
     let end = right.wrapping_add(count * PANEL);
     let end_of_fours = right.wrapping_add(count / 4 * 4 * PANEL);
-    while right != end_of_fours {
-        steps!(0, 1, 2, 3);
-    }
-    while right != end {
-        steps!(0);
+    // SAFETY: passed on to the caller.
+    unsafe {
+        #[cfg(target_arch = "aarch64")]
+        while const { V == 4 } && right != end_of_fours {
+            let rows = row_starts::<I, R, V>(left, row_pitch).map(<*const f32>::cast);
+            let weights = |step: usize, vector: usize| right.wrapping_add(step * PANEL + vector * I::LANES).cast();
+            crate::backend::cpu::simd::lane_steps::<_, R, V, false>(sums, rows, weights);
+            ahead.leap(2);
+            ahead.leap(2);
+            left = left.wrapping_add(4);
+            right = right.wrapping_add(4 * PANEL);
+        }
+        while right != end_of_fours {
+            steps!(isa, [*sums, *others], row_starts::<I, R, V>(left, row_pitch), (right, panel_pitch), [0, 1, 2, 3]);
+            ahead.steps(4);
+            left = left.wrapping_add(4);
+            right = right.wrapping_add(4 * PANEL);
+        }
+        while right != end {
+            steps!(isa, [*sums, *others], row_starts::<I, R, V>(left, row_pitch), (right, panel_pitch), [0]);
+            ahead.steps(1);
+            left = left.wrapping_add(1);
+            right = right.wrapping_add(PANEL);
+        }
     }
 }
 
-/// Adds the products of one column of rows with one row of panels. Each comes with its pitch.
+/// Adds the products of column `at` of the rows with that row of the panels.
 ///
 /// # Safety
-/// `left` has `R` rows, and `right` a row in each panel that `V` vectors span.
+/// Each row has that column, and each panel that `V` vectors span has that row.
 #[inline(always)]
 unsafe fn multiply_add<I: Isa, const R: usize, const V: usize>(
     isa: I,
     sums: &mut [[I::Vector; V]; R],
-    (left, row_pitch): (*const f32, usize),
+    rows: [*const f32; R],
     (right, panel_pitch): (*const f32, usize),
+    at: usize,
 ) {
     let mut weights = [isa.zero(); V];
     // SAFETY: passed on to the caller.
     unsafe {
         for (vector, weights) in weights.iter_mut().enumerate() {
             let column = vector * I::LANES;
-            *weights = isa.load(right.add(column / PANEL * panel_pitch + column % PANEL));
+            *weights = isa.load(right.add(at * PANEL + column / PANEL * panel_pitch + column % PANEL));
         }
         each_of_tile!(R, V, |row, vector| {
-            sums[row][vector] = isa.splat(*left.add(row * row_pitch)).mul_add(weights[vector], sums[row][vector]);
+            sums[row][vector] = isa.splat(*rows[row].add(at)).mul_add(weights[vector], sums[row][vector]);
         });
     }
 }
@@ -192,7 +223,7 @@ unsafe fn step<I: Isa, const R: usize, const V: usize>(
     ahead: &mut Prefetcher,
 ) {
     // SAFETY: passed on to the caller.
-    unsafe { multiply_add(isa, sums, left, right) };
+    unsafe { multiply_add(isa, sums, std::array::from_fn(|row| left.0.wrapping_add(row * left.1)), right, 0) };
     // A row or two read so fast that the hardware's own prefetching does best.
     match (R, V * I::LANES / PANEL) {
         (..=2, _) => {}

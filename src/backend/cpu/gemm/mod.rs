@@ -2,6 +2,10 @@
 
 #[cfg(target_arch = "x86_64")]
 mod bf16;
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod bf16_amx;
+#[cfg(target_arch = "aarch64")]
+mod f16;
 mod grid;
 mod matrices;
 mod microkernel;
@@ -24,8 +28,11 @@ use super::simd::{Simd, with_isa};
 /// Columns of a panel: one cache line, on every family of CPUs.
 pub const PANEL: usize = 16;
 
-/// The most rows of a tile in the arithmetics that prepare their rows.
+/// The most rows of a tile in paired and bf16 arithmetic.
 const PREPARED_ROWS: usize = 8;
+
+/// A step of AMX reads so much that it takes this many steps of the prefetcher.
+const AMX_FETCHES: usize = 6;
 
 /// The floats of a right-hand matrix that are used by all rows before the next ones, which are fetched meanwhile.
 const BLOCK_FLOATS: usize = 24 << 10;
@@ -39,6 +46,10 @@ pub enum Arithmetic {
     Paired,
     /// Factors rounded to bfloat16, two products in one instruction.
     Bf16,
+    /// The same factors in AMX's tiles.
+    Bf16Amx,
+    /// Factors rounded to float16, and summed as such over short stretches, in twice as many lanes of NEON.
+    F16,
 }
 
 impl Arithmetic {
@@ -48,8 +59,27 @@ impl Arithmetic {
             Self::Paired => simd.lanes() == PANEL,
             #[cfg(target_arch = "x86_64")]
             Self::Bf16 => bf16::is_available(simd),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Bf16 => false,
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Self::Bf16Amx => bf16_amx::is_available(simd),
+            #[cfg(target_arch = "aarch64")]
+            Self::F16 => f16::is_available(simd),
+            _ => false,
+        }
+    }
+
+    /// Whether its factors have 16 bits.
+    pub fn is_narrow(self) -> bool {
+        matches!(self, Self::Bf16 | Self::Bf16Amx | Self::F16)
+    }
+
+    /// The depth of its operands is padded with zeros to a multiple of this.
+    pub fn depth_step(self) -> usize {
+        match self {
+            Self::Plain => 1,
+            Self::Paired => 3,
+            Self::Bf16 => 2,
+            Self::Bf16Amx => 32,
+            Self::F16 => 4,
         }
     }
 
@@ -60,11 +90,8 @@ impl Arithmetic {
 
     /// The steps in which a kernel goes through a panel of this depth.
     fn steps(self, depth: usize) -> usize {
-        match self {
-            Self::Plain => depth,
-            Self::Paired => depth.div_ceil(3),
-            Self::Bf16 => depth.div_ceil(2),
-        }
+        let steps = depth.div_ceil(self.depth_step());
+        if self == Self::Bf16Amx { AMX_FETCHES * steps } else { steps }
     }
 
     /// What follows a kernel's name in a profile.
@@ -73,6 +100,8 @@ impl Arithmetic {
             Self::Plain => "",
             Self::Paired => " paired",
             Self::Bf16 => " bf16",
+            Self::Bf16Amx => " bf16 amx",
+            Self::F16 => " f16",
         }
     }
 }
@@ -184,9 +213,13 @@ pub unsafe fn multiply(simd: Simd, rows: Rows<'_>, panels: Panels, sink: Sink) {
                 unsafe {
                     match (arithmetic, simd) {
                         (Arithmetic::Plain, _) => with_isa!(simd, |isa| microkernel::multiply(isa, &grid, &mut ahead)),
+                        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+                        (Arithmetic::Bf16Amx, Simd::Avx512(isa)) => bf16_amx::multiply(isa, &grid, &mut ahead),
+                        #[cfg(target_arch = "aarch64")]
+                        (Arithmetic::F16, Simd::Neon(isa)) => f16::multiply(isa, &grid, &mut ahead),
                         #[cfg(target_arch = "x86_64")]
                         (_, Simd::Avx512(isa)) => prepared::multiply(isa, &grid, &mut ahead),
-                        _ => unreachable!("{arithmetic:?} needs AVX-512"),
+                        _ => unreachable!("{arithmetic:?} does not run on {simd:?}"),
                     }
                 }
             }

@@ -1,4 +1,4 @@
-//! The register tiles of the arithmetics that prepare their rows, which all need AVX-512.
+//! The register tiles of paired and bf16 arithmetic, which prepare their rows and need AVX-512.
 
 use super::grid::{Grid, Prefetcher};
 use super::{Arithmetic, PANEL, PackedShape, RowTiles, Rows, bf16, paired, specialize};

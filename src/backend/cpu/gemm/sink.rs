@@ -1,6 +1,6 @@
 //! The end of a product: what happens to sums on their way from registers to memory.
 
-use super::{PANEL, each_of_tile};
+use super::{PANEL, Rows, each_of_tile};
 use crate::backend::cpu::simd::{Isa, Vector, outlined, prefetch};
 
 /// Where results go, and what happens to them on the way: `clamp(sum + bias + residual)`.
@@ -141,6 +141,25 @@ impl Sink {
                 let target = self.output.add(row * self.pitch + vector * I::LANES);
                 tile[row][vector].store_up_to(target, lanes(vector));
             });
+        }
+    }
+
+    /// Adds the bias to a matrix of sums in memory, and stores `columns` of each row.
+    ///
+    /// # Safety
+    /// As for [`Sink::store`], and the rows of the sums consist of whole vectors.
+    #[inline(always)]
+    pub unsafe fn store_sums<I: Isa>(&self, isa: I, sums: Rows<'_>, columns: usize) {
+        let sink = *self;
+        for column in (0..columns).step_by(I::LANES) {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                let bias = sink.bias(isa, column);
+                for row in 0..sums.count {
+                    let biased = isa.load(sums.start.add(row * sums.pitch + column)) + bias;
+                    sink.store(isa, biased, row, column, columns - column);
+                }
+            }
         }
     }
 

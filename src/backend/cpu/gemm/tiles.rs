@@ -1,12 +1,16 @@
 //! Cuts a product into register tiles.
 //!
-//! The arithmetics that prepare their rows use seven rows by three panels, or eight by two. Zen 5 loads two vectors in a
+//! Paired and bf16 arithmetic use seven rows by three panels, or eight by two. Zen 5 loads two vectors in a
 //! cycle, broadcasts included, and smaller tiles would have paired arithmetic wait for its loads.
 
 use std::ops::Range;
 
 use super::{Arithmetic, PANEL, PREPARED_ROWS, microkernel};
 use crate::backend::cpu::simd::Simd;
+
+/// The most rows of a tile: two of AMX's, and as many as leave NEON's registers room for the operands.
+pub(super) const AMX_ROWS: usize = 32;
+pub(super) const F16_ROWS: usize = 6;
 
 /// Tiles of nearly equal height, the taller ones first.
 #[derive(Clone, Copy)]
@@ -21,13 +25,18 @@ pub struct RowTiles {
 impl RowTiles {
     /// `panels` counts the whole matrix, since rows are prepared once for any range of its columns.
     pub fn new(arithmetic: Arithmetic, simd: Simd, rows: usize, panels: usize) -> Self {
-        let (tiles, width) = if arithmetic == Arithmetic::Plain {
-            (rows.div_ceil(microkernel::tile_rows(simd.lanes())), microkernel::tile_panels(simd.lanes(), rows))
-        } else {
-            let wide = rows.div_ceil(PREPARED_ROWS - 1);
-            let tall = rows.div_ceil(PREPARED_ROWS);
-            let is_tall = panels.is_multiple_of(2) && (panels <= 4 || tall < wide && rows < 6 * wide);
-            if is_tall { (tall, 2) } else { (wide, 3) }
+        let (tiles, width) = match arithmetic {
+            Arithmetic::Plain => {
+                (rows.div_ceil(microkernel::tile_rows(simd.lanes())), microkernel::tile_panels(simd.lanes(), rows))
+            }
+            Arithmetic::Bf16Amx => (rows.div_ceil(AMX_ROWS), 2),
+            Arithmetic::F16 => (rows.div_ceil(F16_ROWS), 2),
+            Arithmetic::Paired | Arithmetic::Bf16 => {
+                let wide = rows.div_ceil(PREPARED_ROWS - 1);
+                let tall = rows.div_ceil(PREPARED_ROWS);
+                let is_tall = panels.is_multiple_of(2) && (panels <= 4 || tall < wide && rows < 6 * wide);
+                if is_tall { (tall, 2) } else { (wide, 3) }
+            }
         };
         Self { tiles, height: rows / tiles, taller: rows % tiles, width }
     }

@@ -28,6 +28,25 @@ macro_rules! each {
     }};
 }
 
+/// As [`each`], for an operation that takes less time than making a mask would.
+macro_rules! each_quickly {
+    ($isa:ident, $target:ident, |$($operand:ident),+| $value:expr) => {{
+        let whole = if I::HAS_MASKS { $target.len() - $target.len() % I::LANES } else { 0 };
+        assert!($($operand.len() >= whole)&&+);
+        for at in (0..whole).step_by(I::LANES) {
+            $(
+                // SAFETY: every operand has these whole vectors.
+                let $operand = unsafe { $isa.load($operand.as_ptr().add(at)) };
+            )+
+            // SAFETY: so has the target.
+            unsafe { $value.store($target.as_mut_ptr().add(at)) };
+        }
+        let rest = &mut $target[whole..];
+        $(let $operand = &$operand[whole..];)+
+        each!($isa, rest, |$($operand),+| $value)
+    }};
+}
+
 /// Runs the instruction, unless it involves another class or has no vector form.
 ///
 /// # Safety
@@ -67,7 +86,7 @@ fn unary<I: Isa>(isa: I, op: UnaryOp, x: &[f32], target: &mut [f32]) -> bool {
         UnaryOp::Floor => each!(isa, target, |x| x.floor()),
         UnaryOp::Ceil => each!(isa, target, |x| x.ceil()),
         UnaryOp::Trunc => each!(isa, target, |x| x.trunc()),
-        UnaryOp::RoundHalfEven => each!(isa, target, |x| x.round_half_even()),
+        UnaryOp::RoundHalfEven => each_quickly!(isa, target, |x| x.round_half_even()),
         // Just under a half, so that the float before 0.5 is not rounded up by the sum.
         UnaryOp::RoundHalfAway => each!(isa, target, |x| (x + (isa.splat(0.499_999_97) | x & isa.splat(-0.0))).trunc()),
         UnaryOp::Sqrt => each!(isa, target, |x| x.sqrt()),
@@ -122,12 +141,12 @@ pub fn binary(simd: Simd, op: BinaryOp, a: &[f32], b: &[f32], target: &mut [f32]
 #[inline(always)]
 fn binary_on<I: Isa>(isa: I, op: BinaryOp, a: &[f32], b: &[f32], target: &mut [f32]) -> bool {
     match op {
-        BinaryOp::Add => each!(isa, target, |a, b| a + b),
-        BinaryOp::Sub => each!(isa, target, |a, b| a - b),
-        BinaryOp::Mul => each!(isa, target, |a, b| a * b),
+        BinaryOp::Add => each_quickly!(isa, target, |a, b| a + b),
+        BinaryOp::Sub => each_quickly!(isa, target, |a, b| a - b),
+        BinaryOp::Mul => each_quickly!(isa, target, |a, b| a * b),
         BinaryOp::Div => each!(isa, target, |a, b| a / b),
-        BinaryOp::Max => each!(isa, target, |a, b| I::Vector::select(b.equal(b), a.at_least(b), b)),
-        BinaryOp::Min => each!(isa, target, |a, b| I::Vector::select(b.equal(b), a.at_most(b), b)),
+        BinaryOp::Max => each_quickly!(isa, target, |a, b| I::Vector::select(b.equal(b), a.at_least(b), b)),
+        BinaryOp::Min => each_quickly!(isa, target, |a, b| I::Vector::select(b.equal(b), a.at_most(b), b)),
         BinaryOp::PRelu => each!(isa, target, |a, b| math::leaky(a, b)),
         BinaryOp::Equal => each!(isa, target, |a, b| truth(isa, a.equal(b))),
         BinaryOp::NotEqual => each!(isa, target, |a, b| isa.splat(1.0) - truth(isa, a.equal(b))),

@@ -137,7 +137,22 @@ unsafe fn tile<D: Dot, const R: usize, const V: usize>(dot: D, product: &mut Pro
                 *sum = isa.load_words(product.initial.add(strip * lanes));
             }
         }
-        for _ in 0..product.depth / 4 {
+        #[allow(unused_mut, reason = "only Arm takes steps by lanes")]
+        let mut steps = product.depth / 4;
+        #[cfg(target_arch = "aarch64")]
+        while const { D::HAS_MANY_REGISTERS && V == 4 } && steps >= 4 {
+            prefetch(ahead.next.cast());
+            ahead.next = ahead.next.wrapping_add(4 * ahead.step);
+            let starts = std::array::from_fn(|row| rows.wrapping_add(row * product.row_pitch));
+            let operand =
+                |step: usize, strip: usize| weights.wrapping_add(strip * product.strip_bytes + 4 * step * lanes);
+            // Of Arm's units only `sdot` has so many registers to spare.
+            crate::backend::cpu::simd::lane_steps::<_, R, V, true>(&mut sums, starts, operand);
+            rows = rows.add(16);
+            weights = weights.add(16 * lanes);
+            steps -= 4;
+        }
+        for _ in 0..steps {
             prefetch(ahead.next.cast());
             ahead.next = ahead.next.wrapping_add(ahead.step);
             for _ in 0..4 / D::OPERANDS.depth() {

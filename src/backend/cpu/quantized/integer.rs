@@ -7,11 +7,10 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-use super::amx::{self, Amx};
 use super::excess::{self, Census};
 use super::gemm::{self, Mode, Product};
 use super::im2col::{self, PIECE, Patches};
+use super::matrix_unit::MatrixUnit;
 use super::output::Sums;
 use super::weights::{Arrangement, Packer};
 use super::{ImageCodes, Layer, SLAB, Tiling};
@@ -45,8 +44,7 @@ pub struct IntegerConv {
     _census: Option<Census>,
     is_symmetric: bool,
     tiling: Tiling,
-    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-    amx: Option<Amx>,
+    matrix_unit: Option<MatrixUnit>,
 }
 
 /// A thread's working memory.
@@ -59,7 +57,6 @@ struct Workspace {
 }
 
 impl IntegerConv {
-    #[allow(unused_variables, unused_mut, reason = "only some targets have AMX")]
     pub fn new(
         layer: Layer,
         images: ImageCodes,
@@ -76,26 +73,17 @@ impl IntegerConv {
         let entries = census.as_ref().and_then(|census| census.room(depth));
         let operands = if entries.is_some() { Operands::Mixed } else { layer.unit.operands() };
         let pixels = layer.geometry.pixels();
-        let mut depth_step = 4;
-        let mut row_step = gemm::TILE_ROWS;
-        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-        let amx = {
-            let fits = lanes == 16 && !widens && depth >= amx::TILE_DEPTH;
-            let amx = (fits && highest.is_none_or(|highest| highest == CpuInt8::Matrix)).then(Amx::request).flatten();
-            // The weights are the same for every count of rows, so that all plans share them.
-            if amx.is_some() {
-                depth_step = amx::TILE_DEPTH;
-            }
-            let amx = amx.filter(|_| pixels >= amx::TILE_ROWS / 2);
-            if amx.is_some() {
-                row_step = amx::TILE_ROWS;
-            }
-            amx
-        };
+        let may_use_matrices = highest.is_none_or(|highest| highest == CpuInt8::Matrix);
+        let matrix_unit = may_use_matrices.then(|| MatrixUnit::detect(layer.unit, depth)).flatten();
+        // The weights are the same for every count of rows, so that all plans share them.
+        let depth_step = matrix_unit.map_or(4, |unit| unit.demands().depth_step);
+        let run = matrix_unit.map_or(operands.depth(), |unit| unit.demands().run);
+        let matrix_unit = matrix_unit.filter(|unit| pixels >= unit.demands().fewest_rows);
+        let row_step = matrix_unit.map_or(gemm::TILE_ROWS, |unit| unit.demands().row_step);
         let padded_depth = depth.next_multiple_of(depth_step);
         let strips = filters.div_ceil(lanes);
         let middle = weights.middle();
-        let arrangement = Arrangement::Strips { groups, padded_depth };
+        let arrangement = Arrangement::Strips { groups, padded_depth, run };
         let excess_bytes = (entries.unwrap_or(0) * excess::ENTRY_BYTES).next_multiple_of(4 * lanes);
         let strip_bytes = lanes * (8 + padded_depth) + excess_bytes;
         let packed = packer.pack(arrangement, groups * strips, strip_bytes, &|index, strip, filter| {
@@ -111,7 +99,7 @@ impl IntegerConv {
                 if entries.is_some() {
                     free_entries = excess::extract(&mut filter.codes, middle, lane, free_entries);
                 }
-                interleave(&filter.codes, middle, operands.depth(), lanes, &mut codes[lane * operands.depth()..]);
+                interleave(&filter.codes, middle, run, lanes, &mut codes[lane * run..]);
             }
         })?;
         let cycles = (pixels * filters).saturating_mul(depth + 16) / PRODUCTS_PER_CYCLE;
@@ -129,8 +117,7 @@ impl IntegerConv {
             _census: census,
             is_symmetric: weights.is_symmetric(),
             tiling: Tiling::new(pixels, row_step, MOST_ROWS - MOST_ROWS % row_step, filters, tasks),
-            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-            amx,
+            matrix_unit,
             layer,
         })
     }
@@ -257,8 +244,7 @@ impl IntegerConv {
         let strip_bytes = self.strip_bytes;
         let group_filters = self.tiling.filters;
         let pixels = self.tiling.rows(task);
-        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-        let tiles = self.amx.map(Amx::configure);
+        let matrix_unit = self.matrix_unit.map(MatrixUnit::ready);
         for filters in self.tiling.slabs(task) {
             let first_strip = group * group_filters.div_ceil(lanes) + filters.start / lanes;
             let strips = &self.weights[first_strip * strip_bytes..][..filters.len().div_ceil(lanes) * strip_bytes];
@@ -292,13 +278,10 @@ impl IntegerConv {
             let sums = Sums { start: workspace.sums, pitch: SLAB, are_floats: false, pixels: pixels.clone(), filters };
             // SAFETY: passed on to the caller.
             unsafe {
-                #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-                match &tiles {
-                    Some(tiles) => tiles.multiply(product),
+                match &matrix_unit {
+                    Some(unit) => unit.multiply(product),
                     None => gemm::multiply(self.layer.unit, self.mode, product),
                 }
-                #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
-                gemm::multiply(self.layer.unit, self.mode, product);
                 for (index, strip) in strips.chunks_exact(strip_bytes).enumerate() {
                     excess::add_products(&product, index * lanes, &strip[lanes * (8 + self.padded_depth)..]);
                 }
@@ -327,7 +310,11 @@ pub fn interleave(codes: &[u8], middle: u8, step: usize, lanes: usize, lane: &mu
             lane[steps.len() * lanes * STEP + index] = code.wrapping_sub(middle);
         }
     }
-    if step == 2 { by::<2>(codes, middle, lanes, lane) } else { by::<4>(codes, middle, lanes, lane) }
+    match step {
+        2 => by::<2>(codes, middle, lanes, lane),
+        8 if cfg!(target_arch = "aarch64") => by::<8>(codes, middle, lanes, lane),
+        _ => by::<4>(codes, middle, lanes, lane),
+    }
 }
 
 /// # Safety
@@ -349,11 +336,7 @@ unsafe fn add_outer_product<I: IntegerIsa>(isa: I, sums: &Sums, row_factors: *co
 
 impl Kernel for IntegerConv {
     fn name(&self) -> String {
-        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-        if self.amx.is_some() {
-            return "conv int8 amx".into();
-        }
-        format!("conv int8 {}", self.layer.unit.name())
+        format!("conv int8 {}", self.matrix_unit.map_or(self.layer.unit.name(), |unit| unit.demands().name))
     }
 
     fn scratch_bytes(&self) -> usize {

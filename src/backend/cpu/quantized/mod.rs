@@ -7,8 +7,11 @@ mod depthwise;
 mod excess;
 mod gemm;
 mod halves;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
 mod im2col;
 mod integer;
+mod matrix_unit;
 mod output;
 mod pooling;
 mod weights;
@@ -52,7 +55,7 @@ pub struct QuantizedKernels {
     highest: Option<CpuInt8>,
     quantize: Quantize,
     /// Whether float products have their own weights of 16 bits.
-    multiplies_bfloat16: bool,
+    multiplies_halves: bool,
     #[cfg(target_arch = "x86_64")]
     algorithms: crate::backend::Algorithms,
     packed: WeightCache<WeightKey, Bytes>,
@@ -66,7 +69,11 @@ impl QuantizedKernels {
             unit,
             highest: options.cpu_int8,
             quantize: options.quantize,
-            multiplies_bfloat16: options.precision == Precision::Bf16 && Arithmetic::Bf16.runs_on(target.simd),
+            multiplies_halves: match options.precision {
+                Precision::Bf16 => Arithmetic::Bf16.runs_on(target.simd),
+                Precision::F16 => Arithmetic::F16.runs_on(target.simd),
+                _ => false,
+            },
             #[cfg(target_arch = "x86_64")]
             algorithms: options.algorithms,
             packed: WeightCache::with_disk(disk, &format!("codes {unit:?}")),
@@ -84,7 +91,7 @@ impl QuantizedKernels {
         let weights = &node.inputs[1];
         let is_product = conv.window == [Window::POINT; 2] && conv.groups == 1 && node.shape[..2] == [1, 1];
         let is_large = weights.layout.len() >= FEWEST_HALVED_WEIGHTS;
-        graph[weights.node].constant().filter(|_| is_product && is_large && !self.multiplies_bfloat16)?.half_format()
+        graph[weights.node].constant().filter(|_| is_product && is_large && !self.multiplies_halves)?.half_format()
     }
 
     fn rounds_floats(&self, graph: &Graph, node: &Node) -> bool {

@@ -168,6 +168,7 @@ pub enum Arrangement {
     Strips {
         groups: usize,
         padded_depth: usize,
+        run: usize,
     },
     Depthwise,
     Halves,

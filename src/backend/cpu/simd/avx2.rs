@@ -32,12 +32,11 @@ impl Isa for Avx2 {
     type Vector = F32x8;
     const LANES: usize = 8;
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         /// # Safety
         /// The CPU has these features.
         #[target_feature(enable = "avx2,fma,f16c")]
-        #[inline(never)]
         fn avx2<R>(body: impl FnOnce() -> R) -> R {
             body()
         }

@@ -22,6 +22,16 @@ impl Avx512 {
 }
 
 // The bfloat16 instructions are written out, so that kernels with and without them can share their generic code.
+/// # Safety
+/// The CPU has AVX-512.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn in_register(mut vector: __m512) -> __m512 {
+    // SAFETY: it has no instruction.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
+    vector
+}
+
 impl F32x16 {
     /// The lanes of `self` and then of `high` as bfloat16, two to a lane.
     ///
@@ -112,12 +122,11 @@ impl Isa for Avx512 {
     const LANES: usize = 16;
     const HAS_MASKS: bool = true;
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         /// # Safety
         /// The CPU has these features.
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")]
-        #[inline(never)]
         fn avx512<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -190,6 +199,7 @@ impl Vector for F32x16 {
     intrinsics! {
         fn constant(self, value: f32) -> Self { Self(_mm512_set1_ps(value)) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn settled(self) -> Self { Self(in_register(self.0)) }
         fn at_least(self, bound: Self) -> Self { Self(_mm512_max_ps(bound.0, self.0)) }
         fn at_most(self, bound: Self) -> Self { Self(_mm512_min_ps(bound.0, self.0)) }
         fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }

@@ -181,7 +181,7 @@ pub unsafe fn activate_and_rescale<I: Isa>(
         (|$x:ident| $value:expr) => {{
             let mut at = 0;
             // Two vectors at a time overlap their long chains of dependent instructions.
-            while I::IS_TUNED && !I::HAS_MASKS && at + 2 * I::LANES <= count {
+            while I::IS_TUNED && at + 2 * I::LANES <= count {
                 // SAFETY: stays within `count`.
                 unsafe {
                     let mut pair = [isa.load(source.add(at)), isa.load(source.add(at + I::LANES))];

@@ -4,11 +4,15 @@
 //! between [`with_isa!`] and an intrinsic must be `#[inline(always)]`, closures too: a function that stays out of line
 //! loses the target features, and is then right but many times slower.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+pub mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub mod integers;
+#[cfg(target_arch = "aarch64")]
+mod lane_steps;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -20,6 +24,8 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
 pub use transpose::{Block, transpose};
+#[cfg(target_arch = "aarch64")]
+pub use {lane_steps::lane_steps, neon::Neon};
 
 use crate::backend::CpuIsa;
 
@@ -37,6 +43,7 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const IS_TUNED: bool = true;
 
     /// Calls `body`, an `#[inline(always)]` closure, in a function of its own that may use these instructions.
+    /// Implementations are `#[inline(never)]` themselves, since that is not heeded on a function with target features.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Vector;
@@ -229,6 +236,18 @@ pub fn prefetch(address: *const f32) {
     let _ = address;
 }
 
+/// The same address, in a register of its own. Intel's cores split an instruction in two if its address adds an index.
+#[inline(always)]
+#[allow(clippy::pointers_in_nomem_asm_block, unused_mut, reason = "nothing is read, and only x86-64 needs it")]
+pub fn unindexed(mut address: *const f32) -> *const f32 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it has no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags));
+    }
+    address
+}
+
 /// Copies a few floats without the cost of a call.
 ///
 /// # Safety
@@ -364,6 +383,7 @@ macro_rules! outlined {
 pub(crate) use outlined;
 
 /// Implements operators of a vector type that wraps a register, each by one intrinsic.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! operators {
     ($vector:ident: $($operator:ident $method:ident $intrinsic:ident),+) => {$(
         impl std::ops::$operator for $vector {
@@ -377,9 +397,11 @@ macro_rules! operators {
         }
     )+};
 }
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use operators;
 
 /// Defines methods whose bodies are intrinsics that touch no memory.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($parameters:tt)*) -> $result:ty $body:block)+) => {$(
         #[inline(always)]
@@ -389,4 +411,5 @@ macro_rules! intrinsics {
         }
     )+};
 }
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

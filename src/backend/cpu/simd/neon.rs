@@ -16,6 +16,21 @@ impl Neon {
     }
 }
 
+impl F32x4 {
+    /// # Safety
+    /// Four float16 are writable at `target`.
+    #[inline(always)]
+    pub unsafe fn store_as_float16(self, target: *mut u16) {
+        let halves: uint16x4_t;
+        // SAFETY: every 64-bit Arm CPU has the instruction, and the caller vouches for the memory.
+        unsafe {
+            std::arch::asm!("fcvtn {0:v}.4h, {1:v}.4s", lateout(vreg) halves, in(vreg) self.0,
+                options(pure, nomem, nostack, preserves_flags));
+            vst1_u16(target, halves);
+        }
+    }
+}
+
 impl Isa for Neon {
     type Vector = F32x4;
     const LANES: usize = 4;

@@ -15,9 +15,7 @@ use crate::lock::lock;
 /// The most shares that a section's tasks are dealt into.
 const SHARES: usize = 32;
 
-// The fields of `Board::state`: helpers at work now, seats given out so far, and whether more may join.
-const INSIDE: usize = 1;
-const SEAT: usize = 1 << 12;
+/// The bit of `Board::state` that says that more helpers may join. The bits below count those inside.
 const OPEN: usize = 1 << 24;
 
 /// Consecutive tasks, as two 32-bit bounds. Its own thread takes from the front, so it tends to get the same part of an
@@ -97,18 +95,23 @@ struct Section<'a> {
 }
 
 impl Section<'_> {
-    fn work(&self, seat: usize, home: usize) {
-        let tasks = Tasks { private: 0..0, shares: self.shares, home };
+    fn work(&self, seat: usize) {
+        let tasks = Tasks { private: 0..0, shares: self.shares, home: seat };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(seat, tasks))) {
             *lock(&self.panic) = Some(panic);
         }
     }
 }
 
+/// Every helper writes it twice in a section, so it has a cache line to itself.
+#[derive(Default)]
+#[repr(align(128))]
+struct State(AtomicUsize);
+
 #[derive(Default)]
 pub struct Board {
     reserved: AtomicBool,
-    state: AtomicUsize,
+    state: State,
     /// The fields of the latest section's [`Crew`].
     threads: AtomicUsize,
     first_helper: AtomicUsize,
@@ -117,8 +120,8 @@ pub struct Board {
     shares: [Share; SHARES],
 }
 
-// SAFETY: `section` is written only by the thread that reserved the board, while it is closed and empty, and read only
-// by helpers that are counted in `state`.
+// SAFETY: `section` is written only by the thread that reserved the board, while it is closed, and read only by helpers that
+// found it open when they were counted in `state`.
 unsafe impl Sync for Board {}
 
 impl Board {
@@ -149,19 +152,19 @@ impl Board {
             share.0.store(packed(&(bound(index)..bound(index + 1))), Relaxed);
         }
         let section = Section { work, shares, panic: Mutex::new(None) };
-        // SAFETY: the board is reserved, closed and empty.
+        // SAFETY: the board is reserved and closed, and the last section's helpers have left.
         unsafe { *self.section.get() = (&raw const section).cast() };
         self.threads.store(crew.threads, Relaxed);
         self.first_helper.store(crew.first_helper, Relaxed);
         self.teams.store(crew.teams, Relaxed);
-        self.state.store(OPEN + SEAT, Release);
+        self.state.0.fetch_or(OPEN, Release);
         announce();
-        section.work(0, 0);
-        self.state.fetch_and(!OPEN, Relaxed);
+        section.work(0);
+        self.close();
         withdraw();
         let mut backoff = Backoff::default();
         let mut patient = true;
-        while !self.state.load(Acquire).is_multiple_of(SEAT) {
+        while self.state.0.load(Acquire) != 0 {
             patient = patient && backoff.pause(|| ());
             if !patient {
                 // The helper may have lost its core, and can have this one.
@@ -174,19 +177,37 @@ impl Board {
         }
     }
 
-    /// Takes part in the section, starting with share number `home`, if it is open.
-    pub fn join(&self, home: usize) -> bool {
-        let enter = |state| (state & OPEN != 0).then_some(state + SEAT + INSIDE);
-        let Ok(state) = self.state.fetch_update(Acquire, Relaxed, enter) else { return false };
-        let seat = state % OPEN / SEAT;
-        // Only now is `threads` certain to be this section's.
-        if seat < self.threads.load(Relaxed) {
-            // SAFETY: the host keeps the section alive while any helper is counted inside.
-            unsafe { &*(*self.section.get()).cast::<Section<'_>>() }.work(seat, home);
+    fn is_open(&self) -> bool {
+        self.state.0.load(Relaxed) & OPEN != 0
+    }
+
+    fn close(&self) {
+        if self.is_open() {
+            self.state.0.fetch_and(!OPEN, Relaxed);
         }
-        // No task or no seat is left, so the section closes.
-        let _ = self.state.fetch_update(Release, Relaxed, |state| Some((state & !OPEN) - INSIDE));
-        true
+    }
+
+    /// Has the helper of this index take part in the section, if it is open and of its crew.
+    ///
+    /// A helper has the same seat in every section, and so finds its scratch space in its own cache.
+    pub fn join(&self, helper: usize) -> bool {
+        if !self.is_open() {
+            return false;
+        }
+        // An addition never has to be tried again, however many helpers come at once.
+        let has_entered = self.state.0.fetch_add(1, Acquire) & OPEN != 0;
+        // Only now is the crew certain to be this section's.
+        let crew = self.crew();
+        let seat = helper.checked_sub(crew.first_helper).map(|place| place + 1);
+        let seat = seat.filter(|&seat| has_entered && seat < crew.threads);
+        if let Some(seat) = seat {
+            // SAFETY: the host keeps the section alive while any helper is counted inside.
+            unsafe { &*(*self.section.get()).cast::<Section<'_>>() }.work(seat);
+            // No task is left.
+            self.close();
+        }
+        self.state.0.fetch_sub(1, Release);
+        seat.is_some()
     }
 }
 

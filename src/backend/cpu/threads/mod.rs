@@ -164,7 +164,7 @@ impl Pool {
             && (index..index + BOARDS).map(|at| at % BOARDS).filter(|at| posted >> at & 1 == 1).any(|at| {
                 let board = &self.boards[at];
                 let allowed = self.helpers_allowed(board.crew());
-                allowed.contains(&index) && board.join(index - allowed.start + 1)
+                allowed.contains(&index) && board.join(index)
             })
     }
 }

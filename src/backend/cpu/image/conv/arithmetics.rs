@@ -1,5 +1,6 @@
 //! Which ways of forming products a CPU offers.
 
+use super::core::Core;
 use crate::Result;
 use crate::backend::Precision;
 use crate::backend::cpu::gemm::Arithmetic;
@@ -13,8 +14,6 @@ pub struct Arithmetics {
     pub(super) usable: Vec<Arithmetic>,
     /// Whether every layer that may use paired arithmetic does, whatever it costs.
     pub(super) is_paired_forced: bool,
-    /// Whether the cores add in two pipes beside the two that multiply, which is what makes pairing pay.
-    pub(super) has_separate_adders: bool,
 }
 
 impl Arithmetics {
@@ -23,9 +22,8 @@ impl Arithmetics {
     }
 
     pub(super) fn with_setting(simd: Simd, precision: Precision, setting: &str) -> Result<Self> {
-        let has_separate_adders = has_separate_adders();
         let wants_paired = match setting {
-            "" => has_separate_adders,
+            "" => Core::detect().has_separate_adders,
             "plain" => false,
             "paired" => true,
             other => bail!(InvalidArgument, "{VARIABLE} is {other:?}, not one of plain and paired"),
@@ -37,25 +35,13 @@ impl Arithmetics {
         if wants_paired && can_pair {
             usable.push(Arithmetic::Paired);
         }
-        if precision == Precision::Bf16 && Arithmetic::Bf16.runs_on(simd) {
-            usable.push(Arithmetic::Bf16);
-        }
-        Ok(Self { usable, is_paired_forced, has_separate_adders })
+        let narrow: &[Arithmetic] = match precision {
+            Precision::Bf16 if setting == "plain" => &[Arithmetic::Bf16],
+            Precision::Bf16 => &[Arithmetic::Bf16, Arithmetic::Bf16Amx],
+            Precision::F16 => &[Arithmetic::F16],
+            _ => &[],
+        };
+        usable.extend(narrow.iter().filter(|arithmetic| arithmetic.runs_on(simd)));
+        Ok(Self { usable, is_paired_forced })
     }
-}
-
-/// True of AMD's cores from Zen 3 on.
-#[cfg(target_arch = "x86_64")]
-fn has_separate_adders() -> bool {
-    const ZEN_3_FAMILY: u32 = 0x19;
-    #[allow(unused_unsafe, reason = "safe only in later versions of Rust")]
-    // SAFETY: every x86-64 CPU has the leaves 0 and 1.
-    let [identity, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
-    let family = (version.eax >> 8 & 0xf) + (version.eax >> 20 & 0xff);
-    identity.ebx.to_le_bytes() == *b"Auth" && family >= ZEN_3_FAMILY
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn has_separate_adders() -> bool {
-    false
 }

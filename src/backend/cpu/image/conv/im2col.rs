@@ -21,12 +21,19 @@ const RESIDENT_BYTES: usize = 160 << 10;
 /// The fewest panels of a task, unless threads would be idle.
 const FEWEST_TASK_PANELS: usize = 6;
 
+/// Below this share of busy threads, the usual tasks make way for smaller ones.
+const LEAST_BUSY_SHARE: f32 = 0.85;
+/// Fetching a panel takes about as long as multiplying so many rows by it, and fetching a row as one panel's products.
+const PANEL_FETCH_ROWS: usize = 12;
+
 pub struct Im2col {
     conv: PackedConv,
     block_rows: usize,
     /// Tasks are blocks of rows, then groups, then ranges of columns.
     blocks: usize,
     column_tasks: usize,
+    /// The panels that a range of columns keeps together.
+    unit_panels: usize,
 }
 
 /// A matrix for each K split of each group.
@@ -42,6 +49,11 @@ fn block_rows(shape: &PackedShape) -> usize {
     let fewest = if shape.bytes() <= RESIDENT_BYTES || shape.depth > 8 * SPLIT_K_DEPTH { 16 } else { 64 };
     let rows = (floats / shape.depth).clamp(fewest, 256);
     rows.next_multiple_of(if shape.arithmetic == Arithmetic::Plain { 12 } else { 16 })
+}
+
+/// How many units of so many panels there are. The last takes in a panel that is left over.
+fn column_units(shape: &PackedShape, unit_panels: usize) -> usize {
+    (shape.panels() - 1).div_ceil(unit_panels).max(1)
 }
 
 impl Im2col {
@@ -86,14 +98,36 @@ impl Im2col {
         let wanted = if shape.count > groups { tasks.min(threads) } else { tasks };
         // Tasks beyond one for each thread must leave room for whole tiles, and for fetching ahead.
         let most = (shape.panels() / FEWEST_TASK_PANELS / threads).max(1) * threads;
-        let column_tasks = wanted.div_ceil(blocks * groups).min(most).min(Self::column_units(&shape).1);
-        Self { conv, block_rows: block_rows(&shape).min(pixels), blocks, column_tasks }
+        let unit_panels = if shape.arithmetic == Arithmetic::Plain { 4 } else { 2 };
+        let column_tasks = wanted.div_ceil(blocks * groups).min(most).min(column_units(&shape, unit_panels));
+        let mut layer = Self { conv, block_rows: block_rows(&shape).min(pixels), blocks, column_tasks, unit_panels };
+        let count = blocks * groups * column_tasks;
+        let busy_share = count as f32 / count.next_multiple_of(threads) as f32;
+        if tasks >= threads && busy_share < LEAST_BUSY_SHARE {
+            layer.share_evenly();
+        }
+        layer
     }
 
-    /// The columns that tasks keep together, and how often they fit. The last unit takes in a panel that is left over.
-    fn column_units(shape: &PackedShape) -> (usize, usize) {
-        let panels = if shape.arithmetic == Arithmetic::Plain { 4 } else { 2 };
-        (panels * PANEL, (shape.panels() - 1).div_ceil(panels).max(1))
+    /// Cuts a small layer along both axes, in whichever way leaves its busiest thread the least to do.
+    fn share_evenly(&mut self) {
+        let shape = *self.conv.weights.shape();
+        let threads = self.conv.target.threads;
+        let pixels = self.conv.dims.geometry.pixels();
+        let fewest_blocks = pixels.div_ceil(self.block_rows);
+        self.unit_panels = 2;
+        let units = column_units(&shape, self.unit_panels);
+        let load = |&(blocks, column_tasks): &(usize, usize)| {
+            let rows = pixels.div_ceil(blocks);
+            let panels = self.unit_panels * units.div_ceil(column_tasks);
+            let turns = (blocks * self.conv.dims.groups * column_tasks).div_ceil(threads);
+            turns * (rows * panels + PANEL_FETCH_ROWS * panels + rows)
+        };
+        let cuts = (1..=units.min(threads)).flat_map(|column_tasks| {
+            let filling = threads / (column_tasks * self.conv.dims.groups);
+            [1, 2].map(|turns| ((turns * filling).min(pixels).max(fewest_blocks), column_tasks))
+        });
+        (self.blocks, self.column_tasks) = cuts.min_by_key(load).expect("a layer has a column");
     }
 
     fn gathered_pitch(&self) -> usize {
@@ -258,7 +292,8 @@ impl Layer for Im2col {
 
     unsafe fn run(&self, images: &Images, context: &Context<'_>) {
         let dims = &self.conv.dims;
-        let (unit, count) = Self::column_units(self.conv.weights.shape());
+        let unit = self.unit_panels * PANEL;
+        let count = column_units(self.conv.weights.shape(), self.unit_panels);
         context.parallel(self.blocks * dims.groups * self.column_tasks, |task, scratch| {
             let rows = task / self.column_tasks;
             let units = even_range(count, self.column_tasks, task % self.column_tasks);

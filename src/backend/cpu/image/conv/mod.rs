@@ -1,6 +1,7 @@
 //! Convolution: picks an algorithm for each layer, and packs its weights for it.
 
 mod arithmetics;
+mod core;
 mod cost;
 mod epilogue;
 mod filters;
@@ -41,6 +42,9 @@ const LEAST_SAVING: f32 = 4000.0;
 /// Packing a layer's weights once more takes time and memory, so a new shape keeps an algorithm that another plan uses
 /// unless that is expected to be this much slower.
 const TOLERATED_SLOWDOWN: f32 = 1.25;
+
+/// Below this range a layer's weights would be subnormal in float16, and above it their products are likely to overflow.
+const FLOAT16_WEIGHTS: std::ops::Range<f32> = 1e-3..1e3;
 
 /// A convolution to prepare.
 pub struct Problem<'a> {
@@ -117,6 +121,10 @@ impl ConvDims {
     /// The filters of one group.
     fn filters(&self) -> usize {
         self.geometry.filters / self.groups
+    }
+
+    fn filter_bytes(&self) -> usize {
+        4 * self.geometry.taps() * self.channels() * self.geometry.filters
     }
 }
 
@@ -201,8 +209,11 @@ impl Problem<'_> {
         is_in_use: &dyn Fn(Algorithm) -> bool,
     ) -> Option<(Algorithm, f32)> {
         let has_rivals = candidates.len() > 1;
+        // Where none is in use, all candidates pay it.
+        let price_of_packing = cost::price_of_second_packing(&self.dims());
         let rank = |&(algorithm, cycles): &(Algorithm, f32)| {
-            let cycles = if has_rivals && is_in_use(algorithm) { cycles / TOLERATED_SLOWDOWN } else { cycles };
+            let is_packed = has_rivals && is_in_use(algorithm);
+            let cycles = if is_packed { cycles / TOLERATED_SLOWDOWN } else { cycles + price_of_packing };
             let is_passed_over = is_paired_forced && algorithm.arithmetic() != Arithmetic::Paired;
             let handicap = if algorithm.is_plain() { 0.0 } else { LEAST_SAVING };
             (is_passed_over, (cycles + handicap) as u64)
@@ -222,7 +233,14 @@ impl Problem<'_> {
         // A count must not depend on rounding, as when a mask's windows are compared with zero.
         algorithm.is_plain()
             || !self.weights.is_for_counting()
+                && (algorithm.arithmetic() != Arithmetic::F16 || self.fits_float16())
                 && (algorithm.is_permitted(Permitted::NONE) || !self.weights.keeps_small_values())
+    }
+
+    /// Whether the greatest weight lies well within the range of float16, whatever scale is folded into it.
+    fn fits_float16(&self) -> bool {
+        let scale = self.conv.epilogue.scale.as_ref().map_or(1.0, Tensor::greatest_magnitude);
+        FLOAT16_WEIGHTS.contains(&(scale * self.weights.greatest_magnitude()))
     }
 
     fn prepare_with(&self, algorithm: Algorithm, cycles: usize, compiler: &Compiler<'_>) -> Result<Box<dyn Layer>> {

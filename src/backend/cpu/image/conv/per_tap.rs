@@ -12,7 +12,7 @@ use crate::Result;
 use crate::backend::cpu::gemm::{self, Arithmetic, PANEL, PackedMatrices, PackedShape, Rows, Sink};
 use crate::backend::cpu::image::{Geometry, Images, Layer, inside};
 use crate::backend::cpu::kernel::{Context, even_range};
-use crate::backend::cpu::simd::{Isa, with_isa};
+use crate::backend::cpu::simd::with_isa;
 
 /// The greatest share of taps inside the image at which skipping the others is considered.
 const MOST_USEFUL_SHARE: f32 = 0.7;
@@ -157,7 +157,7 @@ impl PerTap {
             for tap in 0..dims.geometry.taps() {
                 self.add_tap(images, task, tap, scratch);
             }
-            with_isa!(target.simd, |isa| store_sums(isa, Rows::new(sums, pitch, task.pixels.len()), width, &sink));
+            with_isa!(target.simd, |isa| sink.store_sums(isa, Rows::new(sums, pitch, task.pixels.len()), width));
             epilogue.complete(target.simd, images, task.pixels.clone().into(), first_filter..first_filter + width);
         }
     }
@@ -205,23 +205,6 @@ impl PerTap {
                         *sum += product;
                     }
                 }
-            }
-        }
-    }
-}
-
-/// Passes the first `width` sums of each row through the sink.
-///
-/// # Safety
-/// The rows consist of whole panels, and the sink has as many rows of `width` columns.
-#[inline(always)]
-unsafe fn store_sums<I: Isa>(isa: I, sums: Rows<'_>, width: usize, sink: &Sink) {
-    for row in 0..sums.count {
-        for column in (0..width).step_by(I::LANES) {
-            // SAFETY: passed on to the caller.
-            unsafe {
-                let biased = isa.load(sums.start.add(row * sums.pitch + column)) + sink.bias(isa, column);
-                sink.store(isa, biased, row, column, width - column);
             }
         }
     }

@@ -26,6 +26,7 @@ struct Case {
     geometry: Geometry,
     op: Op,
     operands: Vec<Tensor>,
+    fits_float16: bool,
 }
 
 impl Case {
@@ -51,7 +52,7 @@ impl Case {
         let bound = (weight_shape[1..].iter().product::<usize>() as f32).sqrt().recip();
         let mut operands = vec![random(rng, &weight_shape, -bound, bound)];
         operands.extend(rng.bool().then(|| random(rng, &[geometry.pixels() * filters], -1.0, 1.0)));
-        Self { geometry, op: Op::Conv(Box::new(Conv { window, groups, epilogue })), operands }
+        Self { geometry, op: Op::Conv(Box::new(Conv { window, groups, epilogue })), operands, fits_float16: true }
     }
 
     fn expected(&self, input: &Tensor) -> Tensor {
@@ -72,7 +73,8 @@ impl Case {
             _ => unreachable!(),
         };
         let mut arithmetics = Arithmetics::with_setting(target.simd, Precision::F32, "").unwrap();
-        arithmetics.usable = vec![Arithmetic::Plain, Arithmetic::Paired, Arithmetic::Bf16];
+        arithmetics.usable = vec![Arithmetic::Plain, Arithmetic::Paired, Arithmetic::Bf16, Arithmetic::Bf16Amx];
+        arithmetics.usable.extend(self.fits_float16.then_some(Arithmetic::F16));
         arithmetics.usable.retain(|arithmetic| arithmetic.runs_on(target.simd));
         let costs = CostModel::new(target, arithmetics, 0);
         let weights = &self.operands[0];
@@ -131,7 +133,11 @@ fn check(cases: &[Case], layers: Vec<Box<dyn Layer>>, input: &Tensor, expected: 
     }
     assert!(output.iter().all(|&value| value == UNTOUCHED), "{what} wrote outside its pixels");
     let error = (error / norm).sqrt();
-    let tolerance = if what.contains("bf16") { 2e-2 } else { 3e-5 };
+    let tolerance = match () {
+        () if what.contains("bf16") => 2e-2,
+        () if what.contains("f16") => 5e-3,
+        () => 3e-5,
+    };
     assert!(error < tolerance, "{what} is off by {error}");
 }
 
@@ -302,6 +308,22 @@ fn deep_rows_and_many_blocks_match_the_definition() {
 }
 
 #[test]
+fn small_layers_match_the_definition_on_many_threads() {
+    let rng = &mut Rng::with_seed(13);
+    for (shape, size, filters) in [([1, 7, 7, 40], 3, 150), ([1, 14, 14, 64], 1, 256), ([2, 5, 9, 24], 3, 64)] {
+        let case = Case::conv(rng, &shape, square(size, 1), 1, filters);
+        let input = random(rng, &shape, -1.0, 2.0);
+        let expected = case.expected(&input);
+        for threads in [7, 16] {
+            let target = Target { simd: Simd::best(None), threads };
+            for layer in case.layers(target, |_| true) {
+                check(std::slice::from_ref(&case), vec![layer], &input, &expected, target);
+            }
+        }
+    }
+}
+
+#[test]
 fn accuracy_does_not_depend_on_the_scales_of_rows_and_channels() {
     let rng = &mut Rng::with_seed(3);
     for overall in [1e-25f32, 1e-6, 1.0, 1e8, 1e25] {
@@ -314,7 +336,12 @@ fn accuracy_does_not_depend_on_the_scales_of_rows_and_channels() {
         let op = Op::Conv(Box::new(Conv { window: square(1, 1), groups: 1, epilogue: Epilogue::default() }));
         check_algorithms(
             rng,
-            Case { geometry: Case::geometry(&shape, square(1, 1), 32), op, operands: vec![weights] },
+            Case {
+                geometry: Case::geometry(&shape, square(1, 1), 32),
+                op,
+                operands: vec![weights],
+                fits_float16: false,
+            },
             &input,
         );
     }
@@ -327,6 +354,7 @@ fn random_pool(rng: &mut Rng, shape: &[usize], window: [Window; 2]) -> Case {
         geometry: Case::geometry(shape, window, shape[3]),
         op: Op::Pool(Pool { window, kind }),
         operands: Vec::new(),
+        fits_float16: true,
     }
 }
 
@@ -349,7 +377,7 @@ fn maxima_of_two_by_two_match_the_definition() {
         let shape = [2, 7, 9, 32];
         let window = [Window { size: 2, stride, dilation, pad_before: padding, pad_after: padding }; 2];
         let op = Op::Pool(Pool { window, kind: PoolKind::Max });
-        let case = Case { geometry: Case::geometry(&shape, window, 32), op, operands: Vec::new() };
+        let case = Case { geometry: Case::geometry(&shape, window, 32), op, operands: Vec::new(), fits_float16: true };
         let input = random(rng, &shape, -2.0, 1.0);
         check_algorithms(rng, case, &input);
     }

@@ -110,12 +110,11 @@ impl Dot for NeonDot {
         self.0
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         /// # Safety
         /// The CPU has these features.
         #[target_feature(enable = "neon,dotprod")]
-        #[inline(never)]
         fn dotprod<R>(body: impl FnOnce() -> R) -> R {
             body()
         }

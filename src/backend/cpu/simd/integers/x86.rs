@@ -162,12 +162,11 @@ impl Dot for AvxVnni {
         self.0
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         /// # Safety
         /// The CPU has these features.
         #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-        #[inline(never)]
         fn vnni<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -199,12 +198,11 @@ impl Dot for Avx512Vnni {
         self.0
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         /// # Safety
         /// The CPU has these features.
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")]
-        #[inline(never)]
         fn vnni<R>(body: impl FnOnce() -> R) -> R {
             body()
         }

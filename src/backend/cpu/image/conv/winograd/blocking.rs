@@ -6,6 +6,8 @@ use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedShape};
 
 /// Floats of a block that stay in the second-level cache beside the weights that stream through it.
 const BLOCK_FLOATS: usize = 100 << 10;
+/// Bounds a shared block, since each thread has room to prepare all of its tiles.
+const MOST_JOINED_BLOCKS: usize = 8;
 
 // Part of the cost model: `cost.rs` says where its numbers come from.
 /// Vector instructions to transform one value: a fixed number, more for each point along the two axes, and more if the
@@ -13,8 +15,8 @@ const BLOCK_FLOATS: usize = 100 << 10;
 const TRANSFORM_OPERATIONS: f32 = 4.0;
 const OPERATIONS_PER_POINT: f32 = 0.3;
 const SPILL_OPERATIONS: f32 = 3.0;
-/// How much longer the input transform takes for the phases of a strided filter, with vectors shorter than a cache line.
-/// Measured on Zen 3, for 3x3 layers with a stride of 2 and 16 to 128 channels.
+/// How much longer the input transform takes for the phases of a strided filter, except on AMD's cores with AVX-512.
+/// Measured on Zen 3 and Emerald Rapids, for 3x3 layers with a stride of 2 and 16 to 128 channels.
 const STRIDED_SLOWDOWN: f32 = 3.5;
 /// Cycles of loop overhead for each point of each tile.
 const POINT_CYCLES: f32 = 4.0;
@@ -52,6 +54,9 @@ impl Blocking {
         let shared = uneven && total / blocks.next_multiple_of(threads) < fewest * 3 / 4;
         if uneven && !shared {
             blocks = blocks.next_multiple_of(threads);
+        } else if shared {
+            // A shared block lies in the caches of all threads, and each costs them three meetings.
+            blocks = blocks.div_ceil(threads.div_ceil(2).min(MOST_JOINED_BLOCKS));
         }
         Self { blocks, tiles: total.div_ceil(blocks), shared, pitch }
     }
@@ -68,12 +73,12 @@ pub fn cycles(dims: &ConvDims, arithmetic: Arithmetic, points: [usize; 2], costs
         + if spills { SPILL_OPERATIONS } else { 0.0 };
     let phases = shape.depth / dims.channels();
     let is_strided = dims.geometry.window.iter().any(|window| window.stride > 1);
-    let pace = if is_strided && costs.target.simd.lanes() < PANEL { STRIDED_SLOWDOWN } else { 1.0 };
+    let gathers_quickly = costs.target.simd.lanes() == PANEL && costs.core.has_separate_adders;
+    let pace = if is_strided && !gathers_quickly { STRIDED_SLOWDOWN } else { 1.0 };
     let forward = pace * phases as f32 * costs.vector_cycles(dims.channels(), operations);
     let transforms =
         (shape.count * tiles) as f32 * (POINT_CYCLES + forward + costs.vector_cycles(shape.columns, operations));
     let calls = (shape.count * blocking.blocks) as f32 * CALL_CYCLES;
-    let filter_bytes = 4 * dims.geometry.taps() * dims.channels() * dims.geometry.filters;
-    let memory = costs.price_of_memory(shape.bytes(), filter_bytes);
+    let memory = costs.price_of_memory(dims, shape.bytes());
     transforms + calls + memory + costs.product_cycles(&shape, tiles, blocking.tiles)
 }

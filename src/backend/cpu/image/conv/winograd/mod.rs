@@ -27,6 +27,9 @@ use crate::backend::cpu::kernel::{Context, even_range};
 /// Floats between the two passes of a transform, which stay in the first-level cache.
 const HALFWAY_FLOATS: usize = 5 << 10;
 
+/// The panels that a task keeps together. Fetching its tiles costs about as much as one more.
+const UNIT_PANELS: usize = 2;
+
 pub struct Winograd {
     conv: PackedConv,
     tiling: Tiling,
@@ -36,6 +39,8 @@ pub struct Winograd {
     /// By how many slots the inputs of the products come after their results.
     lead: usize,
     longest_row: usize,
+    /// The tasks of each point's product in a shared block.
+    column_tasks: usize,
 }
 
 /// Some tiles of one group, and the memory of their slots.
@@ -48,21 +53,30 @@ struct Block {
 // SAFETY: the tasks of each transform and of the products write separate parts of the slots.
 unsafe impl Sync for Block {}
 
+/// Into how many ranges of filters each point's product is cut, so that few points still keep the threads busy.
+fn column_tasks(points: usize, panels: usize, threads: usize) -> usize {
+    let units = (panels / UNIT_PANELS).max(1);
+    let busiest = |parts: usize| (points * parts).div_ceil(threads) * (units.div_ceil(parts) * UNIT_PANELS + 1);
+    (1..=units.min(threads)).min_by_key(|&parts| busiest(parts)).unwrap_or(1)
+}
+
 impl Winograd {
     pub(super) fn new(conv: PackedConv, points: [usize; 2]) -> Self {
         let tiling = Tiling::new(&conv.dims.geometry, points);
         let shape = conv.weights.shape();
         let threads = conv.target.threads.min(conv.target.tasks_for(conv.cycles / 4));
         let blocking = Blocking::new(&tiling, &conv.dims, shape, threads);
-        // Only plain arithmetic still reads a slot while it writes results.
+        let column_tasks = if blocking.shared { column_tasks(tiling.points(), shape.panels(), threads) } else { 1 };
+        // Only plain arithmetic, or another task, still reads a slot while results are written.
         let lead = match shape.arithmetic {
+            _ if column_tasks > 1 => tiling.points(),
             Arithmetic::Plain if blocking.shared => tiling.points(),
             Arithmetic::Plain => 1,
             _ => 0,
         };
         let per_tile = tiling.points() * tiling.0[1].window.stride * blocking.pitch.min(CHUNK);
         let slot = ((blocking.tiles * blocking.pitch / PANEL) | 1) * PANEL;
-        Self { conv, tiling, blocking, slot, lead, longest_row: (HALFWAY_FLOATS / per_tile).max(1) }
+        Self { conv, tiling, blocking, slot, lead, longest_row: (HALFWAY_FLOATS / per_tile).max(1), column_tasks }
     }
 
     fn block_floats(&self) -> usize {
@@ -77,24 +91,31 @@ impl Winograd {
         (vertical.points * columns * chunk).max(self.blocking.tiles * self.conv.weights.shape().prepared_floats())
     }
 
-    /// Multiplies the tiles of a block by the matrix of one point.
+    /// Multiplies the tiles of a block by one of [`Self::column_tasks`] parts of a point's matrix.
     ///
     /// # Safety
-    /// The block's inputs are transformed, the point's slot is this thread's, and `prepared` has
+    /// The block's inputs are transformed, that part of the point's slot is this thread's, and `prepared` has
     /// [`Self::working_floats`].
-    unsafe fn multiply(&self, block: &Block, point: usize, prepared: *mut f32) {
-        let PackedConv { target, dims, weights, .. } = &self.conv;
+    unsafe fn multiply(&self, block: &Block, point: usize, part: usize, prepared: *mut f32) {
+        let PackedConv { target, weights, .. } = &self.conv;
         let pitch = self.blocking.pitch;
         let matrix = block.group * self.tiling.points() + point;
         let rows = Rows::new(block.slots.wrapping_add((point + self.lead) * self.slot), pitch, block.tiles.len());
         // Whole panels, since the slots have room for them.
-        let columns = 0..dims.filters().next_multiple_of(PANEL);
+        let all_panels = weights.shape().panels();
+        let units = even_range((all_panels / UNIT_PANELS).max(1), self.column_tasks, part);
+        let is_last = part + 1 == self.column_tasks;
+        let columns =
+            units.start * UNIT_PANELS * PANEL..PANEL * if is_last { all_panels } else { units.end * UNIT_PANELS };
+        let results = block.slots.wrapping_add(point * self.slot + columns.start);
         let mut panels = weights.panels(matrix, columns.clone());
-        panels.next = Next::Panels(weights.panels((matrix + 1) % weights.shape().count, columns).start);
+        if is_last {
+            panels.next = Next::Panels(weights.panels((matrix + 1) % weights.shape().count, 0..columns.len()).start);
+        }
         // SAFETY: passed on to the caller.
         unsafe {
             let rows = weights.prepare(target.simd, matrix, rows, prepared);
-            gemm::multiply(target.simd, rows, panels, Sink::new(block.slots.add(point * self.slot), pitch));
+            gemm::multiply(target.simd, rows, panels, Sink::new(results, pitch));
         }
     }
 
@@ -112,7 +133,7 @@ impl Winograd {
                 self.forward(images, &block, &tile_row, scratch);
             }
             for point in 0..self.tiling.points() {
-                self.multiply(&block, point, scratch);
+                self.multiply(&block, point, 0, scratch);
             }
             for tile_row in tile_rows() {
                 self.backward(images, &block, &tile_row, scratch);
@@ -137,8 +158,9 @@ impl Winograd {
         };
         transform(Self::forward);
         // SAFETY: passed on to the caller.
-        context
-            .parallel(self.tiling.points(), |point, scratch| unsafe { self.multiply(block, point, scratch.start()) });
+        context.parallel(self.tiling.points() * self.column_tasks, |task, scratch| unsafe {
+            self.multiply(block, task / self.column_tasks, task % self.column_tasks, scratch.start());
+        });
         transform(Self::backward);
     }
 }

@@ -13,9 +13,9 @@ use crate::backend::cpu::image::Geometry;
 use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
 use crate::graph::Window;
 
-/// The most that both transforms together may multiply rounding errors by, in float32 and in bfloat16.
+/// The most that both transforms together may multiply rounding errors by, in float32 and in 16 bits.
 const MOST_GROWTH: f32 = 24.0;
-const MOST_GROWTH_BF16: f32 = 1.7;
+const MOST_GROWTH_NARROW: f32 = 1.7;
 
 /// The tiles along one axis.
 ///
@@ -69,7 +69,7 @@ impl Axis {
 /// The numbers of points along height and width that are accurate enough in this arithmetic.
 pub fn choices(geometry: &Geometry, arithmetic: Arithmetic, simd: Simd) -> impl Iterator<Item = [usize; 2]> {
     let most = if simd.family() == CpuIsa::Scalar { MOST_UNTUNED } else { MOST };
-    let limit = if arithmetic == Arithmetic::Bf16 { MOST_GROWTH_BF16 } else { MOST_GROWTH };
+    let limit = if arithmetic.is_narrow() { MOST_GROWTH_NARROW } else { MOST_GROWTH };
     let along = move |axis: usize| {
         ERROR_GROWTH
             .into_iter()
