@@ -1,23 +1,15 @@
 // softmax(scale * queries x keys^T + mask) x values in one pass, with a running maximum and sum for each query, so
 // that the scores never reach device memory. A block takes 64 queries, 16 a warp, and COLUMNS of the values, and walks
-// the keys 64 at a time and their depth COLUMNS at a time. COLUMNS is 32 or 64. MASKED says whether there is a mask.
+// the keys 64 at a time and their depth COLUMNS at a time. COLUMNS is 32 or 64.
 // Grid: x counts column tiles, then query tiles, then heads, then the batch.
+#include "attention.cuh"
 #include "tiles.cuh"
 
 constexpr int THREADS = 128, TILE = 64, TILE_BYTES = TILE * 128;
 
-struct Operand {
-    const float* start;
-    Index batch_stride, head_stride, row_stride, column_stride;
-    INLINE const float* of(Index batch, Index head) const { return start + batch * batch_stride + head * head_stride; }
-};
-
 struct Params {
-    OUT* out;
-    Operand queries, keys, values, mask;
+    Problem problem;
     Extent column_tiles, query_tiles, heads;
-    Index query_count, key_count, depth, columns;
-    float scale;
 };
 
 template <int WIDTH> struct Slab { float sums[WIDTH / 2]; };
@@ -57,34 +49,36 @@ KERNEL(THREADS) {
     // The weights of the values take the place of the keys.
     u8 *query_tiles = memory, *key_tiles = memory + 2 * TILE_BYTES, *value_tiles = memory + 4 * TILE_BYTES;
     const Turn turn{cue};
+    const Problem& a = p.problem;
     Index batch = blockIdx.x;
     const Index left = p.column_tiles.split(batch) * COLUMNS, top = p.query_tiles.split(batch) * TILE;
-    const Index head = p.heads.split(batch);
+    const Index head = p.heads.split(batch), key_head = head / a.group;
     const int first_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, first_column = threadIdx.x % 4 * 2;
-    const Matrix queries{p.queries.of(batch, head) + top * p.queries.row_stride, p.queries.row_stride, 1,
-                         p.query_count - top, p.depth};
-    const Matrix values{p.values.of(batch, head) + left, 1, p.values.row_stride, p.columns - left, p.key_count};
+    const Matrix queries{a.queries.of(batch, head) + top * a.queries.row_stride, a.queries.row_stride, 1,
+                         a.query_count - top, a.depth};
     Slab<COLUMNS> results[1] = {};
     float peaks[2] = {-INFINITE, -INFINITE}, totals[2] = {};
     turn.begin();
+    const Index key_count = a.key_count();
+    const Matrix values{a.values.of(batch, key_head) + left, 1, a.values.row_stride, a.columns - left, key_count};
 
-    for (Index key = 0; key < p.key_count; key += TILE) {
-        const Matrix keys{p.keys.of(batch, head) + key * p.keys.row_stride, p.keys.row_stride, 1,
-                          p.key_count - key, p.depth};
+    for (Index key = 0; key < key_count; key += TILE) {
+        const Matrix keys{a.keys.of(batch, key_head) + key * a.keys.row_stride, a.keys.row_stride, 1,
+                          key_count - key, a.depth};
         // The scores start as the mask, so that its loads overlap the others.
         Slab<TILE> scores[1];
         UNROLL for (int i = 0; i < TILE / 2; i++) {
-            const Index query = min(top + first_row + i / 2 % 2 * 8, p.query_count - 1);
+            const Index query = min(top + first_row + i / 2 % 2 * 8, a.query_count - 1);
             const Index at = key + i / 4 * 8 + first_column + i % 2;
-            const float* mask = p.mask.of(batch, head) + query * p.mask.row_stride;
-            const float bias = MASKED ? mask[min(at, p.key_count - 1) * p.mask.column_stride] : 0;
-            scores[0].sums[i] = at < p.key_count ? bias : -INFINITE;
+            const float* mask = a.mask.of(batch, head) + query * a.mask.row_stride;
+            const float bias = MASKED ? mask[min(at, key_count - 1) * a.mask.column_stride] : 0;
+            scores[0].sums[i] = at < key_count ? bias : -INFINITE;
         }
         Panel<COLUMNS, TILE> value_panel(values, key);
         Slab<TILE> products[1] = {};
-        for (Index k = 0; k < p.depth; k += COLUMNS) {
+        for (Index k = 0; k < a.depth; k += COLUMNS) {
             Panel<TILE, COLUMNS> key_panel(keys, k);
-            if (key == 0 || p.depth > COLUMNS) Panel<TILE, COLUMNS>(queries, k).put(query_tiles, queries);
+            if (key == 0 || a.depth > COLUMNS) Panel<TILE, COLUMNS>(queries, k).put(query_tiles, queries);
             key_panel.put(key_tiles, keys);
             if (k == 0) value_panel.put(value_tiles, values);
             __syncthreads();
@@ -92,7 +86,7 @@ KERNEL(THREADS) {
             __syncthreads();
         }
         UNROLL for (int i = 0; i < TILE / 2; i++)
-            scores[0].sums[i] = fmaf(products[0].sums[i], p.scale, scores[0].sums[i]);
+            scores[0].sums[i] = fmaf(products[0].sums[i], a.scale, scores[0].sums[i]);
         UNROLL for (int row = 0; row < 2; row++) {
             float peak = peaks[row];
             UNROLL for (int i = 0; i < TILE / 4; i++) peak = fmaxf(peak, scores[0].sums[i / 2 * 4 + row * 2 + i % 2]);
@@ -121,12 +115,12 @@ KERNEL(THREADS) {
     UNROLL for (int row = 0; row < 2; row++) {
         const Index query = top + first_row + row * 8;
         const float share = 1 / row_sum(totals[row]);
-        OUT* out = p.out + ((batch * p.query_count + query) * Index(p.heads.value) + head) * p.columns;
+        OUT* out = a.out + ((batch * a.query_count + query) * Index(p.heads.value) + head) * a.columns;
         UNROLL for (int i = 0; i < COLUMNS / 8; i++) {
             const Index column = left + i * 8 + first_column;
             const float* sums = results[0].sums + i * 4 + row * 2;
             const float pair[2] = {sums[0] * share, sums[1] * share};
-            if (query < p.query_count) store_partial(out + column, pair, 1, min(p.columns - column, Index(2)));
+            if (query < a.query_count) store_partial(out + column, pair, 1, min(a.columns - column, Index(2)));
         }
     }
 }

@@ -40,7 +40,8 @@ def main() -> int:
         given = torch.tensor([prompt_tokens(tokenizer, prompt)])
         whole = model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=TOKENS, do_sample=False)
         answer = whole[0, given.shape[1] :]
-        expected = tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False) + "\n"
+        decoded = tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        expected = f"{decoded}\n"
         print(f"{'same' if text == expected else 'DIFFERENT'} for {len(answer)} tokens: {prompt}")
         if text != expected:
             print(f"ours:\n{text}theirs:\n{expected}")

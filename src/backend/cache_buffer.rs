@@ -1,4 +1,4 @@
-//! Caches that grow in place: values that share host memory with room to spare, each a first part of the next.
+//! Caches that grow in place: values that share memory with room to spare, each a first part of the next.
 //!
 //! A run that appends claims the places after its input, and so changes no value that exists. If those places are
 //! claimed already, it starts from a copy.
@@ -7,8 +7,9 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{Buffer, HostBuffer};
+use super::{Backend, Buffer};
 use crate::Result;
+use crate::graph::Bytes;
 
 /// A tensor as rows: one for each coordinate before the axis that grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,8 +19,17 @@ pub struct Rows {
     pub pitch: usize,
 }
 
+/// A device's memory for a cache. A run may take it as an input and as a result at once.
+pub trait CacheMemory: Buffer {
+    /// Copies the rows of a dense value to the starts of its own.
+    fn write_rows(&mut self, rows: Rows, dense: &[u8]) -> Result<()>;
+
+    /// Copies the start of each row into a dense value. A run may be writing after those starts.
+    fn read_rows(&self, rows: Rows, dense: &mut [u8]) -> Result<()>;
+}
+
 struct Store {
-    memory: Arc<HostBuffer>,
+    memory: Arc<dyn CacheMemory>,
     rows: Rows,
     /// The bytes of each row that some value has.
     claimed: AtomicUsize,
@@ -41,6 +51,7 @@ impl CacheBuffer {
     /// The value that `past` becomes once a run has filled the next `new_bytes` of each row of [`Self::memory`].
     /// `outdated` lends its memory, if a copy is needed and nothing else refers to it.
     pub fn after(
+        backend: &dyn Backend,
         past: &dyn Buffer,
         past_bytes: usize,
         new_bytes: usize,
@@ -53,18 +64,17 @@ impl CacheBuffer {
         let claim = |store: &Store| {
             store.claimed.compare_exchange(past_bytes, row_bytes, Ordering::AcqRel, Ordering::Relaxed).is_ok()
         };
-        let store = match Self::of(past) {
+        let store = match Self::of(past).filter(|past| backend.accepts(&*past.store.memory)) {
             Some(past) if past.store.rows == rows && past.row_bytes == past_bytes && claim(&past.store) => {
                 past.store.clone()
             }
             _ => {
                 let spare = spare.and_then(Arc::into_inner).filter(|store| store.rows == rows);
-                let mut memory = match spare.and_then(|store| Arc::into_inner(store.memory)) {
-                    Some(memory) => memory,
-                    None => HostBuffer::sparse(rows.count * rows.pitch)?,
-                };
-                spread(past, past_bytes, rows, memory.host_mut()?)?;
-                Arc::new(Store { memory: Arc::new(memory), rows, claimed: AtomicUsize::new(row_bytes) })
+                let spare = spare.map(|store| store.memory).filter(|memory| Arc::strong_count(memory) == 1);
+                let mut memory = spare.map_or_else(|| backend.allocate_cache(rows.count * rows.pitch), Ok)?;
+                let target = Arc::get_mut(&mut memory).expect("nothing else refers to it");
+                with_content(past, rows.count * past_bytes, &mut |dense| target.write_rows(rows, dense))?;
+                Arc::new(Store { memory, rows, claimed: AtomicUsize::new(row_bytes) })
             }
         };
         Ok(Self { store, row_bytes, earlier_row_bytes: past_bytes })
@@ -74,36 +84,23 @@ impl CacheBuffer {
     pub fn memory(&self) -> Arc<dyn Buffer> {
         self.store.memory.clone()
     }
-
-    fn row(&self, row: usize) -> &[u8] {
-        let start = self.store.memory.content().cast::<u8>().as_ptr().wrapping_add(row * self.store.rows.pitch);
-        assert!(row < self.store.rows.count);
-        // SAFETY: the bytes lie in the store, and later runs write only after them.
-        unsafe { std::slice::from_raw_parts(start, self.row_bytes) }
-    }
 }
 
-/// Copies a value, whose rows have `row_bytes` each, to the starts of the rows of `target`.
-pub fn spread(value: &dyn Buffer, row_bytes: usize, rows: Rows, target: &mut [u8]) -> Result<()> {
-    let targets = target.chunks_exact_mut(rows.pitch).map(|row| &mut row[..row_bytes]).enumerate();
-    if let Some(cache) = CacheBuffer::of(value).filter(|cache| cache.row_bytes == row_bytes) {
-        for (row, target) in targets {
-            target.copy_from_slice(cache.row(row));
-        }
-        return Ok(());
+/// Shows `visit` the value's `len` bytes in host memory.
+pub fn with_content(value: &dyn Buffer, len: usize, visit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    if let Some(bytes) = value.host() {
+        return visit(bytes);
     }
-    let mut fetched;
-    let dense = if let Some(bytes) = value.host() {
-        bytes
-    } else {
-        fetched = crate::graph::Bytes::for_filling(rows.count * row_bytes)?;
-        value.read(&mut fetched)?;
-        &fetched
-    };
-    for (row, target) in targets {
-        target.copy_from_slice(&dense[row * row_bytes..][..row_bytes]);
+    let mut fetched = Bytes::for_filling(len)?;
+    value.read(&mut fetched)?;
+    visit(&fetched)
+}
+
+/// Copies the rows of a dense value to the starts of the rows of `target`.
+pub fn spread(dense: &[u8], rows: Rows, target: &mut [u8]) {
+    for (source, target) in dense.chunks_exact(dense.len() / rows.count).zip(target.chunks_exact_mut(rows.pitch)) {
+        target[..source.len()].copy_from_slice(source);
     }
-    Ok(())
 }
 
 impl Drop for CacheBuffer {
@@ -133,9 +130,6 @@ impl Buffer for CacheBuffer {
 
     fn read(&self, bytes: &mut [u8]) -> Result<()> {
         ensure!(bytes.len() == self.capacity(), Internal, "a cache is read at another size");
-        for (row, target) in bytes.chunks_exact_mut(self.row_bytes).enumerate() {
-            target.copy_from_slice(self.row(row));
-        }
-        Ok(())
+        self.store.memory.read_rows(self.store.rows, bytes)
     }
 }

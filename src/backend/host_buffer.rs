@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::Buffer;
+use super::cache_buffer::{CacheMemory, Rows, spread};
 use crate::Result;
 use crate::graph::Bytes;
 
@@ -105,5 +106,23 @@ impl Buffer for HostBuffer {
     fn host_mut(&mut self) -> Result<&mut [u8]> {
         // SAFETY: the memory lives as long as `self`, which is borrowed exclusively.
         Ok(unsafe { self.content.as_mut() })
+    }
+}
+
+impl CacheMemory for HostBuffer {
+    fn write_rows(&mut self, rows: Rows, dense: &[u8]) -> Result<()> {
+        self.host_mut().map(|content| spread(dense, rows, content))
+    }
+
+    fn read_rows(&self, rows: Rows, dense: &mut [u8]) -> Result<()> {
+        let row_bytes = dense.len() / rows.count;
+        assert!(row_bytes <= rows.pitch && rows.count * rows.pitch <= self.content.len());
+        for (row, target) in dense.chunks_exact_mut(row_bytes).enumerate() {
+            // SAFETY: the bytes lie in the buffer, and runs write only after them.
+            unsafe {
+                target.as_mut_ptr().copy_from(self.content.cast::<u8>().add(row * rows.pitch).as_ptr(), row_bytes)
+            };
+        }
+        Ok(())
     }
 }

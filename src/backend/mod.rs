@@ -43,6 +43,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Memory with arbitrary content, if it [grows caches](Self::grows_caches).
+    fn allocate_cache(&self, _bytes: usize) -> Result<Arc<dyn cache_buffer::CacheMemory>> {
+        bail!(Internal, "this back end grows no caches")
+    }
+
     /// The caller's own device memory as an input or a result. Runs neither upload nor download it, `read` fetches
     /// it, and dropping it frees nothing. A range that is not this device's memory, or is misaligned, is refused.
     fn bind(&self, _address: u64, _bytes: usize) -> Result<Box<dyn Buffer>> {
@@ -156,6 +161,19 @@ pub trait Buffer: Any + Send + Sync {
     fn filled(&mut self) -> Result<()> {
         Ok(())
     }
+
+    /// Makes these buffers' contents, of these lengths, its own in turn. It waits for no run.
+    fn join(&mut self, parts: &[(&dyn Buffer, usize)]) -> Result<()> {
+        join_on_host(self, parts)
+    }
+}
+
+fn join_on_host(whole: &mut (impl Buffer + ?Sized), parts: &[(&dyn Buffer, usize)]) -> Result<()> {
+    let mut rest = whole.host_mut()?;
+    for &(part, len) in parts {
+        part.read(rest.split_off_mut(..len).ok_or_else(|| error!(Internal, "the parts exceed their whole"))?)?;
+    }
+    whole.filled()
 }
 
 /// A stretch of a profiled run.

@@ -172,12 +172,13 @@ impl Merger {
         for (index, input) in inputs.iter_mut().enumerate().filter(|&(index, _)| first.stackable.is_stacked[index]) {
             let sample_bytes = input.shape[1..].iter().product::<usize>() * network.inputs[index].dtype.size();
             let joined = network.origin.fit(&mut self.joined[index], total.saturating_mul(sample_bytes))?;
-            let mut rest = joined.host_mut()?;
-            for member in members {
-                let part = rest.split_off_mut(..member.stackable.samples * sample_bytes).expect("the parts add up");
-                buffer_of(&member.inputs[index]).expect("a request owns it").read(part)?;
-            }
-            joined.filled()?;
+            let parts = members.iter().map(|member| {
+                (
+                    &**buffer_of(&member.inputs[index]).expect("a request owns it"),
+                    member.stackable.samples * sample_bytes,
+                )
+            });
+            joined.join(&parts.collect::<SmallVec<[_; 64]>>())?;
             input.shape[0] = total;
             input.content = Content::Buffer(self.joined[index].clone().expect("it has just been fitted"));
         }

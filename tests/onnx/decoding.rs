@@ -378,12 +378,20 @@ fn a_link_carries_any_state() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_decodes_with_a_plan_for_each_length() {
+fn gpu_caches_grow_in_place() {
     linked_state(Device::Cuda(0));
-    let built =
-        predictor(&grouped(F32, "")).unwrap().device(Device::Cuda(0)).precision(Precision::F32).build().unwrap();
-    let mut conversation = Conversation::linking(built);
-    for new in [3, 1, 1] {
-        conversation.step(new);
+    let on_gpu = |model: &Onnx, hidden| {
+        let built = predictor(model).unwrap().device(Device::Cuda(0)).precision(Precision::F32).build().unwrap();
+        Conversation { hidden, ..Conversation::linking(built) }
+    };
+    for (masking, depth) in MASKINGS.into_iter().zip([16, 6, 144, 64]) {
+        converse(on_gpu(&spelled(depth, masking), Some(1)), true);
     }
+    converse(on_gpu(&grouped(F32, "local_window_size=5"), None), true);
+    // Keys in several stretches.
+    let mut long = on_gpu(&spelled(64, MASKINGS[0]), Some(1));
+    long.start_from(2, 1300);
+    long.ranged_step(2, true);
+    converse(on_gpu(&grouped(F16, ""), None), true);
+    converse(on_gpu(&grouped(F32, "softcap=2.0"), None), false);
 }

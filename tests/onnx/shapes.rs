@@ -97,3 +97,32 @@ fn selected_boxes_keep_their_padding_only_as_a_plain_output() {
     let inside = inside.graph("kept=If !bool()[1] then_branch=$boxes else_branch=$boxes; y=Gather kept 2 axis=1");
     assert_outputs(answer(&predictor(&inside).unwrap().build().unwrap(), scores), "[1,2]");
 }
+
+/// Requests so large that a GPU has each uploaded before they are joined.
+fn large_requests_merge(device: Device) {
+    const WIDTH: usize = 70_000;
+    let model = Onnx::new(17).input("x", F32, &format!("n,{WIDTH}")).graph("y=Neg x");
+    let built = predictor(&model).unwrap().device(device).max_batch(20).max_delay(std::time::Duration::from_secs(60));
+    let built = built.build().unwrap();
+    for sizes in [[1, 16, 3], [2, 1, 1]] {
+        let inputs = sizes.map(|rows| Vec::from_iter((0..rows * WIDTH).map(|at| (at + rows * sizes[1]) as f32)));
+        let submit = |x: &Vec<f32>| built.submit(&[TensorRef::new("x", &[x.len() / WIDTH, WIDTH], x)], None).unwrap();
+        let runs = inputs.each_ref().map(submit);
+        built.flush().unwrap();
+        for (run, x) in runs.iter().zip(&inputs) {
+            assert!(run.output::<f32>(0).unwrap().iter().copied().eq(x.iter().map(|x| -x)));
+        }
+    }
+    assert_eq!(built.statistics().batches, 2);
+}
+
+#[test]
+fn large_requests_merge_on_the_cpu() {
+    large_requests_merge(Device::Cpu);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_merges_large_requests() {
+    large_requests_merge(Device::Cuda(0));
+}

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
 
-use super::driver::{DeviceMemory, Event, Gpu, PinnedMemory, Stream};
+use super::driver::{DeviceMemory, Event, Gpu, PinnedMemory, Pitched, Stream};
 use super::staging;
 use crate::Result;
-use crate::backend::Buffer;
+use crate::backend::cache_buffer::{CacheMemory, Rows};
+use crate::backend::{Buffer, join_on_host};
 use crate::lock::lock;
 
 /// Buffers up to this size are copied by a kernel of the run, larger ones by the copy engines.
@@ -93,9 +94,13 @@ impl GpuBuffer {
         })
     }
 
-    pub fn zeroed(link: &Arc<Link>, len: usize) -> Result<Self> {
+    pub fn uninitialised(link: &Arc<Link>, len: usize) -> Result<Self> {
         let memory = DeviceMemory::new(link.gpu, len)?;
-        let mut buffer = Self::new(link, len, memory.address(), Some(memory))?;
+        Self::new(link, len, memory.address(), Some(memory))
+    }
+
+    pub fn zeroed(link: &Arc<Link>, len: usize) -> Result<Self> {
+        let mut buffer = Self::uninitialised(link, len)?;
         if buffer.is_small() {
             buffer.host_mut()?.fill(0);
             buffer.filled()?;
@@ -277,6 +282,47 @@ impl Buffer for GpuBuffer {
 
     fn filled(&mut self) -> Result<()> {
         self.publish(None)
+    }
+
+    /// Parts that are on their way to the device already are joined there, behind their uploads.
+    fn join(&mut self, parts: &[(&dyn Buffer, usize)]) -> Result<()> {
+        let uploaded_address = |&(part, len): &(&dyn Buffer, usize)| {
+            let part = Self::of(part, self.link.gpu).filter(|part| Arc::ptr_eq(&part.link, &self.link))?;
+            (part.len == len && !part.is_small() && part.owned.is_some()).then_some(part.address)
+        };
+        let Some(addresses) = parts.iter().map(uploaded_address).collect::<Option<Vec<_>>>() else {
+            return join_on_host(self, parts);
+        };
+        ensure!(parts.iter().map(|part| part.1).sum::<usize>() == self.len, Internal, "the parts miss their whole");
+        *self.state() = State { on_host: false, on_device: true, arriving: true, upload_start: None };
+        let mut to = self.address;
+        for (from, &(_, len)) in addresses.into_iter().zip(parts) {
+            // SAFETY: both hold so many bytes. A part's next upload follows in this stream, and freeing waits for it.
+            unsafe { self.link.uploads.copy(to, from, len) }?;
+            to += len as u64;
+        }
+        self.arrivals().iter().try_for_each(|arrival| self.link.uploads.record(arrival))
+    }
+}
+
+/// A cache has no host side.
+impl CacheMemory for GpuBuffer {
+    fn write_rows(&mut self, rows: Rows, dense: &[u8]) -> Result<()> {
+        let row_bytes = dense.len() / rows.count;
+        assert!(row_bytes <= rows.pitch && rows.count * rows.pitch <= self.len);
+        let from = Pitched::Host(dense.as_ptr().cast_mut(), row_bytes);
+        // SAFETY: both have these rows, and the copy ends before the borrows.
+        unsafe { self.link.fetches.copy_rows(Pitched::Device(self.address, rows.pitch), from, rows.count, row_bytes) }?;
+        self.link.fetches.finish()
+    }
+
+    fn read_rows(&self, rows: Rows, dense: &mut [u8]) -> Result<()> {
+        let row_bytes = dense.len() / rows.count;
+        assert!(row_bytes <= rows.pitch && rows.count * rows.pitch <= self.len);
+        let to = Pitched::Host(dense.as_mut_ptr(), row_bytes);
+        // SAFETY: as above, and runs write only after these bytes.
+        unsafe { self.link.fetches.copy_rows(to, Pitched::Device(self.address, rows.pitch), rows.count, row_bytes) }?;
+        self.link.fetches.finish()
     }
 }
 

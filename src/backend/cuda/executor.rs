@@ -131,6 +131,8 @@ impl GpuExecutor {
                 let (host, upload_start) = buffer.open_input();
                 self.upload_starts[slot] = upload_start;
                 host
+            } else if self.plan.slots[slot].is_cache {
+                None
             } else {
                 continue;
             };
@@ -209,13 +211,14 @@ impl GpuExecutor {
     }
 
     fn follow(&self, run: &Run<'_>) -> Result<()> {
-        let mut left = run.results.len();
-        for (segment, end) in self.plan.segments.iter().zip(&self.ends) {
+        for (number, (segment, end)) in self.plan.segments.iter().zip(&self.ends).enumerate() {
             end.wait()?;
-            for &result in &segment.results {
+            // Returning covers the results that nothing is awaited after, such as a decoder's dozens of caches.
+            let is_last = number + 1 == self.plan.segments.len();
+            let last_download = segment.results.iter().rposition(|&result| self.download_marks(result).is_some());
+            for (place, &result) in segment.results.iter().enumerate() {
                 self.download_marks(result).map_or(Ok(()), |[_, after]| after.wait())?;
-                left -= 1;
-                if left > 0 {
+                if !is_last || last_download.is_some_and(|last| place < last) {
                     run.observer.result_ready(result);
                 }
             }

@@ -15,7 +15,10 @@ macro_rules! embed {
 
 pub const SOURCES: &[(&str, &str)] = &embed![
     "activations.cuh",
+    "append.cu",
     "attention.cu",
+    "attention.cuh",
+    "attention_few.cu",
     "common.cuh",
     "conv_tiles.cu",
     "conv_wgmma.cu",

@@ -26,6 +26,7 @@ mod workers;
 
 use std::sync::Arc;
 
+use super::cache_buffer::CacheMemory;
 use super::disk_cache::DiskCache;
 use buffer::{GpuBuffer, Link};
 use conv::autotune::Autotuner;
@@ -88,6 +89,14 @@ impl Backend for Cuda {
 
     fn accepts(&self, buffer: &dyn Buffer) -> bool {
         GpuBuffer::of(buffer, self.link.gpu).is_some()
+    }
+
+    fn grows_caches(&self) -> bool {
+        true
+    }
+
+    fn allocate_cache(&self, bytes: usize) -> Result<Arc<dyn CacheMemory>> {
+        Ok(Arc::new(GpuBuffer::uninitialised(&self.link, bytes)?))
     }
 
     fn bind(&self, address: u64, bytes: usize) -> Result<Box<dyn Buffer>> {

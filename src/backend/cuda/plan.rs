@@ -12,7 +12,7 @@ use super::lower::{self, Lowered, Work};
 use super::{Cuda, workers};
 use crate::Result;
 use crate::backend::{Activity, Executor, Plan, Step};
-use crate::graph::Graph;
+use crate::graph::{Graph, NodeId, Op};
 
 /// The buffers that one launch of `transfer.cu` copies.
 const COPIES: usize = 4;
@@ -37,6 +37,8 @@ pub struct IoSlot {
     pub bytes: usize,
     /// Whether runs copy it between host and device.
     pub crosses: bool,
+    /// A cache is read and written, but stays on the device.
+    pub is_cache: bool,
 }
 
 pub struct GpuPlan {
@@ -72,13 +74,20 @@ pub fn transfer(slots: &[(usize, usize)], to_device: bool) -> Result<Launch> {
 
 fn slots_of(graph: &Graph, lazy_outputs: &[usize]) -> Vec<IoSlot> {
     let readers = graph.reader_counts();
-    let inputs =
-        graph.inputs.iter().map(|input| IoSlot { bytes: input.port.byte_len(), crosses: readers[input.node] > 0 });
-    let checks = graph.checks.iter().map(|_| IoSlot { bytes: 1, crosses: true });
-    let outputs = graph.outputs.iter().enumerate();
-    let outputs = outputs.map(|(index, output)| IoSlot {
-        bytes: output.port.byte_len(),
-        crosses: !output.is_carried && !lazy_outputs.contains(&index),
+    let mut is_cache = vec![false; graph.nodes.len()];
+    for output in graph.outputs.iter().filter(|output| matches!(graph[output.node].op, Op::Append { .. })) {
+        is_cache[output.node] = true;
+        is_cache[graph[output.node].inputs[0].node] = true;
+    }
+    let slot = |node: NodeId, bytes: usize, is_wanted: bool| IoSlot {
+        bytes,
+        crosses: is_wanted && !is_cache[node],
+        is_cache: is_cache[node],
+    };
+    let inputs = graph.inputs.iter().map(|input| slot(input.node, input.port.byte_len(), readers[input.node] > 0));
+    let checks = graph.checks.iter().map(|check| slot(check.node, 1, true));
+    let outputs = graph.outputs.iter().enumerate().map(|(index, output)| {
+        slot(output.node, output.port.byte_len(), !output.is_carried && !lazy_outputs.contains(&index))
     });
     inputs.chain(checks).chain(outputs).collect()
 }

@@ -90,9 +90,12 @@ impl Replays {
     }
 
     fn patch(&self, mut set: Set, bindings: &[Binding]) -> Result<Set> {
+        let has_moved =
+            |space| matches!(space, Space::Io(slot) | Space::HostIo(slot) if set.bindings[slot] != bindings[slot]);
         for &(segment, index) in &self.exposed {
-            if let Some(replay) = &mut set.replays[segment] {
-                replay.update(index, &self.node(&self.plan.segments[segment].items[index], bindings)?)?;
+            let item = &self.plan.segments[segment].items[index];
+            if let Some(replay) = set.replays[segment].as_mut().filter(|_| item.launch.spaces().any(has_moved)) {
+                replay.update(index, &self.node(item, bindings)?)?;
             }
         }
         set.bindings.copy_from_slice(bindings);

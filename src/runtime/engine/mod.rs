@@ -97,7 +97,9 @@ impl Engine {
         let start = Instant::now();
         self.gather_shapes(task)?;
         let planner = task.setup.program.planner(task.network)?;
-        let ranged = planner.ranged_run(task.network, &self.shapes, &mut self.key);
+        // A run in the caller's stream could not be repeated.
+        let ranged =
+            task.stream.is_none().then(|| planner.ranged_run(task.network, &self.shapes, &mut self.key)).flatten();
         // A cache cannot grow in the caller's memory.
         let is_cache = |index: &usize| ranged.as_ref().is_some_and(|it| it.padding().outputs[*index].is_some());
         if let Some(ranged) = ranged.as_ref().filter(|_| !task.setup.bound_outputs.keys().any(is_cache)) {

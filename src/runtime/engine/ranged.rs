@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Engine, Task, give_memory};
 use crate::backend::Buffer;
-use crate::backend::cache_buffer::{CacheBuffer, spread};
+use crate::backend::cache_buffer::{CacheBuffer, spread, with_content};
 use crate::graph::ensure_fits;
 use crate::runtime::padding::{PaddedInput, Padding, rows_of};
 use crate::runtime::planner::{CompiledStage, RangedRun};
@@ -95,14 +95,18 @@ impl Engine {
                 let fill = |buffer: &mut dyn Buffer| {
                     let bytes = buffer.host_mut()?;
                     bytes.fill(0);
-                    spread(value, row_bytes, rows, bytes)
+                    with_content(value, rows.count * row_bytes, &mut |dense| {
+                        spread(dense, rows, bytes);
+                        Ok(())
+                    })?;
+                    buffer.filled()
                 };
                 self.inputs.push(self.spares.filled(origin, port.byte_len(), &fill)?);
                 continue;
             };
             let output = &mut outputs[index];
             let new_bytes = output.shape[padded.axis] * place_bytes - row_bytes;
-            let cache = CacheBuffer::after(value, row_bytes, new_bytes, rows, output.bound.take())
+            let cache = CacheBuffer::after(&*origin.backend, value, row_bytes, new_bytes, rows, output.bound.take())
                 .map_err(|error| error.context(format_args!("the cache '{}'", port.name)))?;
             self.inputs.push(cache.memory());
             self.results[checks + index] = cache.memory();

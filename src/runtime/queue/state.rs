@@ -1,7 +1,6 @@
 //! The data under a queue's lock, and every change to it that does not wait.
 
 use std::collections::{HashSet, VecDeque};
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
@@ -424,6 +423,7 @@ impl State {
     /// Starts afresh in a forked child. What belongs to the parent's threads is leaked, never run or dropped.
     #[cfg(all(unix, not(loom)))]
     pub fn restart_in_child(&mut self) {
+        use std::mem;
         self.news = News::default();
         self.cancel_all();
         for (_, callback) in self.callbacks.drain(..) {

@@ -64,6 +64,18 @@ fn layer_norm(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![net.input(&[5, 96]).normalize(&[1], 1e-5, true, Some(&net.weights(&[96])), Some(&net.weights(&[96])))?])
 }
 
+/// A cache of 300 places that gets one more.
+fn appended(net: &Net) -> Result<Vec<Value>> {
+    let slack = net.fed(net.uniform(DType::I64, &[], 0.0, 9.0));
+    let past = net.input(&[1, 2, 300, 16]).slice(2, 0..290)?;
+    Ok(vec![past.append(&net.input(&[1, 2, 1, 16]), 2, &slack)?.relu()?])
+}
+
+fn one_query_and_many(net: &Net) -> Result<Vec<Value>> {
+    let sizes = Heads { depth: 12, columns: 12, queries: 1, keys: Some(300), shares_keys: false, mask: Mask::Padding };
+    Ok(vec![networks::attend(net, 1, sizes)?, networks::attend(net, 1, Heads { queries: 70, ..sizes })?])
+}
+
 /// Compiles the networks' kernels, and returns the names of those.
 fn compile(generation: u32, precision: Precision, variants: usize, builds: &[Build]) -> BTreeSet<&'static str> {
     let launches: Vec<Sketch> =
@@ -88,7 +100,7 @@ fn nvrtc_compiles_every_kernel() {
         &[&irregular[..], &[stems, separable, depthwise, branches, transformer, attention, layer_norm]].concat(),
     );
     names.extend(compile(90, Precision::Tf32, usize::MAX, &[wide_layers]));
-    names.extend(compile(90, Precision::Tf32, 1, &[ranking]));
+    names.extend(compile(90, Precision::Tf32, 1, &[ranking, appended, one_query_and_many]));
     names.extend(compile(90, Precision::Bf16, 1, &[narrow_layers]));
     names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer, attention, shifted_windows]));
     names.extend(compile(120, Precision::Bf16, 1, &[narrow_layers, attention]));

@@ -50,6 +50,8 @@ impl Convolution {
             "{:?}",
             (
                 images.layout.shape[0].ilog(8),
+                // A decoder's token is bound by the weights' traffic, unlike its prompt.
+                images.layout.shape[1] * images.layout.shape[2] == 1,
                 self.method,
                 self.packing,
                 self.window,

@@ -20,7 +20,7 @@ use std::sync::{Mutex, OnceLock};
 pub use graph::{CudaGraph, Function, KernelNode, Order};
 pub use memory::{DeviceMemory, PinnedMemory};
 pub use nvrtc::Nvrtc;
-pub use stream::{Event, Stream};
+pub use stream::{Event, Pitched, Stream};
 use sys::{CUdevice_attribute as Attribute, CUresult, CUstreamCaptureMode as CaptureMode};
 pub use tensor_map::{Taps, TensorMap};
 

@@ -10,6 +10,23 @@ use crate::Result;
 const SPIN: Duration = Duration::from_millis(4);
 const NAP: Duration = Duration::from_micros(50);
 
+/// The start of some rows, and the bytes from one to the next.
+#[derive(Clone, Copy)]
+pub enum Pitched {
+    Host(*mut u8, usize),
+    Device(u64, usize),
+}
+
+impl Pitched {
+    /// As the driver describes either end of a copy.
+    fn fields(self) -> (sys::CUmemorytype, *mut u8, u64, usize) {
+        match self {
+            Self::Host(start, pitch) => (sys::CUmemorytype::CU_MEMORYTYPE_HOST, start, 0, pitch),
+            Self::Device(start, pitch) => (sys::CUmemorytype::CU_MEMORYTYPE_DEVICE, std::ptr::null_mut(), start, pitch),
+        }
+    }
+}
+
 /// Never ordered with the host program's default stream.
 pub struct Stream {
     pub(super) gpu: &'static Gpu,
@@ -59,6 +76,40 @@ impl Stream {
         // SAFETY: the caller vouches for the memory.
         self.gpu
             .call("copy from the GPU", || unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, self.handle.0) })
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`].
+    pub unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        self.gpu.call("copy on the GPU", || unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle.0) })
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`], for the first `row_bytes` of so many rows.
+    pub unsafe fn copy_rows(&self, to: Pitched, from: Pitched, rows: usize, row_bytes: usize) -> Result<()> {
+        let (source_kind, source_host, source_device, source_pitch) = from.fields();
+        let (target_kind, target_host, target_device, target_pitch) = to.fields();
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: source_kind,
+            srcHost: source_host.cast(),
+            srcDevice: source_device,
+            srcArray: std::ptr::null_mut(),
+            srcPitch: source_pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: target_kind,
+            dstHost: target_host.cast(),
+            dstDevice: target_device,
+            dstArray: std::ptr::null_mut(),
+            dstPitch: target_pitch,
+            WidthInBytes: row_bytes,
+            Height: rows,
+        };
+        // SAFETY: the caller vouches for the memory.
+        self.gpu.call("copy a cache", || unsafe { sys::cuMemcpy2DAsync_v2(&copy, self.handle.0) })
     }
 
     /// # Safety

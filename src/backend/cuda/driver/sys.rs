@@ -8,11 +8,11 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 pub use cudarc::driver::sys::{
-    CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, CU_MEMHOSTALLOC_DEVICEMAP, CUDA_KERNEL_NODE_PARAMS, CUcontext, CUdevice,
-    CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute, CUgraph, CUgraphDependencyType, CUgraphEdgeData,
-    CUgraphExec, CUgraphNode, CUkernelNodeAttrValue, CUlaunchAttributeID, CUmemorytype, CUmodule, CUpointer_attribute,
-    CUresult, CUstream, CUstream_flags, CUstreamCaptureMode, CUtensorMap, CUtensorMapDataType, CUtensorMapFloatOOBfill,
-    CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
+    CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, CU_MEMHOSTALLOC_DEVICEMAP, CUDA_KERNEL_NODE_PARAMS, CUDA_MEMCPY2D,
+    CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute, CUgraph, CUgraphDependencyType,
+    CUgraphEdgeData, CUgraphExec, CUgraphNode, CUkernelNodeAttrValue, CUlaunchAttributeID, CUmemorytype, CUmodule,
+    CUpointer_attribute, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode, CUtensorMap, CUtensorMapDataType,
+    CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
 };
 use libloading::Library;
 
@@ -107,6 +107,8 @@ functions! {
     fn cuMemFreeHost(start: *mut c_void);
     fn cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, bytes: usize, stream: CUstream);
     fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, bytes: usize, stream: CUstream);
+    fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: CUstream);
+    fn cuMemcpy2DAsync_v2(copy: *const CUDA_MEMCPY2D, stream: CUstream);
     fn cuMemsetD8Async(to: u64, value: u8, bytes: usize, stream: CUstream);
     fn cuPointerGetAttributes(count: u32, attributes: *mut CUpointer_attribute, values: *mut *mut c_void, address: u64);
 

@@ -26,7 +26,7 @@ fn strides_of(layout: &Layout) -> [isize; 4] {
 
 /// Whether the node is attention that these kernels can compute, if its queries, keys and values are narrow.
 pub fn suits(node: &Node) -> bool {
-    let Op::Attention { scale, .. } = node.op else { return false };
+    let Op::Attention { scale, is_padded: false } = node.op else { return false };
     let has_vectors = |layout: &Layout| {
         let [batch, head, row, _] = strides_of(layout);
         let steps = [batch, head, row, layout.offset, layout.shape[3] as isize];

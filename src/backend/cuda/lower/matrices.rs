@@ -1,22 +1,22 @@
-//! Launches of the kernels for matrices that are not constant: products, attention, and functions of rows.
+//! Launches of the kernels for matrices that are not constant: products, and functions of rows.
 
 use crate::Result;
 use crate::backend::RowFunction;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params, Space, needs_wide_indices};
-use crate::backend::cuda::operand::{Operand, four};
+use crate::backend::cuda::operand::Operand;
 use crate::backend::cuda::row_order::RowOrder;
 use crate::backend::cuda::target::Target;
 use crate::graph::{Layout, coalesce};
 
-/// Rows and columns of a block's share of a product or of attention.
+/// Rows and columns of a block's share of a product.
 const TILE: usize = 64;
 /// The longest row that a warp holds in registers, with its scales and biases.
 const LONGEST_LAYER_NORM: usize = 1536;
 /// The elements that a thread takes of a shorter row.
 const LAYER_NORM_SHARE: usize = 16;
 
-fn is_wide(inputs: &[Operand], out: &Operand) -> bool {
+pub(super) fn is_wide(inputs: &[Operand], out: &Operand) -> bool {
     needs_wide_indices(inputs.iter().chain([out]).map(|operand| &operand.layout))
 }
 
@@ -38,31 +38,6 @@ pub fn matmul(target: &Target, inputs: &[Operand], out: &Operand) -> Result<Laun
     params.indices([a.strides[rank], a.strides[rank + 1], b.strides[rank + 1], b.strides[rank]]);
     let kernel = Kernel::new("matmul").define("WIDE", wide).define("PASSES", target.passes);
     Launch::new(kernel.define("RANK", batch_rank), params, [tiles[0] * tiles[1] * batch[0].len(), 1, 1], [128, 1])
-}
-
-pub fn attention(target: &Target, scale: f32, inputs: &[Operand], out: &Operand) -> Result<Launch> {
-    let [batch, queries, heads, columns] = four(&out.layout.shape);
-    let keys = inputs[1].layout.shape[2];
-    let depth = inputs[1].layout.shape[3];
-    let wide = is_wide(inputs, out);
-    let width = if columns.max(depth) <= TILE / 2 { TILE / 2 } else { TILE };
-    let tiles = [columns.div_ceil(width), queries.div_ceil(TILE), heads];
-    let mut params = Params::with_indices(wide);
-    params.pointer(out.address());
-    for input in (0..4).map(|index| inputs.get(index)) {
-        params.pointer(input.map(Operand::address));
-        params.indices(input.map_or([0; 4], |input| four(&input.layout.strides)));
-    }
-    params.extents(tiles).indices([queries, keys, depth, columns]).value(scale);
-    let kernel = Kernel::new("attention")
-        .define("COLUMNS", width)
-        .define("MASKED", inputs.len() > 3)
-        .define("WIDE", wide)
-        .define("PASSES", target.passes);
-    let blocks = tiles.iter().product::<usize>() * batch;
-    let mut launch = Launch::new(kernel.define("OUT", out.element.name()), params, [blocks, 1, 1], [128, 1])?;
-    launch.shared_bytes = 6 * TILE * 128;
-    Ok(launch)
 }
 
 /// Whether `layer_norm.cu` can normalise these rows. Only the length of real scales is sure to be the same in every request.

@@ -1,6 +1,8 @@
 //! Graph to launches. Nothing here needs a GPU.
 
 mod accuracy;
+mod attention;
+mod caches;
 mod expression;
 mod flash;
 mod fusion;
@@ -156,16 +158,17 @@ impl Lowering<'_> {
                 }
                 vec![Depthwise::new(&layer, &mut self.constants).launch(&target.card, &operands)?]
             }
-            Op::Append { .. } | Op::Attention { is_padded: true, .. } => {
-                bail!(Internal, "a GPU's caches are not padded")
-            }
-            &Op::Attention { scale, .. } => {
-                let mut inputs = self.operands(&node.inputs[..3])?;
-                if let Some(mask) = node.inputs.get(3) {
+            &Op::Attention { scale, is_padded } => {
+                let (tensors, slack) = node.inputs.split_at(node.inputs.len() - usize::from(is_padded));
+                let mut inputs = self.operands(&tensors[..3])?;
+                if let Some(mask) = tensors.get(3) {
                     inputs.extend(self.mask(mask)?);
                 }
-                let launch = if inputs[0].element == Element::FLOAT { matrices::attention } else { flash::launch };
-                vec![launch(target, scale, &inputs, out)?]
+                let slack = self.operands(slack)?.pop();
+                vec![match inputs[0].element {
+                    Element::FLOAT => attention::launch(target, scale, &inputs, slack.as_ref(), out)?,
+                    _ => flash::launch(target, scale, &inputs, out)?,
+                }]
             }
             Op::Map(map) => vec![self.map(id, map, out)?],
             Op::Concat { .. } => {
@@ -185,6 +188,7 @@ impl Lowering<'_> {
                     Op::Normalize { epsilon, center } => {
                         vec![matrices::rows(RowFunction::Normalize { epsilon, center }, inputs, out, &order)?]
                     }
+                    Op::Append { axis, end } => vec![caches::append(axis, end, inputs, out)?],
                     Op::Sort { descending } => ordering::sort(descending, &inputs[0], out)?,
                     Op::Scatter(op) => ordering::scatter(op, node.dtype, inputs, out)?,
                     Op::CumulativeSum => vec![ordering::cumulative_sum(&inputs[0], out)?],
@@ -198,7 +202,6 @@ impl Lowering<'_> {
                     | Op::Constant(_)
                     | Op::Conv(_)
                     | Op::Attention { .. }
-                    | Op::Append { .. }
                     | Op::Map(_)
                     | Op::Concat { .. } => Vec::new(),
                 }

@@ -2,7 +2,7 @@
 //! the results so far go to the host.
 
 use crate::backend::cuda::buffer::SMALL_BYTES;
-use crate::graph::{Graph, NodeId};
+use crate::graph::{Graph, NodeId, Op};
 
 /// How many steps a node may move ahead of its place in the graph, which was chosen to keep little memory alive.
 const REACH: usize = 8;
@@ -25,7 +25,8 @@ pub fn schedule(graph: &Graph, breaks: &[NodeId], launches: impl Fn(NodeId) -> b
     let work = |id: NodeId| if launches(id) { bytes(id).min(LONG_BYTES) + KERNEL_BYTES } else { 0 };
     let mut work_left: u64 = (0..graph.nodes.len()).map(|id| work(id) as u64).sum();
     let mut is_output = vec![false; graph.nodes.len()];
-    for output in graph.outputs.iter() {
+    // A cache does not go to the host.
+    for output in graph.outputs.iter().filter(|output| !matches!(graph[output.node].op, Op::Append { .. })) {
         is_output[output.node] = true;
     }
     let mut steps = Vec::with_capacity(graph.nodes.len());

@@ -129,6 +129,9 @@ pub fn slice_batch(graph: &mut Graph) -> Option<Slicing> {
     let (input, port) = graph.inputs.iter().enumerate().max_by_key(|(_, input)| input.port.byte_len())?;
     let batch =
         port.port.shape.first().copied().filter(|&batch| batch >= SLICES && port.port.byte_len() >= SLICED_BYTES)?;
+    if graph.nodes.iter().any(|node| matches!(node.op, Op::Append { .. })) {
+        return None;
+    }
     let head = head(graph, port.node, batch);
     if !head.iter().any(|&id| matches!(graph[id].op, Op::Conv(_))) {
         return None;

@@ -1,0 +1,21 @@
+// The operands of attention on floats. MASKED says whether there is a mask.
+#pragma once
+#include "common.cuh"
+
+struct Operand {
+    const float* start;
+    Index batch_stride, head_stride, row_stride, column_stride;
+    INLINE const float* of(Index batch, Index head) const { return start + batch * batch_stride + head * head_stride; }
+};
+
+struct Problem {
+    OUT* out;
+    const i64* slack;  // null, or how many of the last keys are padding
+    Operand queries, keys, values, mask;
+    Index query_count, most_keys, depth, columns;
+    Index group;  // the heads of queries that one head of keys serves
+    float scale;
+
+    // Only after the turn has begun.
+    INLINE Index key_count() const { return most_keys - Index(slack ? min(max(*slack, 0ll), i64(most_keys) - 1) : 0); }
+};

@@ -1,0 +1,57 @@
+//! Launches of attention on floats: `attention.cu`, and `attention_few.cu` for the few queries of a decoder's step.
+
+use super::matrices::is_wide;
+use crate::Result;
+use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Params, Space};
+use crate::backend::cuda::operand::{Operand, four};
+use crate::backend::cuda::target::Target;
+
+/// The queries of a block of `attention.cu`, and the most of its columns.
+const TILE: usize = 64;
+/// With more queries to a head, tensor cores pay.
+const MOST_FEW_QUERIES: usize = 4;
+/// Of `attention_few.cu`: the keys and the threads of a block. Longer stretches would spill registers.
+const STRETCH: usize = 256;
+const THREADS: usize = 512;
+
+/// `inputs` are queries, keys, values and perhaps a mask. With a `slack`, keys and values are a cache.
+pub fn launch(
+    target: &Target,
+    scale: f32,
+    inputs: &[Operand],
+    slack: Option<&Operand>,
+    out: &Operand,
+) -> Result<Launch> {
+    let [batch, queries, heads, columns] = four(&out.layout.shape);
+    let [_, key_heads, keys, depth] = four(&inputs[1].layout.shape);
+    let wide = is_wide(inputs, out);
+    let mut params = Params::with_indices(wide);
+    params.pointer(out.address()).pointer(slack.map(Operand::address));
+    for input in (0..4).map(|index| inputs.get(index)) {
+        params.pointer(input.map(Operand::address));
+        params.indices(input.map_or([0; 4], |input| four(&input.layout.strides)));
+    }
+    params.indices([queries, keys, depth, columns, heads / key_heads]).value(scale).align();
+    let kernel = |name| {
+        Kernel::new(name).define("MASKED", inputs.len() > 3).define("WIDE", wide).define("OUT", out.element.name())
+    };
+
+    let rows = batch * heads * queries;
+    if queries <= MOST_FEW_QUERIES && rows <= COUNTERS {
+        let stretches = keys.div_ceil(STRETCH);
+        params.pointer(Address::from(Space::Scratch)).pointer(Address::from(Space::Counters));
+        params.extents([stretches, heads, queries]);
+        let kernel = kernel("attention_few").define("STRETCH", STRETCH).define("THREADS", THREADS);
+        let launch = Launch::new(kernel, params, [stretches * rows, 1, 1], [THREADS, 1])?;
+        // A partial result is a peak, a total and the columns.
+        return Ok(launch.with_scratch(4 * rows * stretches * (2 + columns)).labelled("attention of few queries"));
+    }
+    let width = if columns.max(depth) <= TILE / 2 { TILE / 2 } else { TILE };
+    let tiles = [columns.div_ceil(width), queries.div_ceil(TILE), heads];
+    params.extents(tiles);
+    let kernel = kernel("attention").define("COLUMNS", width).define("PASSES", target.passes);
+    let mut launch = Launch::new(kernel, params, [tiles.iter().product::<usize>() * batch, 1, 1], [128, 1])?;
+    launch.shared_bytes = 6 * TILE * 128;
+    Ok(launch)
+}
