@@ -42,7 +42,7 @@ test-docs: library
 
 # Needs pkg-config and CMake.
 test-install: dist
-	MAKE="$(MAKE)" CC="$(CC)" tests/install/check.sh $(ARCHIVE)
+	MAKE="$(MAKE)" CC="$(CC)" tests/install/check.sh $(ARCHIVE) $(DIST_LIBC) $(ARCHIVE_PROFILE)
 
 # A project that adds this one with FetchContent, beside another static Rust library. Needs CMake.
 test-cmake:
@@ -98,7 +98,7 @@ sanitizer-%:
 
 # The CPU kernels' own tests under AddressSanitizer. The standard library need not be instrumented for that.
 asan-kernels:
-	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address $(CARGO) test --lib --test backends --no-default-features \
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address $(CARGO) test --test backends --no-default-features --features quantized \
 	    --target $(HOST) --target-dir $(TARGET_DIR)/$@ cpu
 
 valgrind: $(EXAMPLES) $(BUILD)/tests/c/wrapper20

@@ -3,7 +3,10 @@
 # Usage: windows.sh ARCHIVE, in the project's root.
 set -eu
 work=$PWD/build/windows
-export WINEPREFIX="${WINEPREFIX:-$PWD/build/wine}" WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml='
+# Outside the project, since it holds a link to the root folder, which cargo would follow.
+WINEPREFIX=$(mktemp -d)
+trap 'wineserver -k; rm -rf "$WINEPREFIX"' EXIT
+export WINEPREFIX WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml='
 rm -rf "$work"
 unzip -q "$1" -d "$work"
 mv "$work"/mxpred-*/* "$work"

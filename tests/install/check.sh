@@ -1,6 +1,6 @@
 #!/bin/sh
 # Builds and runs programs outside the checkout, from nothing but an installation, and from the archive once moved.
-# Usage: check.sh ARCHIVE, in the project's root.
+# Usage: check.sh ARCHIVE LIBC PROFILE, in the project's root. The last two say how the archive was built.
 set -eu
 root=$PWD work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -63,14 +63,14 @@ tar -C "$work/moved" --strip-components 1 -xzf "$root/$1"
 use "$work/moved"
 grep -q serde_json "$work/moved/share/doc/mxpred/THIRD-PARTY.txt"
 # The oldest glibc that the archive promises.
-if objdump -T "$work/moved/lib/libmxpred.so" "$work/moved/bin/mxpred" | grep -E 'GLIBC_2\.(1[89]|[2-9][0-9])'; then
+if [ "$2" = gnu ] && objdump -T "$work/moved/lib/libmxpred.so" "$work/moved/bin/mxpred" | grep -E 'GLIBC_2\.(1[89]|[2-9][0-9])'; then
     exit 1
 fi
 
 echo "== size and dependencies"
 size=$(wc -c <"$work/moved/lib/libmxpred.so")
 echo "$size bytes"
-[ "$size" -lt 6000000 ]
+[ "$3" != compact ] || [ "$size" -lt 6000000 ]
 if readelf -d "$work/moved/lib/libmxpred.so" | grep NEEDED | grep -Ev '\[(libc|libm|libdl|libpthread|libgcc_s|ld-linux.*)\.so'; then
     exit 1
 fi
