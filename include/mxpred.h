@@ -503,6 +503,21 @@ int MXPredClone(PredictorHandle handle, PredictorHandle *out);
 int MXPredSetInputFromOutput(PredictorHandle handle, const char *key, PredictorHandle source, uint32_t index);
 
 /**
+ * Links output `index` to the input `key` for good, as for a decoder's cache or a recurrent state. Waits for no run.
+ *
+ * Each run that `MXPredForward` or one of its like queues from now on makes that output of its own the input of later
+ * runs, as `MXPredSetInputFromOutput` would. Once a run has failed or been cancelled, and those queued behind it, the
+ * input goes back to what that run was given. A cache that has no value yet starts empty, for a batch of one. Clones
+ * that are made later have the same links, each with a state of its own.
+ */
+int MXPredLinkState(PredictorHandle handle, const char *key, uint32_t index);
+
+/**
+ * Gives each linked input of later runs its value after creation, or an empty cache. Never waits.
+ */
+int MXPredResetState(PredictorHandle handle);
+
+/**
  * Waits for the current run, and gives how long it was queued and how long it computed.
  *
  * Neither depends on when the caller looked. A failed run reports its failure.
@@ -707,14 +722,15 @@ int MXPredCommitInput(PredictorHandle handle, const char *key);
  * They are in the memory of the predictor's device: host memory for the CPU, and device memory for a GPU. Each run
  * reads what is there when it starts.
  * The memory must stay allocated and unchanged while a run that reads it is unfinished. After `MXPredCancel` that
- * lasts until a later run has finished or `MXPredFree` has returned.
+ * lasts until a later run has finished or `MXPredFree` has returned; with `parallel_runs`, until the latter.
  */
 int MXPredBindInput(PredictorHandle handle, const char *key, const void *device_data, size_t size);
 
 /**
  * Has later runs write output `index` to `size` elements of its device's memory; NULL undoes that. Waits for no run.
  *
- * Each run overwrites it, and it is copied only if it is read. It must last as for `MXPredBindInput`, and must not
+ * Each run overwrites it, also for a handle that took it with `MXPredSetInputFromOutput`, and it is copied only if it
+ * is read. It must last as for `MXPredBindInput`, and while that output can be read or is an input. It must not
  * overlap an input or another output.
  */
 int MXPredBindOutput(PredictorHandle handle, uint32_t index, void *device_data, size_t size);
