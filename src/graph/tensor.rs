@@ -176,6 +176,12 @@ impl Tensor {
         bytemuck::cast_slice(self.bytes())
     }
 
+    /// The bytes of each element of a float32 tensor, which unlike [`Self::elements`] need no aligned copy.
+    pub fn unaligned_floats(&self) -> &[[u8; 4]] {
+        assert_eq!(self.dtype, DType::F32);
+        self.unaligned_bytes().as_chunks().0
+    }
+
     pub fn get(&self, index: usize) -> Scalar {
         Scalar::read(self.dtype, self.unaligned_bytes(), index)
     }
@@ -184,8 +190,8 @@ impl Tensor {
     pub fn floats(&self, start: usize, stride: isize, count: usize) -> Vec<f32> {
         let positions = (0..count).map(|index| start.wrapping_add_signed(stride * index as isize));
         if self.dtype == DType::F32 {
-            let elements = self.elements::<f32>();
-            return positions.map(|position| elements[position]).collect();
+            let elements = self.unaligned_floats();
+            return positions.map(|position| f32::from_ne_bytes(elements[position])).collect();
         }
         positions.map(|position| self.get(position).as_f64() as f32).collect()
     }
@@ -205,18 +211,20 @@ impl Tensor {
         if dtype == self.dtype {
             return Ok(self.clone());
         }
-        let bytes = self.bytes();
+        let bytes = self.unaligned_bytes();
         Self::from_fn(dtype, &self.shape, |index| Scalar::read(self.dtype, bytes, index))
     }
 
     /// The elements that `layout` picks, as a dense tensor of its shape.
     pub fn select(&self, layout: &Layout) -> Result<Self> {
         let size = self.dtype.size();
+        let source = self.unaligned_bytes();
         if layout.is_dense() && !layout.is_empty() {
-            let start = self.data.range.start + layout.offset as usize * size;
-            return Self::within(self.data.storage.clone(), start, self.dtype, &layout.shape);
+            let offset = layout.offset as usize * size;
+            let len = source[offset..][..layout.len() * size].len();
+            let start = self.data.range.start + offset;
+            return Ok(Self::at(self.data.storage.clone(), start..start + len, self.dtype, &layout.shape));
         }
-        let source = self.bytes();
         Self::build(self.dtype, &layout.shape, |bytes| {
             for (element, position) in bytes.chunks_exact_mut(size).zip(layout.positions()) {
                 element.copy_from_slice(&source[position * size..][..size]);
@@ -237,11 +245,12 @@ impl Tensor {
     /// selections. Their sums can be far smaller than the inputs around them, and still be accurate. Computed once.
     pub fn keeps_small_values(&self) -> bool {
         let scan = || {
-            let weights = self.elements::<f32>();
-            let has_both_signs = weights.iter().any(|&x| x > 0.0) && weights.iter().any(|&x| x < 0.0);
+            let weights = self.unaligned_floats();
+            let numbers = || weights.iter().map(|&x| f32::from_ne_bytes(x));
+            let has_both_signs = numbers().any(|x| x > 0.0) && numbers().any(|x| x < 0.0);
             let mut nonzeros = 0;
             for chunk in weights.chunks(4096) {
-                nonzeros += chunk.iter().filter(|&&x| x != 0.0).count();
+                nonzeros += chunk.iter().filter(|&&x| f32::from_ne_bytes(x) != 0.0).count();
                 if 4 * nonzeros >= weights.len() {
                     return !has_both_signs;
                 }
@@ -304,7 +313,7 @@ impl Tensor {
 
     /// Of a float32 tensor, computed once. NaN if any element is.
     pub fn greatest_magnitude(&self) -> f32 {
-        let bits = || self.elements::<f32>().iter().map(|x| x.abs().to_bits()).max().unwrap_or(0);
+        let bits = || self.unaligned_floats().iter().map(|&x| f32::from_ne_bytes(x).abs().to_bits()).max().unwrap_or(0);
         *self.data.greatest_magnitude.get_or_init(|| f32::from_bits(bits()))
     }
 

@@ -115,7 +115,7 @@ impl FoldCache {
                 constants.retain(|_, tensor| tensor.strong_count() > 0);
             }
             constants.insert(hashes[id], Arc::downgrade(&tensor));
-            new_bytes += tensor.bytes().len();
+            new_bytes += tensor.unaligned_bytes().len();
             tensors.push(tensor);
         }
         Ok(KeptConstants { _tensors: tensors, new_bytes })

@@ -38,7 +38,7 @@ impl Weights {
     }
 
     pub fn byte_len(&self) -> usize {
-        self.tensors.values().map(|tensor| tensor.bytes().len()).sum()
+        self.tensors.values().map(|tensor| tensor.unaligned_bytes().len()).sum()
     }
 
     /// The likely reason why a weight is missing, to end a message with.

@@ -102,7 +102,8 @@ impl<'a> Proof<'a> {
         let single = self.constants[SINGLE].value(claim.nodes[SINGLE])?;
         let size = batch.dtype().size();
         let mut positions = claim.layouts[BATCH].positions().zip(claim.layouts[SINGLE].positions());
-        let (batch, single) = (batch.bytes(), single.bytes());
+        let batch = batch.unaligned_bytes();
+        let single = single.unaligned_bytes();
         require(positions.all(|(a, b)| batch[a * size..][..size] == single[b * size..][..size]))
     }
 

@@ -45,7 +45,7 @@ pub struct HalfProduct {
 
 /// Packs the strip that starts with filter `first` of weights `[filters, 1, 1, channels]`.
 fn pack_strip(tensor: &Tensor, layout: &Layout, format: HalfFormat, first: usize, strip: &mut [u8]) {
-    let (elements, _) = tensor.unaligned_bytes().as_chunks::<4>();
+    let elements = tensor.unaligned_floats();
     let filters = STRIP.min(layout.shape[0] - first);
     for (channel, packed) in bytemuck::cast_slice_mut::<u8, u16>(strip).chunks_exact_mut(STRIP).enumerate() {
         let start = layout.position(&[first, 0, 0, channel]);

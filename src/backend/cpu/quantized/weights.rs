@@ -118,8 +118,9 @@ impl<'a> Weights<'a> {
             match self {
                 Self::Codes { op, codes, .. } => read_codes(op.codes.packing, codes.bytes(), start, step, row),
                 Self::Floats { tensor, .. } => {
-                    let floats = tensor.elements::<f32>();
-                    filter.scales[0] = round_floats(|channel| floats[position(start, channel)], row);
+                    let floats = tensor.unaligned_floats();
+                    let weight = |channel| f32::from_ne_bytes(floats[position(start, channel)]);
+                    filter.scales[0] = round_floats(weight, row);
                 }
             }
         }

@@ -130,7 +130,7 @@ impl<'a> Filters<'a> {
     /// Fills `rows` with the scaled weights of one panel's filters, from `first_channel` on.
     fn transpose(&self, group: usize, index: usize, first_channel: usize, rows: &mut [[f32; PANEL]]) {
         let Problem { conv, weights, weight_layout: layout, geometry, .. } = self.problem;
-        let (weights, _) = weights.unaligned_bytes().as_chunks();
+        let weights = weights.unaligned_floats();
         let scales = conv.epilogue.scale.as_ref().map(Tensor::elements::<f32>);
         let filters = self.dims.filters();
         let own_channels = layout.shape[3];
