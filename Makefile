@@ -13,6 +13,11 @@ TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 LIB_DIR := $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 BUILD := build/$(PROFILE)
 
+# What a profile needs beyond Cargo.toml, which cannot give it flags. Less inlining makes the compact library an eighth
+# smaller. Kernels force their own inlining, and take about 1% longer.
+LESS_INLINING := -Cllvm-args=-inline-threshold=40 -Cllvm-args=-inlinehint-threshold=150
+environment_for = $(if $(filter compact,$1),RUSTFLAGS="$(RUSTFLAGS) $(LESS_INLINING)")
+
 WARNINGS := -Wall -Wextra -Wpedantic -Werror
 COMPILE_C = $(CC) -std=gnu11 $(WARNINGS) $(CFLAGS) -Iinclude -pthread
 COMPILE_CXX = $(CXX) $(WARNINGS) $(CXXFLAGS) -Iinclude -pthread
@@ -29,10 +34,10 @@ all: $(EXAMPLES)
 
 # With --workspace the dependencies get the same features as for the tool, so that neither target rebuilds the other.
 library:
-	$(CARGO) build --profile $(PROFILE) --workspace --lib $(CARGO_FLAGS)
+	$(call environment_for,$(PROFILE)) $(CARGO) build --profile $(PROFILE) --workspace --lib $(CARGO_FLAGS)
 
 tool:
-	$(CARGO) build --profile $(PROFILE) --workspace $(CARGO_FLAGS)
+	$(call environment_for,$(PROFILE)) $(CARGO) build --profile $(PROFILE) --workspace $(CARGO_FLAGS)
 
 run: $(BUILD)/c_examples/digits
 	@$< $(DEVICE) models/digits

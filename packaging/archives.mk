@@ -44,8 +44,8 @@ dist-with:
 	cp -r models/digits build/dist/$(ARCHIVE_NAME)/share/doc/mxpred/example/models
 	tar -C build/dist --owner=0 --group=0 -czf $(ARCHIVE) $(ARCHIVE_NAME)
 
-FOR_SCRIPTS = CARGO="$(CARGO)" CARGO_FLAGS="$(CARGO_FLAGS)" PROFILE=$(ARCHIVE_PROFILE) \
-    BUILT="$(TARGET_DIR)/%s/$(ARCHIVE_FOLDER)"
+FOR_SCRIPTS = $(call environment_for,$(ARCHIVE_PROFILE)) CARGO="$(CARGO)" CARGO_FLAGS="$(CARGO_FLAGS)" \
+    PROFILE=$(ARCHIVE_PROFILE) BUILT="$(TARGET_DIR)/%s/$(ARCHIVE_FOLDER)"
 WINDOWS_ARCHIVE := build/mxpred-$(VERSION)-x86_64-windows.zip
 AAR := build/mxpred-$(VERSION).aar
 XCFRAMEWORK := build/mxpred-$(VERSION).xcframework.zip

@@ -56,7 +56,8 @@ cross-build:
 # The inner loops on Arm against llvm-mca's models. LLVM_SUFFIX=-19 suits Debian's llvm-19.
 model-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
 model-arm:
-	$(CARGO) rustc --lib --crate-type cdylib --profile compact --target aarch64-unknown-linux-gnu $(CARGO_FLAGS)
+	$(call environment_for,compact) $(CARGO) rustc --lib --crate-type cdylib --profile compact \
+	    --target aarch64-unknown-linux-gnu $(CARGO_FLAGS)
 	$(PYTHON) tools/model_arm.py $(TARGET_DIR)/aarch64-unknown-linux-gnu/compact/libmxpred.so --suffix=$(LLVM_SUFFIX)
 
 # Only their types, in a fraction of the time.

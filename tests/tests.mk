@@ -50,7 +50,8 @@ test-cmake:
 
 # The size that docs/installing.md gives for the smallest build on x86-64.
 test-size:
-	$(CARGO) build --profile compact --lib --no-default-features --target-dir $(TARGET_DIR)/smallest
+	$(call environment_for,compact) $(CARGO) build --profile compact --lib --no-default-features \
+	    --target-dir $(TARGET_DIR)/smallest
 	strip -o $(TARGET_DIR)/smallest/stripped.so $(TARGET_DIR)/smallest/compact/libmxpred.so
 	size=$$(wc -c < $(TARGET_DIR)/smallest/stripped.so); echo "$$size bytes"; [ $$size -lt 3000000 ]
 

@@ -13,7 +13,7 @@ for target in aarch64-linux-android armv7a-linux-androideabi x86_64-linux-androi
 for argument; do
     shift
     case \$argument in
-    -m64 | -nodefaultlibs) ;;
+    -m64 | -march=* | -nodefaultlibs) ;;
     -Wl,*) set -- "\$@" \$(echo "\${argument#-Wl,}" | tr , ' ') ;;
     *) set -- "\$@" "\$argument" ;;
     esac
