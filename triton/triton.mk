@@ -6,7 +6,7 @@ TRITON_SERVER = $(TRITON_DIR)/pytriton/tritonserver/bin/tritonserver
 PORT ?= 8000
 LOAD_SECONDS ?= 4
 
-.PHONY: triton-backend serve test-triton
+.PHONY: triton-server triton-backend serve test-triton
 
 $(TRITON_DIR)/venv/ready:
 	$(PYTHON) -m venv $(@D)
@@ -17,6 +17,8 @@ $(TRITON_SERVER): | $(TRITON_DIR)/venv/ready
 	$(TRITON_DIR)/venv/bin/pip download --quiet --no-deps --dest $(TRITON_DIR) nvidia-pytriton==0.7.0
 	$(PYTHON) -m zipfile -e $(TRITON_DIR)/nvidia_pytriton-0.7.0-*.whl $(TRITON_DIR)
 	chmod +x $@
+
+triton-server: $(TRITON_SERVER)
 
 triton-backend: library
 	@mkdir -p $(BUILD)/backends/mxpred
