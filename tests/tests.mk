@@ -48,7 +48,7 @@ test-install: dist
 test-cmake:
 	CARGO_PROFILE_DEV_OPT_LEVEL=0 tests/cmake/check.sh $(TARGET_DIR)/cmake
 
-# The size that docs/installing.md gives for the smallest build on x86-64.
+# The smallest build on x86-64, against its limit.
 test-size:
 	$(call environment_for,compact) $(CARGO) build --profile compact --lib --no-default-features \
 	    --target-dir $(TARGET_DIR)/smallest
