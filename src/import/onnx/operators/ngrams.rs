@@ -57,7 +57,8 @@ fn tf_idf(call: &Call) -> Result<Value> {
         "TFIDF" => weighted(counts)?,
         other => bail!(Unsupported, "attribute 'mode' is '{other}'"),
     };
-    let width = columns.iter().max().map_or(0, |&last| last as usize + 1);
+    let width = columns.iter().max().map_or(0, |&last| last as u64 + 1);
+    let width = usize::try_from(width).map_err(|_| error!(OutOfMemory, "{width} columns are too many for memory"))?;
     let zeros = call.builder.full(DType::F32, &[sequences, width], 0)?;
     let result = zeros.scatter(&[(1, &constant(columns)?.unsqueeze(0)?)], &scores, ScatterOp::Add)?;
     if input.rank() == 1 { result.squeeze(0) } else { Ok(result) }

@@ -21,7 +21,9 @@ impl Stretch {
         if fewest < 0 || is_padded && most.saturating_sub(fewest) != node.lengths.span as i64 {
             return Err(uneven("a count"));
         }
-        Ok(Self { start, count: most as usize, is_padded })
+        let count =
+            usize::try_from(most).map_err(|_| error!(OutOfMemory, "{most} elements are too many for memory"))?;
+        Ok(Self { start, count, is_padded })
     }
 
     /// As int64 along `axis` of `rank` axes.
