@@ -10,6 +10,9 @@ export WINEPREFIX WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml='
 rm -rf "$work"
 unzip -q "$1" -d "$work"
 mv "$work"/mxpred-*/* "$work"
+# The programs run there, and leave files behind.
+cp -r models "$work"
+mkdir "$work/build"
 x86_64-w64-mingw32-gcc -shared tests/cross/process_prng.c -o "$work/bin/bcryptprimitives.dll" -ladvapi32
 
 x86_64-w64-mingw32-objdump -p "$work/bin/mxpred.dll" >"$work/headers"
@@ -26,7 +29,7 @@ run() {
     echo "== $source" >&2
     x86_64-w64-mingw32-$compiler -Wall -Wextra -Werror -D__USE_MINGW_ANSI_STDIO -I"$work/include" "$source" -o "$program" \
         -static -pthread "$work/lib/libmxpred.dll.a"
-    wine "$program" "$@" >"$work/output"
+    (cd "$work" && wine "$program" "$@") >"$work/output"
 }
 
 for name in windows interface arrays; do run tests/c/$name.c cpu; done
