@@ -218,13 +218,13 @@ impl Tensor {
     /// The elements that `layout` picks, as a dense tensor of its shape.
     pub fn select(&self, layout: &Layout) -> Result<Self> {
         let size = self.dtype.size();
-        let source = self.unaligned_bytes();
         if layout.is_dense() && !layout.is_empty() {
-            let offset = layout.offset as usize * size;
-            let len = source[offset..][..layout.len() * size].len();
-            let start = self.data.range.start + offset;
-            return Ok(Self::at(self.data.storage.clone(), start..start + len, self.dtype, &layout.shape));
+            let start = self.data.range.start + layout.offset as usize * size;
+            let end = start + layout.len() * size;
+            assert!(self.data.range.start <= start && end <= self.data.range.end);
+            return Ok(Self::at(self.data.storage.clone(), start..end, self.dtype, &layout.shape));
         }
+        let source = self.unaligned_bytes();
         Self::build(self.dtype, &layout.shape, |bytes| {
             for (element, position) in bytes.chunks_exact_mut(size).zip(layout.positions()) {
                 element.copy_from_slice(&source[position * size..][..size]);

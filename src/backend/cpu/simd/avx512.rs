@@ -21,7 +21,6 @@ impl Avx512 {
     }
 }
 
-// The bfloat16 instructions are written out, so that kernels with and without them can share their generic code.
 /// # Safety
 /// The CPU has AVX-512.
 #[target_feature(enable = "avx512f")]
@@ -32,6 +31,7 @@ fn in_register(mut vector: __m512) -> __m512 {
     vector
 }
 
+// The bfloat16 instructions are written out, so that kernels with and without them can share their generic code.
 impl F32x16 {
     /// The lanes of `self` and then of `high` as bfloat16, two to a lane.
     ///
