@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-const PACKING_SOURCES: &str = "src/backend/cpu";
+const PACKING_SOURCES: &str = "src/backend";
 
 fn hash_files(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
     if path.is_file() {

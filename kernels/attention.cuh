@@ -16,6 +16,8 @@ struct Problem {
     Index group;  // the heads of queries that one head of keys serves
     float scale;
 
-    // Only after the turn has begun.
-    INLINE Index key_count() const { return most_keys - Index(slack ? min(max(*slack, 0ll), i64(most_keys) - 1) : 0); }
+    // Before the turn has begun it may be that of the run before.
+    INLINE Index key_count() const {
+        return most_keys - Index(slack ? min(max(*(const volatile i64*)slack, 0ll), i64(most_keys) - 1) : 0);
+    }
 };

@@ -23,6 +23,14 @@ KERNEL(THREADS) {
     const Index stretch = p.stretches.split(batch), row = batch;
     const Index head = p.heads.split(batch), query = p.queries.split(batch);
     const Index first = stretch * STRETCH, key_head = head / a.group;
+    // Weights have pushed the cache out of L2 since the last token, and earlier kernels leave time to call it back.
+    if (const Index key = first + thread / LANES_A_KEY; key < a.key_count()) {
+        constexpr int LINE = 32;
+        for (Index at = thread % LANES_A_KEY * LINE; at < a.depth; at += LANES_A_KEY * LINE)
+            prefetch(a.keys.of(batch, key_head) + key * a.keys.row_stride + at);
+        for (Index at = thread % LANES_A_KEY * LINE; at < a.columns; at += LANES_A_KEY * LINE)
+            prefetch(a.values.of(batch, key_head) + key * a.values.row_stride + at);
+    }
     turn.begin();
     const Index key_count = a.key_count(), stretches = (key_count + STRETCH - 1) / STRETCH;
     if (stretch >= stretches) return;

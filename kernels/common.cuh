@@ -26,6 +26,13 @@ typedef long long i64;
     static_assert(sizeof(Params) == PARAMS_BYTES, "the host lays the parameters out otherwise"); \
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__) ENTRY(BY_VALUE Params p, const Cue cue)
 
+// That of a kernel which may also be a part of `joined.cu`. Its grid has one axis, and may be longer than it needs.
+#if JOINED
+#define JOINABLE_KERNEL INLINE void run(const Params& p, const Cue cue)
+#else
+#define JOINABLE_KERNEL KERNEL(256)
+#endif
+
 struct Cue {
     u64* times;  // null, or where a profiled run notes when the kernel began and ended, in nanoseconds
     u64 beside;
@@ -118,6 +125,8 @@ struct Window {
 
 struct Half { u16 bits; };
 struct BFloat16 { u16 bits; };
+// Four neighbouring channels of codes.
+template <class T> struct Quad { u32 bits; };
 
 template <class T> INLINE T widen(T x) { return x; }
 INLINE float widen(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
@@ -193,6 +202,8 @@ INLINE void store_partial(T* to, const Wide (&values)[N], Index stride, int coun
     if (stride == 1 && count >= N && Vector<T, N>::fits(to)) return store(to, values);
     UNROLL for (int i = 0; i < N; i++) if (i < count) narrow(to[i * stride], values[i]);
 }
+
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 

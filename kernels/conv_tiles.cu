@@ -4,7 +4,14 @@
 // by element from an image of any strides and type; or if DEPTHWISE computed on the spot by a depthwise convolution,
 // which the windows then describe. WARP_ROWS x WARP_COLUMNS warps each take 16 * SLABS pixels by COLUMNS filters.
 // Grid: x is the tile; y is split-K, and the last block to finish adds the partial sums; z is the group.
+//
+// With CODES an element is four channels of bytes, and the sums are int32. With UNPACKED the weights come from the
+// kernel before.
+#if CODES
+#include "requantize.cuh"
+#else
 #include "epilogue.cuh"
+#endif
 #include "tiles.cuh"
 #if DEPTHWISE
 #include "depthwise.cuh"
@@ -19,7 +26,7 @@ struct Params {
     Epilogue epilogue;
     const IN* images;
     const u8* weights;
-    float* partial_sums;
+    Sum* partial_sums;
     u32* counters;
     i64 image_stride;
     i32 y_stride, x_stride, channel_stride;
@@ -91,6 +98,7 @@ struct Pixels {
 // Neighbouring lanes take neighbouring pixels, so a warp works on the same terms, which it lists once.
 struct Pixels {
     static constexpr int CHUNKS = 8 * TILE_ROWS / THREADS;
+    typedef decltype(widen(IN{})) Wide;
     Corner corner;
 
     INLINE Pixels(const Params& p, u32 first) { corner.locate(p, first + threadIdx.x % TILE_ROWS); }
@@ -107,10 +115,10 @@ struct Pixels {
         constexpr int BATCH = 32 / CHUNK < CHUNKS ? 32 / CHUNK : CHUNKS;
         UNROLL for (int first = 0; first < CHUNKS; first += BATCH) {
             if (step * DEPTH + chunk(first) / 2 * 2 * CHUNK >= p.depth) break;
-            float values[BATCH][CHUNK];
+            Wide values[BATCH][CHUNK];
             UNROLL for (int i = 0; i < BATCH * CHUNK; i++) {
                 const Term term = terms[first * CHUNK + i];
-                values[i / CHUNK][i % CHUNK] = term.inside(p, corner) ? widen(corner.address[term.offset]) : 0.0f;
+                values[i / CHUNK][i % CHUNK] = term.inside(p, corner) ? widen(corner.address[term.offset]) : Wide{};
             }
             UNROLL for (int i = 0; i < BATCH; i++)
                 store((OPERAND*)(tile + chunk_at(threadIdx.x % TILE_ROWS, chunk(first + i))), values[i]);
@@ -148,7 +156,7 @@ INLINE i32 pixel_of(const Params& p, u32 row) {
     const u32 x = p.x.outputs.split(line) * PIXELS + row % PIXELS;
     return x < p.width ? i32(line * p.width + x) : -1;
 #else
-    return p.epilogue.order.place(row);
+    return p.epilogue.place(row);
 #endif
 }
 
@@ -162,18 +170,15 @@ INLINE void copy_weights(const Params& p, u8* tile, u32 column, u32 step) {
 INLINE bool reduce_split_k(const Params& p, Fragment<COLUMNS> (&slabs)[SLABS]) {
     constexpr int VECTORS = COLUMNS / 8, SPLIT_VECTORS = SLABS * VECTORS * THREADS;
     const u32 tile = blockIdx.z * gridDim.x + blockIdx.x;
-    float4* partials = (float4*)p.partial_sums + u64(tile) * gridDim.y * SPLIT_VECTORS + threadIdx.x;
-    UNROLL for (int i = 0; i < SLABS * VECTORS; i++) {
-        const float* sums = slabs[i / VECTORS].sums + i % VECTORS * 4;
-        partials[blockIdx.y * SPLIT_VECTORS + i * THREADS] = float4{sums[0], sums[1], sums[2], sums[3]};
-    }
+    Sum* partials = p.partial_sums + (u64(tile) * gridDim.y * SPLIT_VECTORS + threadIdx.x) * 4;
+    const auto vector = [&](int i) -> Sum(&)[4] { return *(Sum(*)[4])(slabs[i / VECTORS].sums + i % VECTORS * 4); };
+    UNROLL for (int i = 0; i < SLABS * VECTORS; i++) store(partials + (blockIdx.y * SPLIT_VECTORS + i * THREADS) * 4, vector(i));
     if (!arrives_last(p.counters + tile, gridDim.y)) return false;
     UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].clear();
     for (u32 split = 0; split < gridDim.y; split++)
         UNROLL for (int i = 0; i < SLABS * VECTORS; i++) {
-            const float4 share = __ldcg(partials + split * SPLIT_VECTORS + i * THREADS);
-            float* sums = slabs[i / VECTORS].sums + i % VECTORS * 4;
-            sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
+            const Vector<Sum, 4> share = {{__ldcg((const uint4*)partials + split * SPLIT_VECTORS + i * THREADS)}};
+            UNROLL for (int j = 0; j < 4; j++) vector(i)[j] += share.elements[j];
         }
     return true;
 }
@@ -190,6 +195,7 @@ KERNEL(THREADS) {
     const Pixels source(p, tile_row * TILE_ROWS);
     const auto stage = [&](u32 step) { return memory + step % STAGES * STAGE_BYTES; };
 
+    if (UNPACKED) turn.begin();
     for (u32 step = 0; step < min(steps, STAGES - 1); step++)
         copy_weights(p, stage(step) + TILE_ROWS * 128, tile_column, first + step);
     turn.begin();
@@ -200,12 +206,9 @@ KERNEL(THREADS) {
 
     Fragment<COLUMNS> slabs[SLABS];
     i32 pixels[SLABS][2];
-    UNROLL for (int slab = 0; slab < SLABS; slab++) {
-        UNROLL for (int i = 0; i < 2; i++)
-            pixels[slab][i] = pixel_of(p, tile_row * TILE_ROWS + row + slab * 16 + i * 8 + threadIdx.x % 32 / 4);
-        slabs[slab].start(p.epilogue, filter, blockIdx.y == 0);
-        if (p.epilogue.residual && blockIdx.y == 0) slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
-    }
+    UNROLL for (int i = 0; i < 2 * SLABS; i++)
+        pixels[i / 2][i % 2] = pixel_of(p, tile_row * TILE_ROWS + row + i * 8 + threadIdx.x % 32 / 4);
+    start_sums(p.epilogue, slabs, pixels, filter, count, blockIdx.y == 0, [] {});
 
     for (u32 step = 0; step < steps; step++) {
         await_copies<STAGES - 2>();
@@ -221,5 +224,5 @@ KERNEL(THREADS) {
     }
 
     if (gridDim.y > 1 && !reduce_split_k(p, slabs)) return;
-    UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].finish(p.epilogue, pixels[slab], filter, count);
+    finish_sums(p.epilogue, slabs, pixels, filter, count);
 }

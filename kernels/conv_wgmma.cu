@@ -9,7 +9,13 @@
 //
 // With `shifts` above 1, a stage serves a whole row of taps from one copy of the pixels, read at a shift for each tap.
 // Image rows are then widened by the window's reach, and the sums of the extra positions are dropped.
+//
+// With CODES the operands are bytes and the sums int32. With UNPACKED the weights come from the kernel before.
+#if CODES
+#include "requantize.cuh"
+#else
 #include "epilogue.cuh"
+#endif
 #include "hopper.cuh"
 
 // Of one tile.
@@ -79,6 +85,7 @@ INLINE void produce(const Params& p, Ring ring, const Turn& turn, u32 first, u32
     const Tile opening(p, blockIdx.x);
     const u32 preloaded_end = min(end, first + p.stages * p.shifts);
     prefetch_map(p.images);
+    if (UNPACKED) turn.begin();
     ROLLED for (u32 step = first, stage = 0; step < preloaded_end; step += p.shifts)
         request_weights(p, ring, stage++, opening, step);
     if (opening.row == 0)
@@ -111,7 +118,7 @@ INLINE i32 pixel_of(const Params& p, Tile tile, u32 warp, u32 slab, u32 row) {
     const u32 position = tile.row + (warp / 4 * SLABS + slab) * 64 + warp % 4 * 16 + row * 8 + threadIdx.x % 32 / 4;
     u32 line = position;
     const u32 x = p.x.outputs.split(line);
-    return position < p.positions && x < p.width ? i32(p.epilogue.order.place(line * p.width + x)) : -1;
+    return position < p.positions && x < p.width ? i32(p.epilogue.place(line * p.width + x)) : -1;
 }
 
 // Calls `issued` once the last product is under way.
@@ -151,7 +158,7 @@ INLINE u32 owned_partials(const Params& p) { return p.split_k.quotient(PARTIALS 
 INLINE void exchange(const Params& p, const Ring& ring, Slab (&slabs)[SLABS], Tile tile, u32 warp) {
     const u32 split_k = p.split_k.value, lane = threadIdx.x % 32;
     UNROLL for (int i = 0; i < PARTIALS / WARPS; i++) {
-        float vector[VECTOR];
+        Sum vector[VECTOR];
         slabs[i / (2 * Slab::PIECES)].read(vector, i / Slab::PIECES % 2, i % Slab::PIECES);
         u32 slot = i * WARPS + warp;
         const u32 owner = p.split_k.split(slot);
@@ -159,14 +166,14 @@ INLINE void exchange(const Params& p, const Ring& ring, Slab (&slabs)[SLABS], Ti
         UNROLL for (int j = 0; j < VECTOR / 4; j++) send(owner, to + j * 512, vector + 4 * j, ring.delivered());
     }
     receive(ring.delivered());
-    const float4* partials = (const float4*)__cvta_shared_to_generic(ring.partials());
+    const Sum* partials = (const Sum*)__cvta_shared_to_generic(ring.partials());
     ROLLED for (u32 slot = warp; slot < owned_partials(p); slot += WARPS) {
-        float vector[VECTOR] = {};
+        Sum vector[VECTOR] = {};
         _Pragma("unroll 2") for (u32 split = 0; split < split_k; split++)
             UNROLL for (int j = 0; j < VECTOR / 4; j++) {
-                const float4 share = partials[(slot * split_k + split) * (PARTIAL_BYTES / 16) + j * 32 + lane];
-                float* sums = vector + 4 * j;
-                sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
+                Sum share[4];
+                load(share, partials + (slot * split_k + split) * (PARTIAL_BYTES / 4) + (j * 32 + lane) * 4);
+                UNROLL for (int i = 0; i < 4; i++) vector[4 * j + i] += share[i];
             }
         const u32 partial = slot * split_k + blockIdx.y, i = partial / WARPS;
         const i32 pixel = pixel_of(p, tile, partial % WARPS, i / (2 * Slab::PIECES), i / Slab::PIECES % 2);
@@ -184,20 +191,9 @@ INLINE void consume(const Params& p, Ring ring, const Turn& turn, u32 warp, u32 
         Slab slabs[SLABS];
         i32 pixels[SLABS][2];
         UNROLL for (int i = 0; i < 2 * SLABS; i++) pixels[i / 2][i % 2] = pixel_of(p, tile, warp, i / 2, i % 2);
-        const bool has_residual = p.epilogue.residual && blockIdx.y == 0;
-        // A small tile reads its bias before it waits for earlier kernels. A large one has no registers to spare.
-        if (SLABS * COLUMNS >= 128 && has_residual) {
+        start_sums(p.epilogue, slabs, pixels, filter, count, blockIdx.y == 0, [&] {
             if (index == opening) turn.begin();
-            UNROLL for (int slab = 0; slab < SLABS; slab++)
-                slabs[slab].start_from_residual(p.epilogue, pixels[slab], filter, count);
-            UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].add_bias(p.epilogue, filter);
-        } else {
-            UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].start(p.epilogue, filter, blockIdx.y == 0);
-            if (index == opening) turn.begin();
-            if (has_residual)
-                UNROLL for (int slab = 0; slab < SLABS; slab++)
-                    slabs[slab].add_residual(p.epilogue, pixels[slab], filter, count);
-        }
+        });
         if (PING_PONG && index != blockIdx.x) {
             ring.skip_tile(p);
             await_partner(side);
@@ -206,7 +202,7 @@ INLINE void consume(const Params& p, Ring ring, const Turn& turn, u32 warp, u32 
             if (PING_PONG && index + gridDim.x < p.tiles) release_partner(side ^ 1);
         });
         if (SPLIT_K && p.split_k.value > 1) return exchange(p, ring, slabs, tile, warp);
-        UNROLL for (int slab = 0; slab < SLABS; slab++) slabs[slab].finish(p.epilogue, pixels[slab], filter, count);
+        finish_sums(p.epilogue, slabs, pixels, filter, count);
     }
 }
 

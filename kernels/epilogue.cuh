@@ -7,6 +7,8 @@
 
 // The neighbouring filters that a thread of a matrix kernel holds. The packed weights are ordered to make it so.
 constexpr int VECTOR = 16 / sizeof(OUT);
+typedef float Sum;
+#include "fragment.cuh"
 
 struct Epilogue {
     OUT* out;
@@ -16,6 +18,8 @@ struct Epilogue {
     u32 out_pitch, residual_pitch;
     float first, second;  // the activation's arguments
     RowOrder order;       // of the pixels of `out` and `residual`; the matrix kernels apply it
+
+    INLINE u32 place(u32 pixel) const { return order.place(pixel); }
 
     // `count` filters exist from `filter` on: none, if the pixel does not.
     template <int N> INLINE void read_residual(float (&values)[N], u32 pixel, u32 filter, int count) const {
@@ -49,24 +53,10 @@ struct Epilogue {
     }
 };
 
-// A thread's share of 16 pixels by WIDTH filters, as mma and wgmma hold it: of each 8 columns, two in row lane / 4
-// and the same two 8 rows below. A piece is the VECTOR sums of one row that are stored together.
-template <int WIDTH> struct Fragment {
-    static constexpr int PIECES = WIDTH / (4 * VECTOR);  // in a row
-    float sums[WIDTH / 2];
+template <int WIDTH> struct Fragment : Sums<WIDTH> {
+    using Base = Sums<WIDTH>;
+    using Base::PIECES, Base::at, Base::clear, Base::column, Base::read;
 
-    static INLINE int column(int piece) { return (piece * 4 + threadIdx.x % 4) * VECTOR; }
-    INLINE float& at(int row, int piece, int i) { return sums[(piece * VECTOR / 2 + i / 2) * 4 + row * 2 + i % 2]; }
-
-    INLINE void read(float (&vector)[VECTOR], int row, int piece) {
-        UNROLL for (int i = 0; i < VECTOR; i++) vector[i] = at(row, piece, i);
-    }
-
-    INLINE void clear() {
-        UNROLL for (int i = 0; i < WIDTH / 2; i++) sums[i] = 0;
-    }
-
-    // Under split-K only one block is `biased`.
     INLINE void start(const Epilogue& epilogue, u32 filter, bool biased) {
         if (!biased) return clear();
         UNROLL for (int piece = 0; piece < PIECES; piece++) {
@@ -109,3 +99,27 @@ template <int WIDTH> struct Fragment {
         each_piece(pixels, filter, count, [&](auto& vector, auto... place) { epilogue.finish(vector, place...); });
     }
 };
+
+// Under split-K only one block `leads`. Calls `wait` before it reads what earlier kernels wrote.
+template <int WIDTH, int COUNT, class Wait>
+INLINE void start_sums(const Epilogue& epilogue, Fragment<WIDTH> (&slabs)[COUNT], const i32 (&pixels)[COUNT][2],
+                       u32 filter, int count, bool leads, Wait wait) {
+    const bool has_residual = epilogue.residual && leads;
+    // A small tile reads its bias before it waits. A large one has no registers to spare.
+    if (COUNT * WIDTH >= 128 && has_residual) {
+        wait();
+        UNROLL for (int slab = 0; slab < COUNT; slab++) slabs[slab].start_from_residual(epilogue, pixels[slab], filter, count);
+        UNROLL for (int slab = 0; slab < COUNT; slab++) slabs[slab].add_bias(epilogue, filter);
+        return;
+    }
+    UNROLL for (int slab = 0; slab < COUNT; slab++) slabs[slab].start(epilogue, filter, leads);
+    wait();
+    if (has_residual)
+        UNROLL for (int slab = 0; slab < COUNT; slab++) slabs[slab].add_residual(epilogue, pixels[slab], filter, count);
+}
+
+template <int WIDTH, int COUNT>
+INLINE void finish_sums(const Epilogue& epilogue, Fragment<WIDTH> (&slabs)[COUNT], const i32 (&pixels)[COUNT][2],
+                        u32 filter, int count) {
+    UNROLL for (int slab = 0; slab < COUNT; slab++) slabs[slab].finish(epilogue, pixels[slab], filter, count);
+}

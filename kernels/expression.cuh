@@ -1,4 +1,4 @@
-// What the two kernels of a Map share. Before them comes the generated part, which defines `Value` and `Operands`:
+// What the kernels that compute a Map share. Before them comes the generated part, which defines `Value` and `Operands`:
 // the inputs, the constants, and `evaluate`, which computes up to VECTOR values that lie `steps` apart.
 #pragma once
 #include "scalar.cuh"
@@ -15,6 +15,13 @@ template <class T> struct Table {
         return widen(start[clamp(first + position + clamp(offset, -FAR, FAR), 0ll, last)]);
     }
 };
+
+// Where a vector is sure to be aligned there is no branch, so the loads of several calls are in flight together.
+template <bool IS_ALIGNED, class T, class Wide>
+INLINE void load_input(Wide (&values)[VECTOR], const T* from, Index step, int count) {
+    if constexpr (IS_ALIGNED) load(values, from);
+    else load_partial(values, from, step, count);
+}
 
 // One axis of a nest is cut into vectors, and a thread takes a vector. In the nest that axis counts vectors.
 template <int OPERANDS> struct VectorAxis {

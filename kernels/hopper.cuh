@@ -98,8 +98,12 @@ INLINE void synchronize_cluster() {
 // `st.async` came with NVRTC 12.1. Before that a plain store, a fence and a count do its work.
 #define HAS_ASYNC_STORES (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ > 0)
 
-// Stores four floats in the shared memory of block `rank` of the cluster, and counts them on its barrier.
-INLINE void send(u32 rank, u32 to, const float* values, Barrier done) {
+INLINE float same_bits(float x) { return x; }
+INLINE float same_bits(i32 x) { return __int_as_float(x); }
+
+// Stores four sums in the shared memory of block `rank` of the cluster, and counts them on its barrier.
+template <class T> INLINE void send(u32 rank, u32 to, const T* sums, Barrier done) {
+    const float values[] = {same_bits(sums[0]), same_bits(sums[1]), same_bits(sums[2]), same_bits(sums[3])};
     asm volatile("{ .reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;\n"
 #if HAS_ASYNC_STORES
                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; }"
@@ -134,6 +138,6 @@ template <int PENDING> INLINE void wgmma_wait() {
 template <int N> INLINE void pin(float (&registers)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(registers[i])::"memory");
 }
-template <int N> INLINE void pin(u32 (&registers)[N]) {
+template <class Integer, int N> INLINE void pin(Integer (&registers)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }

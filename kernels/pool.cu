@@ -1,8 +1,10 @@
 // Pooling of channels-last images. A thread takes LANE channels of one output. A small window, TAPS_Y x TAPS_X, is
 // compiled in; with those 0, the threads along y share the taps of a large one. MAXIMUM, or else a sum or an average.
+// LOWEST is the least number, in the type that is computed in.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
+typedef decltype(LOWEST) Value;
 
 struct Params {
     OUT* out;
@@ -23,7 +25,7 @@ INLINE i32 taps_within(const Window& window, i32 corner, const i32 (&range)[2]) 
     return taps_before(range[1]) - taps_before(range[0]);
 }
 
-INLINE float combine(float a, float b) { return MAXIMUM ? fmaxf(a, b) : a + b; }
+INLINE Value combine(Value a, Value b) { return MAXIMUM ? max(a, b) : a + b; }
 
 KERNEL(THREADS) {
     const Turn turn{cue};
@@ -33,12 +35,12 @@ KERNEL(THREADS) {
     const i32 left = p.x.outputs.split(image) * p.x.stride - p.x.pad;
     const i32 top = p.y.outputs.split(image) * p.y.stride - p.y.pad;
     const IN* corner = p.images + ((i64(image) * p.y.extent + top) * p.x.extent + left) * p.pitch + channel;
-    float results[LANE];
-    UNROLL for (int i = 0; i < LANE; i++) results[i] = MAXIMUM ? -3.402823466e38f : 0;
+    Value results[LANE];
+    UNROLL for (int i = 0; i < LANE; i++) results[i] = MAXIMUM ? LOWEST : 0;
     const auto take = [&](i32 tap_y, i32 tap_x) {
         const i32 y = tap_y * p.y.dilation, x = tap_x * p.x.dilation;
         const bool inside = (thread < p.threads) & p.y.covers(top + y) & p.x.covers(left + x);
-        float values[LANE];
+        Value values[LANE];
         load(values, corner + i64(y * p.x.extent + x) * p.pitch, inside);
         UNROLL for (int i = 0; i < LANE; i++) if (inside || !MAXIMUM) results[i] = combine(results[i], values[i]);
     };
@@ -51,7 +53,7 @@ KERNEL(THREADS) {
         const i32 tap_x = p.tap_columns.split(tap_y);
         take(tap_y, tap_x);
     }
-    __shared__ float shares[LANE][THREADS];
+    __shared__ Value shares[LANE][THREADS];
     UNROLL for (int i = 0; i < LANE; i++) shares[i][threadIdx.y * blockDim.x + threadIdx.x] = results[i];
     __syncthreads();
     if (threadIdx.y) return;

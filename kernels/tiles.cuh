@@ -1,4 +1,4 @@
-// Products of tiles in shared memory, each by PASSES of mma.sync, or by plain float arithmetic if that is 0. Three
+// Products of tiles in shared memory, each by PASSES of mma.sync, or by plain arithmetic if that is 0. Three
 // passes, over the high and low parts of both floats, are about as exact as plain arithmetic.
 // A tile's rows are 128 bytes of the summed axis, in eight 16-byte chunks that are swizzled against bank conflicts.
 #pragma once
@@ -41,16 +41,30 @@ INLINE void load_transposed_matrices(u32 (&registers)[4], const u8* row) {
                  : "r"(shared_address(row)) : "memory");
 }
 
-#define MMA(Type, instruction)                                                                            \
-    INLINE void mma(Type, float* d, const u32 (&a)[4], const u32* b) {                                    \
+#define MMA(Type, Total, kind, instruction)                                                               \
+    INLINE void mma(Type, Total* d, const u32 (&a)[4], const u32* b) {                                    \
         asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                              \
+            : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                              \
             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                          \
     }
-MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
-MMA(Half, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
-MMA(BFloat16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA(float, float, "+f", "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+MMA(Half, float, "+f", "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
+MMA(BFloat16, float, "+f", "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA(Quad<u8>, i32, "+r", "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32")
+MMA(Quad<i8>, i32, "+r", "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32")
 #endif
+
+// Adds the product of one word of each operand. The codes of weights are signed.
+INLINE float add_product(float, float sum, u32 a, u32 b) { return fmaf(__uint_as_float(a), __uint_as_float(b), sum); }
+template <class Code> INLINE i32 add_product(Quad<Code>, i32 sum, u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 610
+    if (Code(-1) < 0) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    else asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+#else
+    UNROLL for (int bit = 0; bit < 32; bit += 8) sum += Code(a >> bit) * i8(b >> bit);
+#endif
+    return sum;
+}
 
 // Tensor cores cut a float's mantissa short, which would shrink every layer's result a little: round it first.
 INLINE float rounded(float x) {
@@ -72,6 +86,9 @@ INLINE void round_off(u32 (&high)[4], u32 (&low)[4]) {
     }
 }
 
+template <class T> constexpr bool IS_FLOAT = false;
+template <> constexpr bool IS_FLOAT<float> = true;
+
 // A warp adds 16 * COUNT rows of `a` times WIDTH rows of `b` to `sums[slab].sums`, which are laid out as mma's.
 // Only the first `chunks` of a row count. ROUND_A is for floats that were copied as they were.
 template <class T, int WIDTH, bool ROUND_A, class Slab, int COUNT>
@@ -83,14 +100,14 @@ INLINE void multiply_tiles(Slab (&slabs)[COUNT], const u8* a, const u8* b, int c
         u32 left[COUNT][4], right[4], left_low[COUNT][4], right_low[4];
         UNROLL for (int slab = 0; slab < COUNT; slab++) {
             load_matrices(left[slab], a + chunk_at(slab * 16 + lane % 16, chunk + lane / 16));
-            if (PASSES == 3 || (ROUND_A && sizeof(T) == 4)) round_off(left[slab], left_low[slab]);
+            if (PASSES == 3 || (ROUND_A && IS_FLOAT<T>)) round_off(left[slab], left_low[slab]);
         }
         UNROLL for (int column = 0; column < WIDTH; column += 16) {
             load_matrices(right, b + chunk_at(column + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
             if (PASSES == 3) round_off(right, right_low);
             UNROLL for (int i = 0; i < 2 * COUNT; i++) {
-                float* sums = slabs[i / 2].sums + column / 2 + i % 2 * 4;
-                if (PASSES == 3) {
+                auto* sums = slabs[i / 2].sums + column / 2 + i % 2 * 4;
+                if constexpr (PASSES == 3 && IS_FLOAT<T>) {
                     // Tensor cores also cut their sums short, so each few terms are added up outside them.
                     float terms[4] = {};
                     mma(T{}, terms, left_low[i / 2], right + i % 2 * 2);
@@ -103,15 +120,15 @@ INLINE void multiply_tiles(Slab (&slabs)[COUNT], const u8* a, const u8* b, int c
     }
 #else
     ROLLED for (int chunk = 0; chunk < min(chunks, 8); chunk++) {
-        float4 left[2 * COUNT];
+        uint4 left[2 * COUNT];
         UNROLL for (int row = 0; row < 2 * COUNT; row++)
-            left[row] = *(const float4*)(a + chunk_at(row * 8 + lane / 4, chunk));
+            left[row] = *(const uint4*)(a + chunk_at(row * 8 + lane / 4, chunk));
         UNROLL for (int i = 0; i < WIDTH / 4; i++) {
-            const float4 right = *(const float4*)(b + chunk_at(i / 2 * 8 + lane % 4 * 2 + i % 2, chunk));
+            const uint4 right = *(const uint4*)(b + chunk_at(i / 2 * 8 + lane % 4 * 2 + i % 2, chunk));
             UNROLL for (int row = 0; row < 2 * COUNT; row++) {
-                float& sum = slabs[row / 2].sums[i / 2 * 4 + row % 2 * 2 + i % 2];
-                sum = fmaf(left[row].w, right.w, fmaf(left[row].z, right.z,
-                      fmaf(left[row].y, right.y, fmaf(left[row].x, right.x, sum))));
+                auto& sum = slabs[row / 2].sums[i / 2 * 4 + row % 2 * 2 + i % 2];
+                sum = add_product(T{}, add_product(T{}, sum, left[row].x, right.x), left[row].y, right.y);
+                sum = add_product(T{}, add_product(T{}, sum, left[row].z, right.z), left[row].w, right.w);
             }
         }
     }

@@ -9,8 +9,10 @@ mod disk_cache;
 pub(crate) mod float_mode;
 mod host_buffer;
 pub mod memory_plan;
+mod narrow_weights;
 mod options;
 mod reference;
+mod requantization;
 pub(crate) mod thread;
 mod weight_cache;
 

@@ -15,6 +15,13 @@ use crate::lock::lock;
 /// Smaller weights are packed as quickly as a file is opened.
 const LEAST_STORED_BYTES: usize = 32 << 10;
 
+/// A hash that is long enough to stand for its value.
+pub(super) fn wide_hash(value: &impl Hash) -> u128 {
+    let mut hasher = Xxh3Default::new();
+    value.hash(&mut hasher);
+    hasher.digest128()
+}
+
 /// Values by key, each kept only while some plan holds it. Keys name their tensors by `Tensor::fingerprint`.
 pub struct WeightCache<K, V> {
     entries: Mutex<HashMap<K, Weak<V>>>,
@@ -54,10 +61,9 @@ impl<K: Eq + Hash, V> WeightCache<K, V> {
         let Some((disk, format)) = self.disk.as_ref().filter(|_| len >= LEAST_STORED_BYTES) else {
             return self.get_or_pack(key, pack);
         };
-        let mut hasher = Xxh3Default::new();
-        key.hash(&mut hasher);
+        let hash = wide_hash(&key);
         self.get_or_pack(key, || {
-            let name = format!("{format} {:x}", hasher.digest128());
+            let name = format!("{format} {hash:x}");
             if let Some(bytes) = disk.map(&name).filter(|bytes| bytes.len() == len) {
                 return Ok(restore(bytes));
             }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::eval::Evaluator;
-use super::{DType, Instr, Layout, Map, Op, Tensor};
+use super::quantized::QuantizedConv;
+use super::{Conv, DType, Instr, Layout, Map, Op, Tensor};
 use crate::Result;
 
 /// A position in [`Graph::nodes`].
@@ -52,6 +53,20 @@ impl Node {
 
     pub fn constant(&self) -> Option<&Tensor> {
         if let Op::Constant(tensor) = &self.op { Some(tensor) } else { None }
+    }
+
+    /// Of either kind of convolution.
+    pub fn convolution(&self) -> Option<&Conv> {
+        match &self.op {
+            Op::Conv(conv) => Some(conv),
+            Op::QuantizedConv(op) => Some(&op.conv),
+            _ => None,
+        }
+    }
+
+    /// The position that a convolution's residual has among its inputs, if there is one.
+    pub fn residual_position(&self) -> usize {
+        if matches!(self.op, Op::QuantizedConv(_)) { QuantizedConv::RESIDUAL } else { 2 }
     }
 
     /// The nodes that it reads, each once.

@@ -17,11 +17,12 @@ mod stacking;
 mod tidy;
 
 pub use fold_cache::{FoldCache, KeptConstants};
+pub use schedule::run as put_in_order;
 pub use stacking::is_stack_of;
 
 use crate::Result;
 use crate::graph::eval::Evaluator;
-use crate::graph::{Builder, Graph, Node};
+use crate::graph::{Builder, Graph, Node, NodeId};
 
 /// The graph that back ends compile: no dead nodes, nothing constant left to compute, and results as early as their
 /// order allows. `evaluate` computes the constants.
@@ -55,13 +56,19 @@ pub fn optimize(mut graph: Graph, evaluate: Evaluator) -> Result<Graph> {
     Ok(graph)
 }
 
-/// An optimised graph in which no node works on codes, for a back end that lacks those kernels. Scales stay out of the
-/// convolutions' epilogues, from where they would be folded into weights that are whole numbers.
-pub fn define_in_floats(graph: Graph, evaluate: Evaluator) -> Result<Graph> {
-    if !graph.nodes.iter().any(Node::works_on_codes) {
+/// An optimised graph in which a node works on codes only if it `has_kernel`. Scales stay out of the convolutions'
+/// epilogues, from where they would be folded into weights that are whole numbers.
+pub fn define_in_floats(
+    graph: Graph,
+    evaluate: Evaluator,
+    has_kernel: &dyn Fn(&Graph, &Node) -> bool,
+) -> Result<Graph> {
+    let lacks_kernel = |&id: &NodeId| graph[id].works_on_codes() && !has_kernel(&graph, &graph[id]);
+    let nodes: Vec<NodeId> = (0..graph.nodes.len()).filter(lacks_kernel).collect();
+    if nodes.is_empty() {
         return Ok(graph);
     }
-    let mut graph = Builder::define_in_floats(graph)?;
+    let mut graph = Builder::define_in_floats(graph, &nodes)?;
     schedule::run(&mut graph);
     fold::run(&mut graph, evaluate)?;
     schedule::run(&mut graph);

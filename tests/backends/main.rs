@@ -17,4 +17,5 @@ mod maps;
 mod quantized;
 mod recognition;
 mod recurrent;
+mod spelling;
 mod verification;

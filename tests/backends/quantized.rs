@@ -1,129 +1,18 @@
 //! Narrow weights and codes between layers, against the same networks in float operators.
-//!
-//! Scales are powers of two, so every sum is exact in floats too, and a code may not be off by one even at a tie.
 
 use mxpred::Result;
 use mxpred::backend::{self, CpuInt8, Device, Options, Quantize};
 use mxpred::graph::quantized::Packing;
-use mxpred::graph::{Activation, BinaryOp, DType, Graph, HalfFormat, PoolKind, Tensor, Value, Window};
+use mxpred::graph::{Activation, DType, Graph, HalfFormat, PoolKind, Tensor, Value, Window};
 use mxpred::optimize::define_in_floats;
 
 use crate::harness::{Net, Subject, assert_close, assert_within, optimized};
-
-const BYTES: [DType; 2] = [DType::U8, DType::I8];
-
-/// Builds a network either as importers do, or in plain arithmetic in which the builder finds no codes.
-struct Spelling {
-    net: Net,
-    is_plain: bool,
-}
-
-impl Spelling {
-    fn random_codes(&self, dtype: DType, shape: &[usize]) -> Tensor {
-        let (low, high) = dtype.range();
-        // A third lie at the ends of the range, where sums of pairs would saturate.
-        let code = |_| (low + self.net.between(0, 383) as f64 - 64.0).clamp(low, high);
-        Tensor::from_fn(dtype, shape, code).unwrap()
-    }
-
-    fn constant_codes(&self, packing: Packing, shape: &[usize]) -> Result<Value> {
-        if packing.bits == 8 {
-            return self.net.builder.constant(self.random_codes(packing.dtype(), shape));
-        }
-        let bytes = shape.iter().product::<usize>().div_ceil(packing.per_byte());
-        self.net.builder.constant(self.random_codes(DType::U8, &[bytes]).holding(packing, shape))
-    }
-
-    /// Most lie near the middle of the range, as those of trained filters do, and a few at its ends.
-    fn trained_codes(&self, dtype: DType, shape: &[usize]) -> Result<Value> {
-        let (low, high) = dtype.range();
-        self.net.builder.tabulate(dtype, shape, |_| match self.net.between(0, 99) {
-            0 => self.net.pick(&[low, high]),
-            _ => low + self.net.between(70, 186) as f64,
-        })
-    }
-
-    /// Powers of two from `greatest` down to a quarter of it.
-    fn scales(&self, greatest: f64, shape: &[usize]) -> Result<Value> {
-        self.net.builder.tabulate(DType::F32, shape, |_| greatest * self.net.pick(&[1.0, 0.5, 0.25]))
-    }
-
-    fn dequantize(&self, codes: &Value, scale: &Value, zero_point: &Value) -> Result<Value> {
-        if self.is_plain {
-            return codes.to_float()?.sub(zero_point.to_float()?)?.mul(scale);
-        }
-        codes.dequantize(scale, zero_point)
-    }
-
-    fn zero_point(&self, dtype: DType) -> Result<Value> {
-        self.net.builder.constant(self.random_codes(dtype, &[]))
-    }
-
-    /// Dequantised images `[n, c, h, w]` that lie channels last.
-    fn images(&self, [batch, channels, height, width]: [usize; 4]) -> Result<Value> {
-        let dtype = self.net.pick(&BYTES);
-        let codes = self.net.fed(self.random_codes(dtype, &[batch, height, width, channels])).move_axis(3, 1)?;
-        self.dequantize(&codes, &self.scales(1.0 / 64.0, &[])?, &self.zero_point(dtype)?)
-    }
-
-    fn weights(&self, shape: &[usize]) -> Result<Value> {
-        let packing = Packing { bits: self.net.pick(&[8, 8, 4]), signed: self.net.pick(&[true, true, false]) };
-        let mut per_filter = vec![1; shape.len()];
-        per_filter[0] = self.net.pick(&[1, shape[0]]);
-        let zero_points = match self.net.pick(&[true, false]) {
-            true => self.constant_codes(packing, &per_filter)?,
-            false => self.net.builder.full(packing.dtype(), &[], 0)?,
-        };
-        let is_trained = packing.bits == 8 && self.net.pick(&[true, false]);
-        let codes =
-            if is_trained { self.trained_codes(packing.dtype(), shape) } else { self.constant_codes(packing, shape) };
-        self.dequantize(&codes?, &self.scales(1.0 / 128.0, &per_filter)?, &zero_points)
-    }
-
-    fn bias(&self, y: &Value) -> Result<Value> {
-        let eighths = |_| (self.net.between(0, 32) as f64 - 16.0) / 8.0;
-        y.add(self.net.builder.tabulate(DType::F32, &[y.shape()[1]], eighths)?.along(1, y.rank())?)
-    }
-
-    /// The codes of a value, and what they stand for.
-    fn requantize(&self, y: &Value) -> Result<[Value; 2]> {
-        let dtype = self.net.pick(&BYTES);
-        let scale = self.scales(0.25, &[])?;
-        let zero_point = self.zero_point(dtype)?;
-        let codes = y.quantize(&scale, &zero_point, dtype.range())?;
-        Ok([self.dequantize(&codes, &scale, &zero_point)?, codes])
-    }
-
-    fn window(&self) -> Window {
-        let size = self.net.pick(&[1, 2, 3, 3]);
-        let [pad_before, pad_after] = [(); 2].map(|()| self.net.between(0, size));
-        Window { size, stride: self.net.pick(&[1, 1, 2]), dilation: self.net.pick(&[1, 1, 2]), pad_before, pad_after }
-    }
-
-    fn conv(&self, x: &Value, filters: usize, windows: [Window; 2], groups: usize) -> Result<Value> {
-        let weights = self.weights(&[filters, x.shape()[1] / groups, windows[0].size, windows[1].size])?;
-        self.bias(&x.conv(&weights, &windows, groups)?)
-    }
-
-    /// One of the things that follow a convolution.
-    fn tail(&self, y: Value) -> Result<Value> {
-        let y = if self.net.pick(&[true, false]) { y.clamp(-1.25, 6.0)? } else { y };
-        let residual = || self.images(y.dims()?);
-        let y = match self.net.between(0, 5) {
-            0 => self.requantize(&y)?[0].add(residual()?)?.relu()?,
-            1 => y.add(residual()?.mul(2.0)?)?,
-            2 => y.binary(BinaryOp::PRelu, self.scales(0.5, &[y.shape()[1], 1, 1])?)?,
-            3 => self.requantize(&y)?[0].activate(Activation::LeakyRelu { slope: 0.125 })?,
-            _ => y,
-        };
-        if self.net.between(0, 3) == 0 { Ok(y) } else { Ok(self.requantize(&y)?[1].clone()) }
-    }
-}
+use crate::spelling::{BYTES, Spelling};
 
 fn built(seed: u64, is_plain: bool, build: impl Fn(&Spelling) -> Result<Value>) -> (Graph, Vec<Tensor>) {
-    let spelling = Spelling { net: Net::new(seed), is_plain };
-    let output = build(&spelling).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-    spelling.net.finish(&[output])
+    let net = Net::new(seed);
+    let output = build(&Spelling { net: &net, is_plain }).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    net.finish(&[output])
 }
 
 /// Each CPU subject with each kind of integer instructions. Those that the CPU lacks repeat a lower one.
@@ -151,7 +40,7 @@ fn check(subjects: &[Subject], seeds: u64, tolerance: f64, build: impl Fn(&Spell
             let place = format!("seed {seed} on {:?} {cpu_isa:?} {cpu_int8:?}", subject.device);
             assert_within(tolerance, &subject.run(&graph, &inputs).unwrap()[0], expected, &place);
             if subject.device == Device::Reference {
-                let defined = define_in_floats(graph.clone(), backend::evaluate_constant).unwrap();
+                let defined = define_in_floats(graph.clone(), backend::evaluate_constant, &|_, _| false).unwrap();
                 assert!(!defined.nodes.iter().any(|node| node.works_on_codes()), "{place}");
                 assert_within(tolerance, &subject.run(&defined, &inputs).unwrap()[0], expected, &place);
             }
@@ -251,7 +140,7 @@ fn blocks_of_weights_with_rounded_activations(subjects: &[Subject]) {
 /// In any layout, with NaN, and also where a cast is not of whole numbers.
 fn maps_between_codes(subjects: &[Subject]) {
     crate::harness::check(subjects, 30, |net| {
-        let it = Spelling { net: Net::new(net.between(0, 1000) as u64), is_plain: false };
+        let it = Spelling { net: &Net::new(net.between(0, 1000) as u64), is_plain: false };
         let dtype = net.pick(&BYTES);
         let shape = [net.pick(&[1, 3, 40]), net.pick(&[2, 17, 1100])];
         let number = |dtype, number: f64| net.builder.full(dtype, &[], number);

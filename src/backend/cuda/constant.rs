@@ -1,11 +1,12 @@
 //! What a plan keeps on the device: constants as they are, and packed filters.
 
 use std::collections::HashMap;
-use std::hash::{Hash, Hasher};
 
+use super::coded_filters::{BlockFilters, IntegerFilters, WeightSums};
 use super::filters::Filters;
 use super::launch::{Address, Space};
 use crate::Result;
+use crate::backend::weight_cache::wide_hash;
 use crate::graph::{Layout, Tensor};
 
 #[derive(Clone)]
@@ -14,6 +15,9 @@ pub enum Constant {
     /// The elements of a view, without gaps.
     Selected(Tensor, Layout),
     Filters(Box<Filters>),
+    IntegerFilters(Box<IntegerFilters>),
+    WeightSums(Box<WeightSums>),
+    BlockFilters(Box<BlockFilters>),
 }
 
 /// Equal for constants whose bytes on the device are.
@@ -26,6 +30,9 @@ impl Constant {
             Self::Plain(tensor) => Key(tensor.fingerprint()),
             Self::Selected(tensor, layout) => Key(wide_hash(&(tensor.fingerprint(), layout))),
             Self::Filters(filters) => Key(wide_hash(filters)),
+            Self::IntegerFilters(filters) => Key(wide_hash(filters)),
+            Self::WeightSums(sums) => Key(wide_hash(sums)),
+            Self::BlockFilters(filters) => Key(wide_hash(&(&filters.weights, filters.factors.fingerprint()))),
         }
     }
 
@@ -35,25 +42,11 @@ impl Constant {
             Self::Plain(tensor) => Ok(tensor.clone()),
             Self::Selected(tensor, layout) => tensor.select(layout),
             Self::Filters(filters) => filters.pack(),
+            Self::IntegerFilters(filters) => filters.pack(),
+            Self::WeightSums(sums) => sums.pack(),
+            Self::BlockFilters(filters) => filters.pack(),
         }
     }
-}
-
-/// A hash that is long enough to stand for its value.
-fn wide_hash(value: &impl Hash) -> u128 {
-    struct Wide(xxhash_rust::xxh3::Xxh3);
-    impl Hasher for Wide {
-        fn write(&mut self, bytes: &[u8]) {
-            self.0.update(bytes);
-        }
-
-        fn finish(&self) -> u64 {
-            self.0.digest()
-        }
-    }
-    let mut hasher = Wide(Default::default());
-    value.hash(&mut hasher);
-    hasher.0.digest128()
 }
 
 /// The distinct constants of a plan.

@@ -20,6 +20,10 @@ impl Element {
         }
     }
 
+    pub fn is_code(self) -> bool {
+        matches!(self, Self::Plain(DType::U8 | DType::I8))
+    }
+
     /// How many fill the 16 bytes that a thread can move at once.
     pub fn per_vector(self) -> usize {
         16 / self.size()

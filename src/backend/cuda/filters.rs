@@ -12,13 +12,14 @@ use crate::Result;
 use crate::graph::{Bytes, DType, Epilogue, Layout, Tensor};
 
 /// A tile may reach this many filters past the last, so that much follows the weights, the bias and the slopes.
-const OVERHANG: usize = 256;
+pub const OVERHANG: usize = 256;
 /// The filters of a group are padded to a multiple of this, the narrowest tile.
 const FILTER_BLOCK: usize = 32;
 
 /// The weights of a matrix kernel: `[group][step][filter][row_bytes]`, each step's rows swizzled as in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
+    /// Of the images. Where those are codes, the weights are int8.
     pub element: Element,
     /// As in `Target`. Floats are rounded for a single pass.
     pub passes: usize,
@@ -62,7 +63,7 @@ impl Packing {
         self.filters.next_multiple_of(FILTER_BLOCK)
     }
 
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         (self.groups * self.steps() * self.padded_filters() + OVERHANG) * self.row_bytes
     }
 
@@ -87,6 +88,11 @@ impl Packing {
         match self.element {
             Element::HALF => bytes.elements_mut::<f16>().convert_from_f32_slice(values),
             Element::BFloat16 => bytes.elements_mut::<bf16>().convert_from_f32_slice(values),
+            element if element.is_code() => {
+                for (code, value) in bytes.elements_mut::<i8>().iter_mut().zip(values) {
+                    *code = *value as i8;
+                }
+            }
             _ => {
                 for (bits, value) in bytes.elements_mut::<u32>().iter_mut().zip(values) {
                     let rounds = self.passes == 1 && value.is_finite();
@@ -96,7 +102,8 @@ impl Packing {
         }
     }
 
-    fn pack(&self, weights: &[f32], first: usize, scale: impl Fn(usize) -> f32, packed: &mut [u8]) -> Result<()> {
+    /// Writes whole filters, as those from `first` on.
+    pub fn pack(&self, weights: &[f32], first: usize, scale: impl Fn(usize) -> f32, packed: &mut [u8]) -> Result<()> {
         let steps = self.steps();
         let own_channels = self.channels / self.merged;
         let own_filters = self.filters / self.merged;
@@ -143,7 +150,7 @@ pub struct Weights {
 
 impl Weights {
     /// Where the greatest weight of a layer must lie for half floats to hold the weights that matter.
-    const HALF_RANGE: Range<f32> = 1e-4..6e4;
+    pub const HALF_RANGE: Range<f32> = 1e-4..6e4;
     /// Lifts the weights of a residual branch that LayerScale has made faint.
     pub const GAIN: u32 = 1 << 20;
 

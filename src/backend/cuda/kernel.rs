@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::element::Element;
-use crate::graph::Activation;
+use crate::graph::{Activation, DType};
 
 macro_rules! embed {
     ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../../../kernels/", $name)))),*] };
@@ -15,7 +15,6 @@ macro_rules! embed {
 
 pub const SOURCES: &[(&str, &str)] = &embed![
     "activations.cuh",
-    "append.cu",
     "attention.cu",
     "attention.cuh",
     "attention_few.cu",
@@ -28,10 +27,13 @@ pub const SOURCES: &[(&str, &str)] = &embed![
     "depthwise_large.cu",
     "epilogue.cuh",
     "expression.cuh",
+    "few_rows.cu",
     "flash.cuh",
     "flash_mma.cu",
     "flash_wgmma.cu",
+    "fragment.cuh",
     "hopper.cuh",
+    "joined.cu",
     "layer_norm.cu",
     "map.cu",
     "matmul.cu",
@@ -41,6 +43,7 @@ pub const SOURCES: &[(&str, &str)] = &embed![
     "recurrence.cu",
     "reduce.cu",
     "region_pool.cu",
+    "requantize.cuh",
     "row_order.cuh",
     "rows.cu",
     "scalar.cuh",
@@ -51,6 +54,8 @@ pub const SOURCES: &[(&str, &str)] = &embed![
     "team.cuh",
     "tiles.cuh",
     "transfer.cu",
+    "unpack.cu",
+    "weights.cuh",
 ];
 
 /// Products are fused with sums only where a kernel says so, so that element-wise results equal the CPU's.
@@ -71,11 +76,28 @@ pub static SOURCES_HASH: LazyLock<u128> = LazyLock::new(|| {
 pub struct Kernel {
     pub name: &'static str,
     prelude: String,
+    /// The size of its parameters as the host lays them out.
+    params_bytes: usize,
 }
 
 impl Kernel {
     pub fn new(name: &'static str) -> Self {
-        Self { name, prelude: String::new() }
+        Self { name, prelude: String::new(), params_bytes: 0 }
+    }
+
+    /// One that runs each of these, whose files end in `JOINABLE_KERNEL`. The headers that they share come first.
+    pub fn joining<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        let headers = "#include \"expression.cuh\"\n#include \"weights.cuh\"\n";
+        let mut joined = Self::new("joined").define("JOINED", true).with_code(headers);
+        let mut calls = String::new();
+        for (number, Self { name, prelude, .. }) in parts.enumerate() {
+            let _ = writeln!(joined.prelude, "namespace part{number} {{\n{prelude}#include \"{name}.cu\"\n}}");
+            for name in prelude.lines().filter_map(|line| line.strip_prefix("#define ")?.split(' ').next()) {
+                let _ = writeln!(joined.prelude, "#undef {name}");
+            }
+            let _ = write!(calls, "each({number}) ");
+        }
+        joined.define("PARTS(each)", calls)
     }
 
     #[must_use]
@@ -95,15 +117,17 @@ impl Kernel {
         format!("mxpred_{}", self.name)
     }
 
-    /// `params_bytes` is the size of its parameters as the host lays them out.
     #[must_use]
-    pub fn taking(mut self, params_bytes: usize) -> Self {
-        self.prelude.insert_str(0, &format!("#define PARAMS_BYTES {params_bytes}\n"));
-        self
+    pub fn taking(self, params_bytes: usize) -> Self {
+        Self { params_bytes, ..self }
     }
 
     pub fn source(&self) -> String {
-        format!("#define ENTRY {}\n{}#include \"{}.cu\"\n", self.entry(), self.prelude, self.name)
+        let Self { name, prelude, params_bytes } = self;
+        format!(
+            "#define ENTRY {}\n#define PARAMS_BYTES {params_bytes}\n{prelude}#include \"{name}.cu\"\n",
+            self.entry()
+        )
     }
 }
 
@@ -135,25 +159,29 @@ pub enum Wgmma {
 impl Wgmma {
     /// The body of a macro of `(sums, a, b)`. It must name every register, which C++ cannot do in a loop.
     pub fn instruction(self, columns: usize, element: Element) -> String {
-        let (depth, kind, transposes) = match element {
-            Element::HALF => (16, "f16", ", 0, 0"),
-            Element::BFloat16 => (16, "bf16", ", 0, 0"),
-            _ => (8, "tf32", ""),
+        // What follows the descriptors: signs of the operands, and whether they are transposed.
+        let (shape_and_types, options) = match element {
+            Element::HALF => ("k16.f32.f16.f16", ", 1, 1, 0, 0"),
+            Element::BFloat16 => ("k16.f32.bf16.bf16", ", 1, 1, 0, 0"),
+            Element::Plain(DType::U8) => ("k32.s32.u8.s8", ""),
+            Element::Plain(DType::I8) => ("k32.s32.s8.s8", ""),
+            _ => ("k8.f32.tf32.tf32", ", 1, 1"),
         };
+        let register = if element.is_code() { 'r' } else { 'f' };
         let count = columns / 2;
         let list = |range: Range<usize>, item: &dyn Fn(usize) -> String| Vec::from_iter(range.map(item)).join(", ");
         let numbered = |range| list(range, &|i| format!("%{i}"));
         let access = if self == Self::Replace { '=' } else { '+' };
-        let sums = list(0..count, &|i| format!("\"{access}f\"(sums[{i}])"));
+        let sums = list(0..count, &|i| format!("\"{access}{register}\"(sums[{i}])"));
         let keeps = u8::from(self != Self::Replace);
         let (operands, a) = if self == Self::AddFromRegisters {
             let operands = format!("{{{}}}, %{}, 1, 1, 1, 1", numbered(count..count + 4), count + 4);
             (operands, list(0..4, &|i| format!("\"r\"(a[{i}])")))
         } else {
-            (format!("{}, {keeps}, 1, 1{transposes}", numbered(count..count + 2)), "\"l\"(a)".to_owned())
+            (format!("{}, {keeps}{options}", numbered(count..count + 2)), "\"l\"(a)".to_owned())
         };
         format!(
-            "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} {{{}}}, {operands};\" \
+            "asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}{shape_and_types} {{{}}}, {operands};\" \
              : {sums} : {a}, \"l\"(b))",
             numbered(0..count)
         )

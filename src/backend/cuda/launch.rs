@@ -149,6 +149,9 @@ impl Params {
     }
 }
 
+/// The driver allows 4 kB, with the cue.
+const MOST_PARAMS_BYTES: usize = 4000;
+
 /// The most that 32-bit indices count to, with room for the threads past the end.
 const NARROW_LIMIT: usize = (1 << 31) - (1 << 24);
 
@@ -179,13 +182,19 @@ pub struct Launch {
     pub cluster: usize,
     pub shared_bytes: usize,
     pub scratch_bytes: usize,
+    is_joinable: bool,
 }
 
 impl Launch {
     pub fn new(kernel: Kernel, mut params: Params, grid: [usize; 3], block: [usize; 2]) -> Result<Self> {
         params.pad_to(if params.tensor_maps.is_empty() { 8 } else { 64 });
         let fits = !params.overflowed && grid[0] <= NARROW_LIMIT && grid[1].max(grid[2]) < 1 << 16;
-        ensure!(fits && params.bytes.len() <= 4000, LimitExceeded, "too large for the GPU's {} kernel", kernel.name);
+        ensure!(
+            fits && params.bytes.len() <= MOST_PARAMS_BYTES,
+            LimitExceeded,
+            "too large for the GPU's {} kernel",
+            kernel.name
+        );
         Ok(Self {
             label: kernel.name.to_owned(),
             kernel: Arc::new(kernel.taking(params.bytes.len())),
@@ -195,6 +204,7 @@ impl Launch {
             cluster: 1,
             shared_bytes: 0,
             scratch_bytes: 0,
+            is_joinable: false,
         })
     }
 
@@ -213,6 +223,39 @@ impl Launch {
     pub fn with_scratch(mut self, bytes: usize) -> Self {
         self.scratch_bytes = bytes;
         self
+    }
+
+    /// Lets it become a part of `joined.cu`, which has indices of 32 bits.
+    #[must_use]
+    pub fn joinable(mut self) -> Self {
+        self.is_joinable = !self.params.wide;
+        self
+    }
+
+    pub fn is_joinable(&self) -> bool {
+        self.is_joinable
+    }
+
+    /// Parts are of one kind, since all get the registers of the greediest.
+    pub fn can_join(parts: &[&Self]) -> bool {
+        parts.iter().all(|part| part.is_joinable && part.kernel.name == parts[0].kernel.name)
+            && parts.iter().map(|part| part.params.bytes.len()).sum::<usize>() <= MOST_PARAMS_BYTES
+    }
+
+    pub fn join(parts: &[&Self]) -> Result<Self> {
+        let mut params = Params::default();
+        for part in parts {
+            let start = params.bytes.len();
+            params.addresses.extend(part.params.addresses.iter().map(|&(place, address)| (start + place, address)));
+            params.bytes.extend(&part.params.bytes);
+        }
+        let kernel = Kernel::joining(parts.iter().map(|part| &*part.kernel));
+        let blocks = parts.iter().map(|part| part.grid[0] as usize).max().unwrap_or(1);
+        let mut launch = Self::new(kernel, params, [blocks, parts.len(), 1], [256, 1])?;
+        launch.shared_bytes = parts.iter().map(|part| part.shared_bytes).max().unwrap_or(0);
+        let mut labels: Vec<&str> = parts.iter().map(|part| &*part.label).collect();
+        labels.dedup();
+        Ok(launch.labelled(format!("{}, {} joined", labels.join(" and "), parts.len())))
     }
 
     /// All the memory that it names.

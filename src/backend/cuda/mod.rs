@@ -4,6 +4,7 @@
 //! among variants, and uploads the constants; [`executor`] replays the launches as CUDA graphs.
 
 mod buffer;
+mod coded_filters;
 mod compiler;
 mod constant;
 mod conv;

@@ -34,6 +34,8 @@ impl Path {
 pub struct Target {
     pub card: Card,
     pub path: Path,
+    /// For products of codes, which are exact at every precision.
+    pub integer_path: Path,
     /// What feature maps may be stored as.
     pub narrow: Element,
     /// How often the tensor cores go over a product: 0 on the plain path, and 3 to be as exact as float32.
@@ -42,17 +44,17 @@ pub struct Target {
 
 impl Target {
     pub fn new(card: Card, precision: Precision, newest: Path) -> Self {
-        let path = newest.min(match card.generation {
-            _ if precision == Precision::F32 => Path::Plain,
+        let integer_path = newest.min(match card.generation {
             ..80 => Path::Plain,
             90 => Path::Wgmma,
             _ => Path::Mma,
         });
+        let path = if precision == Precision::F32 { Path::Plain } else { integer_path };
         let narrow = match precision {
             Precision::F16 if path != Path::Plain => Element::HALF,
             Precision::Bf16 if path != Path::Plain => Element::BFloat16,
             _ => Element::FLOAT,
         };
-        Self { card, path, narrow, passes: usize::from(path != Path::Plain) }
+        Self { card, path, integer_path, narrow, passes: usize::from(path != Path::Plain) }
     }
 }

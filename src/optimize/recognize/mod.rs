@@ -4,6 +4,7 @@
 
 mod activation;
 mod attention;
+mod halves;
 mod normalize;
 mod terms;
 
@@ -26,6 +27,8 @@ pub fn run(graph: &mut Graph, evaluate: Evaluator) -> Result<()> {
         } else if let Some(found) = normalize::find(&patterns, id) {
             found.replace(graph, id)?;
         } else if let Some(found) = normalize::find_affine(&patterns, id) {
+            found.replace(graph, id)?;
+        } else if let Some(found) = halves::find(&patterns, id) {
             found.replace(graph, id)?;
         } else if let Some(found) = attention::find(&patterns, id, has_caches) {
             found.replace(graph, id, evaluate)?;

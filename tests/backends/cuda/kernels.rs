@@ -3,7 +3,9 @@
 use mxpred::backend::Precision;
 use mxpred::backend::cuda::{self, Path, Tuning};
 
-use super::networks::{self, Build};
+use super::narrow_networks::*;
+use super::networks::*;
+use super::steps::*;
 use crate::harness::{Net, Subject, assert_within, optimized};
 
 fn check(path: Path, precision: Precision, seeds: usize, build: Build) {
@@ -37,6 +39,7 @@ fn check_variants(path: Path, precision: Precision, seeds: usize, build: Build, 
             let place = format!("seed {seed}, round {round}, {kernels:?}");
             let actual = subject.run_plan(&*backend, plan, &graph, &inputs).unwrap_or_else(|e| panic!("{place}: {e}"));
             for (actual, expected) in actual.iter().zip(&expected) {
+                let tolerance = if expected.dtype().is_float() { tolerance } else { 0.0 };
                 assert_within(tolerance, actual, expected, &place);
             }
         }
@@ -52,7 +55,7 @@ macro_rules! on_path {
                 #[test]
                 #[ignore = "needs a GPU"]
                 fn $network() {
-                    check(Path::$path, Precision::$precision, $seeds, networks::$network)
+                    check(Path::$path, Precision::$precision, $seeds, super::$network)
                 }
             )+
         }
@@ -84,10 +87,21 @@ on_path!(plain_fusions, Plain, F32: shifted_windows * 6, sliced_tokens * 2);
 on_path!(mma_f16_fusions, Mma, F16: shifted_windows * 3, layer_scale * 2);
 on_path!(wgmma_f16_fusions, Wgmma, F16: shifted_windows * 8, layer_scale * 4, sliced_tokens * 2);
 
+on_path!(plain_codes, Plain, F32: integer_layers * 10, integer_block * 1, coded_weights * 10);
+on_path!(mma_codes, Mma, F32: integer_layers * 20, integer_block * 2);
+on_path!(wgmma_codes, Wgmma, F32: integer_layers * 40, integer_block * 4);
+on_path!(mma_f16_codes, Mma, F16: coded_weights * 10);
+on_path!(wgmma_tf32_codes, Wgmma, Tf32: coded_weights * 10);
+on_path!(wgmma_f16_codes, Wgmma, F16: coded_weights * 20);
+
+on_path!(plain_steps, Plain, F32: few_rows * 16, projections * 2);
+on_path!(wgmma_f16_steps, Wgmma, F16: few_rows * 16, projections * 1);
+on_path!(wgmma_bf16_steps, Wgmma, Bf16: few_rows * 3);
+
 #[test]
 #[ignore = "needs a GPU"]
 fn every_variant_of_a_tall_product() {
     for precision in [Precision::F16, Precision::Tf32] {
-        check_variants(Path::Wgmma, precision, 1, networks::tall_product, |_| (0..36).collect());
+        check_variants(Path::Wgmma, precision, 1, tall_product, |_| (0..36).collect());
     }
 }

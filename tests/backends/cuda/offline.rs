@@ -7,7 +7,9 @@ use mxpred::backend::Precision;
 use mxpred::backend::cuda::offline::{self, Sketch};
 use mxpred::graph::{BinaryOp, DType, PoolKind, UnaryOp, Value, Window};
 
+use super::narrow_networks::{coded_matrix, integer_block, integer_layers};
 use super::networks::{self, Build, Heads, Mask, conv, pointwise, same};
+use super::steps;
 use crate::harness::{Net, optimized};
 use crate::recurrent::{self, Layer};
 
@@ -64,11 +66,9 @@ fn layer_norm(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![net.input(&[5, 96]).normalize(&[1], 1e-5, true, Some(&net.weights(&[96])), Some(&net.weights(&[96])))?])
 }
 
-/// A cache of 300 places that gets one more.
-fn appended(net: &Net) -> Result<Vec<Value>> {
-    let slack = net.fed(net.uniform(DType::I64, &[], 0.0, 9.0));
-    let past = net.input(&[1, 2, 300, 16]).slice(2, 0..290)?;
-    Ok(vec![past.append(&net.input(&[1, 2, 1, 16]), 2, &slack)?.relu()?])
+fn coded_products(net: &Net) -> Result<Vec<Value>> {
+    let weights = coded_matrix(net, 64, 40)?;
+    [1, 70].into_iter().map(|rows| net.input(&[rows, 64]).matmul(&weights)).collect()
 }
 
 fn one_query_and_many(net: &Net) -> Result<Vec<Value>> {
@@ -100,11 +100,17 @@ fn nvrtc_compiles_every_kernel() {
         &[&irregular[..], &[stems, separable, depthwise, branches, transformer, attention, layer_norm]].concat(),
     );
     names.extend(compile(90, Precision::Tf32, usize::MAX, &[wide_layers]));
-    names.extend(compile(90, Precision::Tf32, 1, &[ranking, appended, one_query_and_many]));
+    names.extend(compile(90, Precision::Tf32, 1, &[ranking, steps::projections, one_query_and_many]));
+    names.extend(compile(90, Precision::F16, 1, &[integer_block, coded_products]));
     names.extend(compile(90, Precision::Bf16, 1, &[narrow_layers]));
-    names.extend(compile(80, Precision::F16, 1, &[wide_layers, transformer, attention, shifted_windows]));
+    names.extend(compile(
+        80,
+        Precision::F16,
+        1,
+        &[wide_layers, transformer, attention, shifted_windows, integer_layers],
+    ));
     names.extend(compile(120, Precision::Bf16, 1, &[narrow_layers, attention]));
-    names.extend(compile(75, Precision::F16, 1, &[branches, transformer]));
+    names.extend(compile(75, Precision::F16, 1, &[branches, transformer, integer_layers, coded_products]));
     assert_eq!(names, offline::kernel_names().collect());
 }
 
@@ -139,6 +145,29 @@ fn a_block_of_shifted_windows_copies_nothing_and_projects_once() {
     });
     assert_eq!(kinds(&launches)[..8], ["layer", "conv", "attention", "conv"].repeat(2));
     assert_eq!(launches[2].label, "attention wgmma");
+}
+
+#[test]
+fn activations_stay_codes_through_a_residual_block() {
+    let launches = sketch(90, Precision::F32, 1, integer_block);
+    let layers: Vec<_> = launches.iter().filter(|launch| launch.label.starts_with("conv int8")).collect();
+    assert_eq!(kinds(&launches), ["map", "conv", "conv", "conv", "conv", "map", "transfer"]);
+    assert!(layers.len() == 4 && layers[1..].iter().all(|layer| layer.label.contains("wgmma")));
+}
+
+#[test]
+fn narrow_weights_are_unpacked_only_for_many_rows() {
+    let launches = sketch(90, Precision::F16, 1, coded_products);
+    assert_eq!(kinds(&launches), ["product,", "unpack", "conv,", "transfer"]);
+}
+
+#[test]
+fn the_parts_of_a_decoders_layer_are_two_launches_each() {
+    let gated = sketch(90, Precision::F16, 1, |net| Ok(vec![steps::gated_block(net, &net.input(&[1, 64]), 96)?]));
+    let labels = |launches: &[Sketch]| Vec::from_iter(launches[..2].iter().map(|launch| launch.label.clone()));
+    assert_eq!(labels(&gated), ["product of few rows, 2 joined", "product of few rows"]);
+    let projections = sketch(90, Precision::F16, 1, steps::projections);
+    assert_eq!(labels(&projections), ["product of few rows, 3 joined", "map and append, 3 joined"]);
 }
 
 #[test]

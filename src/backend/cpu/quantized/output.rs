@@ -9,10 +9,10 @@ use crate::backend::cpu::image::Geometry;
 use crate::backend::cpu::kernel::Context;
 use crate::backend::cpu::simd::integers::IntegerIsa;
 use crate::backend::cpu::simd::{MAX_LANES, Simd, Vector, math, with_isa};
-use crate::graph::quantized::{Affine, QuantizedConv, Quantizer};
-use crate::graph::{Activation, Bytes, DType, Graph, Node, Op, Tensor};
-
-const UNBOUNDED: (f32, f32) = (f32::NEG_INFINITY, f32::INFINITY);
+use crate::backend::narrow_weights::NarrowWeights;
+use crate::backend::requantization::{Requantization, Rounding, UNBOUNDED};
+use crate::graph::quantized::QuantizedConv;
+use crate::graph::{DType, Graph, Node};
 
 /// A matrix of sums with a row for each pixel, of int32 or float32. Its rows are padded to whole vectors.
 pub struct Sums {
@@ -22,13 +22,6 @@ pub struct Sums {
     pub pixels: Range<usize>,
     /// At most [`SLAB`].
     pub filters: Range<usize>,
-}
-
-/// Keeps a number between two whole ones, rounds it, and multiplies it.
-#[derive(Clone, Copy)]
-struct Rounding {
-    bounds: (f32, f32),
-    factor: f32,
 }
 
 /// Each element `x` of an input of the node adds `x * factor + shift`, once codes have been made unsigned.
@@ -41,31 +34,14 @@ struct Residual {
     shift: f32,
 }
 
-/// The epilogue with its scales multiplied out, so that a result comes in steps of the output's scale.
 pub struct OutputStage {
     simd: Simd,
     /// For each filter, and then for a slab more.
-    factors: Bytes,
-    biases: Bytes,
-    /// The offset and the stride of image scales that only a run tells.
-    run_time_scales: Option<(isize, isize)>,
-    rounding: Option<Rounding>,
+    numbers: Requantization,
     residual: Option<Residual>,
-    /// Any but a clamp. Until it is applied, results are in real units.
-    activation: Option<Activation>,
-    slopes: Option<Tensor>,
-    /// The reciprocal of the output's scale.
-    steps_per_unit: f32,
-    bounds: (f32, f32),
-    zero_point: i32,
     dtype: DType,
     filters: usize,
     pitch: usize,
-}
-
-/// The steps from a quantiser's zero point to its least and its greatest code.
-fn steps(quantizer: Quantizer) -> (f32, f32) {
-    (quantizer.low - quantizer.affine.zero_point, quantizer.high - quantizer.affine.zero_point)
 }
 
 impl OutputStage {
@@ -77,64 +53,16 @@ impl OutputStage {
         sum_scales: Option<&Weights<'_>>,
         simd: Simd,
     ) -> Result<Self> {
-        let (conv, op, residual_input) = match &node.op {
-            Op::QuantizedConv(op) => (&op.conv, Some(&**op), QuantizedConv::RESIDUAL),
-            Op::Conv(conv) => (&**conv, None, 2),
-            other => bail!(Internal, "a {} has no epilogue", other.name()),
-        };
-        let epilogue = &conv.epilogue;
-        let (clamp, activation) = match epilogue.activation {
-            Some(Activation::Clamp { low, high }) => ((low, high), None),
-            other => (UNBOUNDED, other),
-        };
-        let output = op.and_then(|op| op.output);
-        let rounding = op.and_then(|op| op.rounding);
-        let output_scale = output.map_or(1.0, |output| output.affine.scale);
-        let (lowest, highest) = output.map_or(UNBOUNDED, steps);
-        let bound = |real: f32| (real / output_scale).clamp(lowest, highest);
-        let unit = f64::from(if activation.is_some() || epilogue.slopes.is_some() { 1.0 } else { output_scale });
-        let first_unit = rounding.map_or(unit, |rounding| rounding.affine.scale.into());
-
-        let image_scales = op.map(|_| &node.inputs[QuantizedConv::IMAGE_SCALES]);
-        let known_scales = image_scales.and_then(|view| Some((graph[view.node].constant()?, &view.layout)));
-        let filters = geometry.filters;
-        let image_scales_of_filters =
-            known_scales.map(|(scales, layout)| scales.floats(layout.offset as usize, layout.strides[0], filters));
-        let weight_scales = sum_scales.and_then(|weights| weights.first_scales(filters));
-        let epilogue_scales = epilogue.scale.as_ref().map(Tensor::elements);
-        let of_filter = |numbers: Option<&[f32]>, filter: usize| numbers.map(|numbers| f64::from(numbers[filter]));
-        let factors = per_filter(filters, |filter| {
-            let image_scale = of_filter(image_scales_of_filters.as_deref(), filter).unwrap_or(1.0);
-            let weight_scale = of_filter(weight_scales.as_deref(), filter).unwrap_or(1.0);
-            image_scale * weight_scale * of_filter(epilogue_scales, filter).unwrap_or(1.0) / first_unit
-        })?;
-        let biases = epilogue.bias.as_ref().map(Tensor::elements);
-        let biases = per_filter(filters, |filter| of_filter(biases, filter).unwrap_or(0.0) / first_unit)?;
-
-        let residual = node.inputs.get(residual_input).map(|view| {
+        let weight_scales = sum_scales.and_then(Weights::codes).map(NarrowWeights::first_scales);
+        let numbers = Requantization::new(graph, node, weight_scales.as_deref(), SLAB)?;
+        let input = node.residual_position();
+        let residual = node.inputs.get(input).map(|view| {
             let dtype = graph[view.node].dtype;
-            let affine = op.map_or(Affine::IDENTITY, |op| op.residual);
-            let factor = (f64::from(affine.scale) / unit) as f32;
-            let shift = -(affine.zero_point + f32::from(flip_to_unsigned(dtype))) * factor;
-            Residual { input: residual_input, offset: view.layout.offset as usize, dtype, factor, shift }
+            let factor = numbers.residual.scale;
+            let shift = -(numbers.residual.zero_point + f32::from(flip_to_unsigned(dtype))) * factor;
+            Residual { input, offset: view.layout.offset as usize, dtype, factor, shift }
         });
-        let run_time_scales = image_scales.filter(|_| known_scales.is_none());
-        Ok(Self {
-            simd,
-            factors,
-            biases,
-            run_time_scales: run_time_scales.map(|view| (view.layout.offset, view.layout.strides[0])),
-            rounding: rounding.map(|rounding| Rounding { bounds: steps(rounding), factor: (first_unit / unit) as f32 }),
-            residual,
-            activation,
-            slopes: epilogue.slopes.clone(),
-            steps_per_unit: output_scale.recip(),
-            bounds: (bound(clamp.0), bound(clamp.1)),
-            zero_point: output.map_or(0, |output| output.affine.zero_point as i32),
-            dtype: node.dtype,
-            filters,
-            pitch: geometry.output_pitch,
-        })
+        Ok(Self { simd, numbers, residual, dtype: node.dtype, filters: geometry.filters, pitch: geometry.output_pitch })
     }
 
     /// Writes the results of these sums, which it may overwrite.
@@ -154,9 +82,11 @@ impl OutputStage {
             }
             return;
         }
-        let mut factors = &self.factors.elements::<f32>()[sums.filters.start..][..SLAB];
+        let mut factors = &self.numbers.factors.elements::<f32>()[sums.filters.start..][..SLAB];
         let mut scaled_factors = [0.0; SLAB];
-        if let Some((offset, stride)) = self.run_time_scales {
+        if let Some(view) = &self.numbers.run_time_scales {
+            let offset = view.layout.offset;
+            let stride = view.layout.strides[0];
             let scales = context.input::<f32>(QuantizedConv::IMAGE_SCALES);
             for (column, filter) in sums.filters.clone().enumerate() {
                 // SAFETY: the node's view lies within its buffer.
@@ -175,27 +105,27 @@ impl OutputStage {
             columns: sums.filters.len(),
             steps: Steps {
                 converts: !sums.are_floats,
-                rounds: self.rounding.is_some(),
+                rounds: self.numbers.rounding.is_some(),
                 residual: self.residual.map(|residual| Format::of(residual.dtype)),
                 output: Format::of(self.dtype),
             },
             factors: factors.as_ptr(),
-            biases: self.biases.elements::<f32>()[sums.filters.start..].as_ptr(),
+            biases: self.numbers.biases.elements::<f32>()[sums.filters.start..].as_ptr(),
             residuals,
-            bounds: self.bounds,
+            bounds: self.numbers.bounds,
             target,
             target_pitch: self.pitch,
         };
         // SAFETY: passed on to the caller.
         unsafe {
-            if self.activation.is_none() && self.slopes.is_none() {
+            if self.numbers.activation.is_none() && self.numbers.slopes.is_none() {
                 return self.run(&whole);
             }
             let steps = Steps { output: Format::Floats, ..whole.steps };
             self.run(&Pass { steps, bounds: UNBOUNDED, target: sums.start.cast(), target_pitch: sums.pitch, ..whole });
             self.activate(sums);
             let steps = Steps { converts: false, rounds: false, residual: None, ..whole.steps };
-            let factors = [self.steps_per_unit; SLAB];
+            let factors = [self.numbers.steps_per_unit; SLAB];
             let biases = [0.0; SLAB];
             self.run(&Pass { steps, factors: factors.as_ptr(), biases: biases.as_ptr(), ..whole });
         }
@@ -205,12 +135,12 @@ impl OutputStage {
     /// The sums are valid floats, and this thread's.
     unsafe fn activate(&self, sums: &Sums) {
         let rows = (0..sums.pixels.len()).map(|row| sums.start.wrapping_add(row * sums.pitch).cast::<f32>());
-        if let Some(activation) = self.activation {
+        if let Some(activation) = self.numbers.activation {
             with_isa!(self.simd, |isa| for row in rows {
                 // SAFETY: passed on to the caller.
                 unsafe { math::activate(isa, activation, row, row, sums.filters.len()) };
             });
-        } else if let Some(slopes) = &self.slopes {
+        } else if let Some(slopes) = &self.numbers.slopes {
             let slopes = &slopes.elements::<f32>()[sums.filters.clone()];
             for row in rows {
                 // SAFETY: passed on to the caller.
@@ -246,7 +176,7 @@ impl OutputStage {
     /// As for [`Self::run`].
     #[inline(always)]
     unsafe fn rows<I: IntegerIsa>(&self, isa: I, pass: &Pass, steps: Steps) {
-        let rounding = self.rounding.unwrap_or(Rounding { bounds: UNBOUNDED, factor: 1.0 });
+        let rounding = self.numbers.rounding.unwrap_or(Rounding::UNUSED);
         let numbers = Numbers {
             rounding_low: isa.splat(rounding.bounds.0),
             rounding_high: isa.splat(rounding.bounds.1),
@@ -256,7 +186,7 @@ impl OutputStage {
             residual_shift: isa.splat(self.residual.map_or(0.0, |residual| residual.shift)),
             low: isa.splat(pass.bounds.0),
             high: isa.splat(pass.bounds.1),
-            zero_point: isa.splat_word(self.zero_point),
+            zero_point: isa.splat_word(self.numbers.zero_point),
         };
         let residual_pitch = self.filters * steps.residual.map_or(0, Format::size);
         let whole = pass.columns - pass.columns % I::LANES;
@@ -278,14 +208,6 @@ impl OutputStage {
             row.target = row.target.wrapping_add(row.target_pitch * steps.output.size());
         }
     }
-}
-
-fn per_filter(filters: usize, number: impl Fn(usize) -> f64) -> Result<Bytes> {
-    let mut bytes = Bytes::zeroed(4 * (filters + SLAB))?;
-    for (filter, slot) in bytes.elements_mut::<f32>()[..filters].iter_mut().enumerate() {
-        *slot = number(filter) as f32;
-    }
-    Ok(bytes)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

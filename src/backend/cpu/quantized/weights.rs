@@ -6,21 +6,19 @@ use super::constant;
 use crate::Result;
 use crate::backend::WeightCache;
 use crate::backend::cpu::threads::Team;
-use crate::graph::quantized::{Codes, Packing, QuantizedConv};
+use crate::backend::narrow_weights::NarrowWeights;
+use crate::backend::weight_cache::wide_hash;
 use crate::graph::{Bytes, Graph, Layout, Node, Op, Tensor, element_count};
 use crate::lock::lock;
 
 /// A convolution's weights `[filters, kernel h, kernel w, channels]`.
 pub enum Weights<'a> {
-    Codes {
-        op: &'a QuantizedConv,
-        codes: &'a Tensor,
-        zero_points: &'a Tensor,
-        scales: &'a Tensor,
-        scale_layout: &'a Layout,
+    Codes(Box<NarrowWeights>),
+    /// Of a product. To be rounded to 8 bits, with a scale for each filter.
+    Floats {
+        tensor: &'a Tensor,
+        layout: &'a Layout,
     },
-    /// To be rounded to 8 bits, with a scale for each filter.
-    Floats { tensor: &'a Tensor, layout: &'a Layout },
 }
 
 /// One filter. Its codes and zero points are unsigned: signed ones have been moved up by half of their range.
@@ -37,38 +35,36 @@ impl<'a> Weights<'a> {
         let Op::QuantizedConv(op) = &node.op else {
             return Ok(Self::Floats { tensor: constant(graph, node, 1)?, layout: &node.inputs[1].layout });
         };
-        Ok(Self::Codes {
-            op,
-            codes: constant(graph, node, QuantizedConv::CODES)?,
-            zero_points: constant(graph, node, QuantizedConv::ZERO_POINTS)?,
-            scales: constant(graph, node, QuantizedConv::SCALES)?,
-            scale_layout: &node.inputs[QuantizedConv::SCALES].layout,
-        })
+        Ok(Self::Codes(Box::new(NarrowWeights::of(graph, node, op)?)))
     }
 
-    fn layout(&self) -> &Layout {
+    pub fn codes(&self) -> Option<&NarrowWeights> {
+        if let Self::Codes(codes) = self { Some(codes) } else { None }
+    }
+
+    fn shape(&self) -> &[usize] {
         match self {
-            Self::Codes { op, .. } => &op.codes.layout,
-            Self::Floats { layout, .. } => layout,
+            Self::Codes(codes) => codes.shape(),
+            Self::Floats { layout, .. } => &layout.shape,
         }
     }
 
     /// The weights of one filter.
     pub fn depth(&self) -> usize {
-        self.layout().shape[1..].iter().product()
+        self.shape()[1..].iter().product()
     }
 
     pub fn bits(&self) -> usize {
-        if let Self::Codes { op, .. } = self { op.codes.packing.bits } else { 8 }
+        self.codes().map_or(8, NarrowWeights::bits)
     }
 
     /// The channels that share a scale.
     pub fn block(&self) -> usize {
-        if let Self::Codes { op, .. } = self { op.block } else { self.layout().shape[3] }
+        self.codes().map_or(self.shape()[3], |codes| codes.block)
     }
 
     pub fn blocks(&self) -> usize {
-        self.layout().shape[3].div_ceil(self.block())
+        self.codes().map_or(1, NarrowWeights::blocks)
     }
 
     /// The unsigned code in the middle of the range.
@@ -76,77 +72,49 @@ impl<'a> Weights<'a> {
         1 << (self.bits() - 1)
     }
 
-    /// Whether the zero points are stored as a single one.
     pub fn has_one_zero_point(&self) -> bool {
-        if let Self::Codes { op, .. } = self { op.zero_points.layout.distinct_len() == 1 } else { true }
+        self.codes().is_none_or(NarrowWeights::has_one_zero_point)
     }
 
-    /// Whether the first block of each filter has its zero point in the middle.
     pub fn is_symmetric(&self) -> bool {
-        (0..self.layout().shape[0]).all(|filter| self.zero_point(filter, 0) == self.middle())
+        self.codes().is_none_or(NarrowWeights::is_symmetric)
     }
 
     pub fn zero_point(&self, filter: usize, block: usize) -> u8 {
-        let Self::Codes { op, zero_points, .. } = self else { return self.middle() };
-        let Codes { packing, layout } = &op.zero_points;
-        let zero_point = packing.read(zero_points.bytes(), layout.position(&[filter, block]));
-        (zero_point - op.codes.packing.range().0) as u8
-    }
-
-    /// The stored scale of a block; floats have none.
-    pub fn scale(&self, filter: usize, block: usize) -> f32 {
-        let Self::Codes { scales, scale_layout, .. } = self else { return 1.0 };
-        scales.get(scale_layout.position(&[filter, block])).as_f64() as f32
-    }
-
-    /// The stored scale of each filter's first block.
-    pub fn first_scales(&self, filters: usize) -> Option<Vec<f32>> {
-        let Self::Codes { scales, scale_layout, .. } = self else { return None };
-        Some(scales.floats(scale_layout.offset as usize, scale_layout.strides[0], filters))
+        self.codes().map_or(self.middle(), |codes| codes.zero_point(filter, block))
     }
 
     pub fn read(&self, index: usize, filter: &mut Filter) {
-        for block in 0..self.blocks() {
-            filter.zero_points[block] = self.zero_point(index, block);
-            filter.scales[block] = self.scale(index, block);
-        }
-        let layout = self.layout();
-        let step = layout.strides[3];
-        let position = |start: usize, channel: usize| start.wrapping_add_signed(channel as isize * step);
-        for (tap, row) in filter.codes.chunks_exact_mut(layout.shape[3]).enumerate() {
-            let start = layout.position(&[index, tap / layout.shape[2], tap % layout.shape[2], 0]);
-            match self {
-                Self::Codes { op, codes, .. } => read_codes(op.codes.packing, codes.bytes(), start, step, row),
-                Self::Floats { tensor, .. } => {
-                    let floats = tensor.unaligned_floats();
-                    let weight = |channel| f32::from_ne_bytes(floats[position(start, channel)]);
-                    filter.scales[0] = round_floats(weight, row);
+        match self {
+            Self::Codes(codes) => {
+                for block in 0..codes.blocks() {
+                    filter.zero_points[block] = codes.zero_point(index, block);
+                    filter.scales[block] = codes.scale(index, block);
                 }
+                codes.read(index, &mut filter.codes);
+            }
+            Self::Floats { tensor, layout } => {
+                let floats = tensor.unaligned_floats();
+                let start = layout.position(&[index, 0, 0, 0]);
+                let position = |channel: usize| start.wrapping_add_signed(channel as isize * layout.strides[3]);
+                filter.zero_points[0] = self.middle();
+                filter.scales[0] = round_floats(|at| f32::from_ne_bytes(floats[position(at)]), &mut filter.codes);
             }
         }
     }
 
-    fn tensors(&self) -> Vec<&Tensor> {
-        match *self {
-            Self::Codes { codes, zero_points, scales, .. } => vec![codes, zero_points, scales],
-            Self::Floats { tensor, .. } => vec![tensor],
+    /// Equal for weights that are.
+    fn fingerprint(&self) -> u128 {
+        match self {
+            Self::Codes(codes) => wide_hash(codes),
+            Self::Floats { tensor, layout } => wide_hash(&(tensor.fingerprint(), layout)),
         }
     }
-}
 
-fn read_codes(packing: Packing, bytes: &[u8], start: usize, step: isize, row: &mut [u8]) {
-    let sign = u8::from(packing.signed) << (packing.bits - 1);
-    if packing.bits == 8 && step == 1 {
-        for (code, byte) in row.iter_mut().zip(&bytes[start..]) {
-            *code = byte ^ sign;
-        }
-    } else if packing.bits == 4 && step == 1 && start.is_multiple_of(2) && row.len().is_multiple_of(2) {
-        for (pair, byte) in row.as_chunks_mut().0.iter_mut().zip(&bytes[start / 2..]) {
-            *pair = [byte & 15 ^ sign, byte >> 4 ^ sign];
-        }
-    } else {
-        for (channel, code) in row.iter_mut().enumerate() {
-            *code = packing.read_unsigned(bytes, start.wrapping_add_signed(channel as isize * step));
+    fn set_aside(&self) {
+        match self {
+            Self::Codes(codes) => codes.tensors().into_iter().for_each(Tensor::set_aside),
+            Self::Floats { tensor, .. } => tensor.set_aside(),
         }
     }
 }
@@ -186,9 +154,7 @@ pub enum Arrangement {
 /// Everything that packed weights depend on.
 #[derive(PartialEq, Eq, Hash)]
 pub struct WeightKey {
-    fingerprints: Vec<u128>,
-    layout: Layout,
-    encoding: Option<(Packing, Codes, Layout, usize)>,
+    fingerprint: u128,
     arrangement: Arrangement,
 }
 
@@ -208,17 +174,10 @@ impl Packer<'_> {
         fill: &(dyn Fn(usize, &mut [u8], &mut Filter) + Sync),
     ) -> Result<Arc<Bytes>> {
         let weights = self.weights;
-        let encoding = match *weights {
-            Weights::Codes { op, scale_layout, .. } => {
-                Some((op.codes.packing, op.zero_points.clone(), scale_layout.clone(), op.block))
-            }
-            Weights::Floats { .. } => None,
-        };
-        let fingerprints = weights.tensors().into_iter().map(Tensor::fingerprint).collect();
-        let key = WeightKey { fingerprints, layout: weights.layout().clone(), encoding, arrangement };
+        let key = WeightKey { fingerprint: weights.fingerprint(), arrangement };
         let len = element_count(&[count, panel_bytes])?;
         let done_with_source = |bytes| {
-            weights.tensors().into_iter().for_each(Tensor::set_aside);
+            weights.set_aside();
             bytes
         };
         self.cache.get_or_load(key, len, done_with_source, || {

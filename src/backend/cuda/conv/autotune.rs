@@ -3,11 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
-use super::{Convolution, Operands, Variant};
+use super::{Convolution, Epilogue, Operands, Variant};
 use crate::Result;
 use crate::backend::cuda::driver::{CudaGraph, DeviceMemory, Event, Gpu, Order, Stream};
 use crate::backend::cuda::kernel::Kernel;
-use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Space};
+use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Params, Space};
 use crate::backend::cuda::library::Library;
 use crate::backend::cuda::operand::Operand;
 use crate::lock::lock;
@@ -44,21 +44,19 @@ impl Variant {
 impl Convolution {
     /// All that the best variant depends on but the size of the images. Batches within a factor of 8 count as one.
     fn layer_key(&self) -> String {
-        let Operands { images, residual, out, .. } = &self.operands;
-        let elements = (images.element, residual.as_ref().map(|residual| residual.element), out.element);
+        let images = &self.operands.images;
+        // Its macros hold the types and the epilogue.
+        let kernel = self.kernel("", &mut Params::default());
         format!(
             "{:?}",
             (
                 images.layout.shape[0].ilog(8),
-                // A decoder's token is bound by the weights' traffic, unlike its prompt.
-                images.layout.shape[1] * images.layout.shape[2] == 1,
                 self.method,
                 self.packing,
                 self.window,
-                elements,
-                &self.epilogue.activate,
-                self.is_aligned(),
-                self.operands.order.is_identity(),
+                images.element,
+                self.operands.residual.is_some(),
+                kernel,
             )
         )
     }
@@ -79,6 +77,9 @@ impl Convolution {
             let start = end + (operand.base.offset + low * size) % 256 - low * size;
             *operand = Operand { base: Address::from(Space::Arena).plus(start), ..operand.clone() };
             end = ((start + (high + 1) * size) as usize).next_multiple_of(256) as isize;
+        }
+        if let Epilogue::Integers(epilogue) = &mut copy.epilogue {
+            epilogue.isolate();
         }
         (copy, end as usize)
     }
@@ -207,7 +208,7 @@ impl Testbed {
         Ok(testbed)
     }
 
-    /// Times each candidate as it will vector: in a graph, after a launch like itself.
+    /// Times each candidate as it will run: in a graph, after a launch like itself.
     fn fastest(&self, trial: &Trial, library: &Library, constant: &dyn Fn(usize) -> u64) -> Result<Variant> {
         let base = |space| match space {
             Space::Constant(index) => constant(index),

@@ -1,11 +1,11 @@
 //! Convolutions with one filter a channel: on their own, and as the first part of a pointwise convolution.
 
-use super::{DeviceEpilogue, Layer, Operands};
+use super::{FloatEpilogue, Layer, Operands};
 use crate::Result;
 use crate::backend::cuda::constant::Constants;
 use crate::backend::cuda::driver::Card;
 use crate::backend::cuda::kernel::Kernel;
-use crate::backend::cuda::launch::{Launch, Params};
+use crate::backend::cuda::launch::{Address, Launch, Params};
 use crate::backend::cuda::operand::{Operand, four, lane_width};
 use crate::graph::{Activation, Layout, Window};
 
@@ -43,12 +43,14 @@ impl Layer {
 #[derive(Clone)]
 pub struct Depthwise {
     pub window: [Window; 2],
-    pub(super) epilogue: DeviceEpilogue,
+    pub(super) weights: Address,
+    pub(super) epilogue: FloatEpilogue,
 }
 
 impl Depthwise {
     pub fn new(layer: &Layer, constants: &mut Constants) -> Self {
-        Self { window: layer.conv.window, epilogue: DeviceEpilogue::new(layer, None, constants) }
+        let (epilogue, weights) = FloatEpilogue::with_weights(layer, None, constants);
+        Self { window: layer.conv.window, weights, epilogue }
     }
 
     /// The neighbouring outputs that a thread takes. They share inputs only where the taps are next to each other.
@@ -92,7 +94,7 @@ impl Depthwise {
         let mut params = Params::default();
         let kernel = self.epilogue.describe(Kernel::new("depthwise"), &mut params, operands, true);
         let kernel = self.describe(kernel.define("IN", images.element.name()), lane);
-        params.pointer(images.address()).pointer(self.epilogue.addresses[0]);
+        params.pointer(images.address()).pointer(self.weights);
         params.window(self.window[0], height, out_height).window(self.window[1], width, strips);
         params.divisors([channels / lane]).ints([out_width, threads]);
         Ok(Launch::new(kernel, params, [threads.div_ceil(THREADS), 1, 1], [THREADS, 1])?.labelled("conv depthwise"))
@@ -121,7 +123,7 @@ impl Depthwise {
             .define("STRIDE", x.stride)
             .define("PIXELS", PATCH_WIDTH)
             .define("ROWS", PATCH_HEIGHT);
-        params.pointer(images.address()).pointer(self.epilogue.addresses[0]);
+        params.pointer(images.address()).pointer(self.weights);
         params.window(y, height, out_height.div_ceil(rows)).window(x, width, patches_across);
         params.ints([out_height, out_width, threads, is_tall.into()]);
         Ok(Launch::new(kernel, params, [threads.div_ceil(THREADS), 1, 1], [THREADS, 1])?

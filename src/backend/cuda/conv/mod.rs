@@ -2,22 +2,29 @@
 
 pub mod autotune;
 mod depthwise;
+mod epilogue;
+mod integer;
 mod tiles;
+mod weights;
 mod wgmma;
 
 pub use depthwise::Depthwise;
+use epilogue::FloatEpilogue;
+use integer::IntegerEpilogue;
+pub use integer::{ImageQuantizer, WORD_CHANNELS, has_integer_kernel};
+use weights::WeightSource;
 
-use super::constant::{Constant, Constants};
+use super::constant::Constants;
 use super::driver::Card;
 use super::element::Element;
-use super::filters::{Filters, Packing, Weights};
-use super::kernel::{Kernel, activation_call};
-use super::launch::{Address, Launch, Params};
+use super::filters::{Packing, Weights};
+use super::kernel::Kernel;
+use super::launch::{Launch, Params};
 use super::operand::{Operand, four};
 use super::row_order::RowOrder;
 use super::target::{Path, Target};
 use crate::Result;
-use crate::graph::{Activation, Conv, Graph, NodeId, Op, Window};
+use crate::graph::{Conv, Graph, NodeId, Op, Window};
 
 /// Small groups are merged until they have this many channels or filters: a tile is no narrower.
 const GROUP_WIDTH: usize = 32;
@@ -71,56 +78,11 @@ pub struct Operands {
     pub multiplied: Element,
 }
 
-/// What surrounds the sum, as `epilogue.cuh` takes it.
+/// What surrounds the sum.
 #[derive(Clone)]
-struct DeviceEpilogue {
-    /// The expression of `ACTIVATE`, and its arguments.
-    activate: String,
-    arguments: [f32; 2],
-    has_slopes: bool,
-    gain: u32,
-    /// The weights, the bias and the slopes.
-    addresses: [Address; 3],
-}
-
-impl DeviceEpilogue {
-    fn new(layer: &Layer, packing: Option<Packing>, constants: &mut Constants) -> Self {
-        let filters = Filters { weights: layer.weights.clone(), packing };
-        let [bias, slopes, _] = filters.offsets();
-        let has_slopes = layer.conv.epilogue.slopes.is_some();
-        // Layers with and without a ReLU then share a kernel.
-        let identity = Activation::Clamp { low: f32::NEG_INFINITY, high: f32::INFINITY };
-        let (function, values) = activation_call(layer.conv.epilogue.activation.unwrap_or(identity));
-        let names = [", first", ", second"][..values.len()].concat();
-        let activate = if has_slopes { "leaky_relu(x, slope)".to_owned() } else { format!("{function}(x{names})") };
-        let start = constants.add(Constant::Filters(Box::new(filters)));
-        Self {
-            activate,
-            arguments: [0, 1].map(|index| values.get(index).copied().unwrap_or(0.0)),
-            has_slopes,
-            gain: packing.map_or(1, |packing| packing.gain),
-            addresses: [0, bias, slopes].map(|offset| start.plus(offset as isize)),
-        }
-    }
-
-    /// Adds the macros to a kernel, and the `Epilogue` to its parameters.
-    fn describe(&self, kernel: Kernel, params: &mut Params, operands: &Operands, aligned: bool) -> Kernel {
-        let Operands { residual, out, .. } = operands;
-        params.pointer(out.address()).pointer(residual.as_ref().map(Operand::address));
-        params.pointer(self.addresses[1]).pointer(self.addresses[2]).ints([out.pitch(), out.layout.shape[3]]);
-        params.value(self.arguments[0]).value(self.arguments[1]);
-        let kernel = operands.order.describe(kernel, params);
-        params.align();
-        let is_quick = out.element.size() == 2 && ["gelu", "silu"].iter().any(|name| self.activate.starts_with(name));
-        let prefix = if is_quick { "quick_" } else { "" };
-        kernel
-            .define("OUT", out.element.name())
-            .define("RESIDUAL", residual.as_ref().unwrap_or(out).element.name())
-            .define("ACTIVATE", format!("{prefix}{}", self.activate))
-            .define("GAIN", self.gain)
-            .define("SLOPES", self.has_slopes)
-            .define("ALIGNED", aligned)
-    }
+pub enum Epilogue {
+    Floats(FloatEpilogue),
+    Integers(IntegerEpilogue),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -151,60 +113,100 @@ pub struct Variant {
 #[derive(Clone)]
 pub struct Convolution {
     method: Method,
-    packing: Packing,
+    pub packing: Packing,
     /// Those of `depthwise`, if there is one.
     window: [Window; 2],
     depthwise: Option<Depthwise>,
-    operands: Operands,
-    epilogue: DeviceEpilogue,
+    pub operands: Operands,
+    weights: WeightSource,
+    pub epilogue: Epilogue,
+}
+
+/// How many neighbouring groups count as one. Codes prefer whole vectors of channels, and need whole words.
+fn merged_groups(groups: usize, channels: usize, filters: usize, are_codes: bool) -> usize {
+    let choices = (1..=GROUP_WIDTH / channels.min(filters)).filter(|&merged| groups.is_multiple_of(merged));
+    let filling = |unit: usize| choices.clone().rfind(|merged| (merged * channels).is_multiple_of(unit));
+    let for_codes = are_codes.then(|| filling(16).or_else(|| filling(WORD_CHANNELS))).flatten();
+    for_codes.or_else(|| filling(1)).unwrap_or(1)
+}
+
+/// For weights of this shape. `before` is a depthwise layer that is fused into this one.
+fn packing_for(
+    path: Path,
+    passes: usize,
+    conv: &Conv,
+    [count, rows, columns, own_channels]: [usize; 4],
+    operands: &Operands,
+    before: Option<&Layer>,
+) -> (Method, Packing) {
+    let images = &operands.images;
+    let own_filters = count / conv.groups;
+    let merged = merged_groups(conv.groups, own_channels, own_filters, images.element.is_code());
+    let channels = own_channels * merged;
+    let has_vectors = images.layout.is_dense()
+        && images.address().is_aligned(16)
+        && channels.is_multiple_of(images.element.per_vector());
+    let method = match has_vectors {
+        _ if before.is_some() => Method::Compute,
+        false => Method::Gather,
+        true if path == Path::Wgmma && wgmma::suits(conv.window, channels * images.element.size()) => Method::Wgmma,
+        true => Method::Copy,
+    };
+    let element = if matches!(method, Method::Gather | Method::Compute) { operands.multiplied } else { images.element };
+    let packing = Packing {
+        element,
+        passes,
+        gain: 1,
+        row_bytes: if method == Method::Wgmma { wgmma::row_bytes(channels * element.size()) } else { 128 },
+        by_taps: method == Method::Wgmma,
+        vector: operands.out.element.per_vector(),
+        merged,
+        groups: conv.groups / merged,
+        channels,
+        filters: own_filters * merged,
+        taps: [rows, columns],
+    };
+    (method, packing)
 }
 
 impl Convolution {
     /// `before` is a depthwise layer that is fused into this one.
-    pub fn new(
+    pub fn of_floats(
         target: &Target,
         layer: &Layer,
         before: Option<&Layer>,
         operands: Operands,
         constants: &mut Constants,
     ) -> Self {
-        let conv = &layer.conv;
-        let [count, rows, columns, own_channels] = layer.shape;
-        let images = &operands.images;
-        let own_filters = count / conv.groups;
-        let most_merged = GROUP_WIDTH / own_channels.min(own_filters);
-        let merged = (1..=most_merged).rfind(|&merged| conv.groups.is_multiple_of(merged)).unwrap_or(1);
-        let channels = own_channels * merged;
-        let has_vectors = images.layout.is_dense()
-            && images.address().is_aligned(16)
-            && channels.is_multiple_of(images.element.per_vector());
-        let method = match has_vectors {
-            _ if before.is_some() => Method::Compute,
-            false => Method::Gather,
-            true if target.path == Path::Wgmma && wgmma::suits(conv.window, channels * images.element.size()) => {
-                Method::Wgmma
-            }
-            true => Method::Copy,
-        };
-        let element =
-            if matches!(method, Method::Gather | Method::Compute) { operands.multiplied } else { images.element };
-        let packing = Packing {
-            element,
-            passes: target.passes,
-            gain: if element == Element::HALF && layer.weights[0].needs_gain() { Weights::GAIN } else { 1 },
-            row_bytes: if method == Method::Wgmma { wgmma::row_bytes(channels * element.size()) } else { 128 },
-            by_taps: method == Method::Wgmma,
-            vector: operands.out.element.per_vector(),
-            merged,
-            groups: conv.groups / merged,
-            channels,
-            filters: own_filters * merged,
-            taps: [rows, columns],
-        };
-        let epilogue = DeviceEpilogue::new(layer, Some(packing), constants);
-        let window = before.unwrap_or(layer).conv.window;
-        let depthwise = before.map(|layer| Depthwise::new(layer, constants));
-        Self { method, packing, window, depthwise, operands, epilogue }
+        let (method, mut packing) =
+            packing_for(target.path, target.passes, &layer.conv, layer.shape, &operands, before);
+        if packing.element == Element::HALF && layer.weights[0].needs_gain() {
+            packing.gain = Weights::GAIN;
+        }
+        let (epilogue, weights) = FloatEpilogue::with_weights(layer, Some(packing), constants);
+        Self {
+            method,
+            packing,
+            window: before.unwrap_or(layer).conv.window,
+            depthwise: before.map(|layer| Depthwise::new(layer, constants)),
+            operands,
+            weights: WeightSource::Packed(weights),
+            epilogue: Epilogue::Floats(epilogue),
+        }
+    }
+
+    /// A matrix kernel with the macros that both share. Adds the `Epilogue` to its parameters.
+    fn kernel(&self, name: &'static str, params: &mut Params) -> Kernel {
+        let kernel = Kernel::new(name).define("UNPACKED", self.unpacked_bytes() > 0);
+        match &self.epilogue {
+            Epilogue::Floats(epilogue) => epilogue.describe(kernel, params, &self.operands, self.is_aligned()),
+            Epilogue::Integers(epilogue) => epilogue.describe(kernel, params, self),
+        }
+    }
+
+    /// Whether a warp can take so many filters: each of its threads holds whole vectors of them.
+    fn suits_columns(&self, columns: usize) -> bool {
+        columns.is_multiple_of(4 * self.packing.vector)
     }
 
     /// Whether the epilogue can move whole vectors.

@@ -1,12 +1,12 @@
 //! Launches of `conv_tiles.cu`.
 
 use super::{
-    COPY_LATENCY_CYCLES, CYCLES_PER_MICROSECOND, Convolution, Depthwise, LAUNCH_CYCLES, Method, Variant,
+    COPY_LATENCY_CYCLES, CYCLES_PER_MICROSECOND, Convolution, Depthwise, LAUNCH_CYCLES, Method, Variant, WORD_CHANNELS,
     split_k_choices,
 };
 use crate::Result;
 use crate::backend::cuda::driver::Card;
-use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::element::Element;
 use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Params, Space};
 use crate::backend::cuda::operand::{four, lane_width};
 use crate::graph::Layout;
@@ -18,12 +18,13 @@ struct Tile {
     columns: usize,
 }
 
-const TILES: [Tile; 5] = [
+const TILES: [Tile; 6] = [
     Tile { warps: [4, 1], slabs: 1, columns: 32 },
     Tile { warps: [2, 2], slabs: 2, columns: 32 },
     Tile { warps: [4, 1], slabs: 2, columns: 32 },
     Tile { warps: [4, 1], slabs: 2, columns: 64 },
     Tile { warps: [4, 2], slabs: 2, columns: 64 },
+    Tile { warps: [4, 1], slabs: 1, columns: 64 },
 ];
 /// The most static shared memory of the kernel.
 const LIST_BYTES: usize = 4096;
@@ -112,7 +113,7 @@ pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
         let may_split = tiling.tiles * conv.packing.groups * split_k <= (4 * card.multiprocessors).min(COUNTERS);
         let fits =
             tiling.shared_bytes + LIST_BYTES <= card.shared_bytes && tiling.size[1] < 2 * conv.packing.padded_filters();
-        (fits && (split_k == 1 || may_split))
+        (fits && conv.suits_columns(tiling.tile.columns) && (split_k == 1 || may_split))
             .then(|| (variant, tiling.estimate(conv, split_k, card) / CYCLES_PER_MICROSECOND))
     };
     every.filter_map(rate).collect()
@@ -124,7 +125,14 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
     let split_k = usize::from(variant.split_k);
     let images = &conv.operands.images;
     let out = &conv.operands.out.layout.shape;
-    let strides: Vec<isize> = images.layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
+    // The kernel takes a word of codes as one element.
+    let word = if images.element.is_code() { WORD_CHANNELS } else { 1 };
+    let name = |element: Element| if word > 1 { format!("Quad<{}>", element.name()) } else { element.name().into() };
+    let mut strides: Vec<isize> =
+        images.layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
+    for stride in &mut strides[..3] {
+        *stride /= word as isize;
+    }
     let [_, height, width, channels] = four(&images.layout.shape);
     // Offsets within a window have 32 bits.
     let shape = vec![conv.window[0].span(), conv.window[1].span(), channels];
@@ -133,10 +141,9 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
 
     let mut params = Params::default();
     let mut kernel = conv
-        .epilogue
-        .describe(Kernel::new("conv_tiles"), &mut params, &conv.operands, conv.is_aligned())
-        .define("IN", images.element.name())
-        .define("OPERAND", packing.element.name())
+        .kernel("conv_tiles", &mut params)
+        .define("IN", name(images.element))
+        .define("OPERAND", name(packing.element))
         .define("PASSES", packing.passes)
         .define("GATHER", conv.method == Method::Gather)
         .define("DEPTHWISE", conv.method == Method::Compute)
@@ -145,23 +152,23 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
         .define("SLABS", tiling.tile.slabs)
         .define("COLUMNS", tiling.tile.columns)
         .define("STAGES", tiling.stages);
-    params.pointer(images.address()).pointer(conv.epilogue.addresses[0]);
-    params.pointer(Address::from(Space::Scratch)).pointer(Address::from(Space::Counters));
+    params.pointer(images.address()).pointer(conv.packed_weights());
+    let partial_sums = Address::from(Space::Scratch).plus(conv.unpacked_bytes() as isize);
+    params.pointer(partial_sums).pointer(Address::from(Space::Counters));
     params.longs([strides[0]]).ints(strides[1..].iter().copied());
     params.window(conv.window[0], height, out[1]).window(conv.window[1], width, tiling.strips);
-    params.divisors([packing.channels, packing.taps[1], tiling.column_tiles]);
+    params.divisors([packing.channels / word, packing.taps[1], tiling.column_tiles]);
     params.ints([
         tiling.positions,
         packing.filters,
         packing.padded_filters(),
-        packing.depth(),
+        packing.depth() / word,
         packing.steps(),
         tiling.steps,
     ]);
     if let Some(depthwise) = &conv.depthwise {
-        let [weights, bias, _] = depthwise.epilogue.addresses;
-        let [low, high] = depthwise.epilogue.arguments;
-        params.pointer(weights).pointer(bias).value(low).value(high).ints([out[2]]);
+        let [low, high] = depthwise.epilogue.activating.arguments;
+        params.pointer(depthwise.weights).pointer(depthwise.epilogue.bias).value(low).value(high).ints([out[2]]);
         kernel = depthwise.describe(kernel, lane_width(4, &[images]));
     }
 
@@ -181,7 +188,6 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
         _ => "",
     };
     let split = if split_k > 1 { format!(" split-K {split_k}") } else { String::new() };
-    Ok(launch
-        .with_scratch(scratch)
-        .labelled(format!("conv {path} {}x{}{source}{split}", tiling.size[0], tiling.size[1])))
+    let label = format!("conv{} {path} {}x{}{source}{split}", conv.arithmetic(), tiling.size[0], tiling.size[1]);
+    Ok(launch.with_scratch(conv.unpacked_bytes() + scratch).labelled(label))
 }

@@ -3,7 +3,7 @@
 use super::{COPY_LATENCY_CYCLES, CYCLES_PER_MICROSECOND, Convolution, LAUNCH_CYCLES, Variant, split_k_choices};
 use crate::Result;
 use crate::backend::cuda::driver::{Card, Taps, TensorMap};
-use crate::backend::cuda::kernel::{Kernel, Wgmma};
+use crate::backend::cuda::kernel::Wgmma;
 use crate::backend::cuda::launch::{Launch, Params};
 use crate::backend::cuda::operand::four;
 use crate::graph::{Layout, Window};
@@ -55,6 +55,8 @@ const RESERVED_BYTES: usize = 1024;
 // For the estimate; see `CYCLES_PER_MICROSECOND`.
 const L2_BYTES_PER_CYCLE: f64 = 40.0;
 const STORED_BYTES_PER_CYCLE: f64 = 16.0;
+/// The results that are requantised in a cycle, without a residual and with one.
+const REQUANTIZED_PER_CYCLE: [f64; 2] = [24.0, 8.0];
 /// The barriers of one stage, and the start and end of one tile.
 const STAGE_CYCLES: f64 = 60.0;
 const TILE_CYCLES: f64 = 600.0;
@@ -166,22 +168,25 @@ impl Tiling {
         let stored = rows * columns * conv.operands.out.element.size() as f64 / self.split_k as f64;
         let store_weight = if conv.operands.residual.is_some() { 3.0 } else { 2.0 };
         let traffic = (rounds * self.stage_bytes as f64 + stored * store_weight) / L2_BYTES_PER_CYCLE;
+        let rate = REQUANTIZED_PER_CYCLE[usize::from(conv.operands.residual.is_some())];
+        let requantize = if conv.packing.element.is_code() { rows * columns / rate / self.split_k as f64 } else { 0.0 };
         // A block on its own waits for memory and for its epilogue; others on the multiprocessor fill those gaps.
         let main_loop = multiply.max(rounds * COPY_LATENCY_CYCLES / self.stages as f64) + rounds * STAGE_CYCLES;
-        let epilogue = TILE_CYCLES + stored / STORED_BYTES_PER_CYCLE;
+        let epilogue = TILE_CYCLES + stored / STORED_BYTES_PER_CYCLE + requantize;
         let own_tiles = self.tiles.div_ceil(self.blocks) as f64;
         let hidden = if self.tile.ping_pong { (own_tiles - 1.0) * main_loop.min(epilogue) } else { 0.0 };
         let alone = own_tiles * (main_loop + epilogue) - hidden;
         let exchange = EXCHANGE_CYCLES + rows * columns / EXCHANGED_SUMS_PER_CYCLE;
         let reduction = if self.split_k > 1 { exchange } else { 0.0 };
-        LAUNCH_CYCLES + reduction + (turns * multiply.max(traffic)).max(alone)
+        LAUNCH_CYCLES + reduction + (turns * multiply.max(traffic).max(requantize)).max(alone)
     }
 }
 
 pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
     let x = conv.window[1];
     let mut variants = Vec::new();
-    for (index, tile) in TILES.iter().enumerate().filter(|(_, tile)| tile.columns < 2 * conv.packing.padded_filters()) {
+    let suits = |tile: &Tile| conv.suits_columns(tile.columns) && tile.columns < 2 * conv.packing.padded_filters();
+    for (index, tile) in TILES.iter().enumerate().filter(|(_, tile)| suits(tile)) {
         for shifted in [false, true].into_iter().filter(|&shifted| !shifted || x.stride == 1 && x.size > 1) {
             let steps = conv.packing.steps() / if shifted { x.size } else { 1 };
             for split_k in split_k_choices(steps, if tile.may_split_k() { &[1, 2, 3, 4, 6, 8] } else { &[1] }) {
@@ -235,8 +240,7 @@ pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launc
     let mut params = Params::default();
     params.tensor_map(map, images.address());
     let kernel = conv
-        .epilogue
-        .describe(Kernel::new("conv_wgmma"), &mut params, &conv.operands, conv.is_aligned())
+        .kernel("conv_wgmma", &mut params)
         .define("OPERAND", packing.element.name())
         .define("ROW_BYTES", packing.row_bytes)
         .define("WARPGROUPS", tile.warpgroups)
@@ -246,7 +250,7 @@ pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launc
         .define("RESIDENT", tile.resident)
         .define("SPLIT_K", tile.may_split_k())
         .define("WGMMA(sums, a, b)", Wgmma::Add.instruction(tile.columns, packing.element));
-    params.pointer(conv.epilogue.addresses[0]).window(y, shape[1], out[1]).window(x, shape[2], widened);
+    params.pointer(conv.packed_weights()).window(y, shape[1], out[1]).window(x, shape[2], widened);
     params.ints([
         out[2],
         tiling.positions,
@@ -270,5 +274,7 @@ pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launc
     let shifted = if variant.shifted { " shifted" } else { "" };
     let split = if tiling.split_k > 1 { format!(" split-K {}", tiling.split_k) } else { String::new() };
     let turns = if tile.ping_pong { " ping-pong" } else { "" };
-    Ok(launch.labelled(format!("conv wgmma {}x{}x{}{turns}{shifted}{split}", tile.rows(), tile.columns, tiling.stages)))
+    let size = format!("{}x{}x{}", tile.rows(), tile.columns, tiling.stages);
+    let label = format!("conv{} wgmma {size}{turns}{shifted}{split}", conv.arithmetic());
+    Ok(launch.with_scratch(conv.unpacked_bytes()).labelled(label))
 }

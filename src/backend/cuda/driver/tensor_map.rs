@@ -35,6 +35,7 @@ impl TensorMap {
         let data_type = match self.element {
             Element::HALF => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             Element::BFloat16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            element if element.is_code() => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
             // This type rounds as it copies; the tensor cores would cut the mantissa short.
             _ => DataType::CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
         };

@@ -63,7 +63,8 @@ fn ranks_products(graph: &Graph) -> bool {
         if follows && ranks {
             return true;
         }
-        follows_product.push(follows || matches!(node.op, Op::Conv(_) | Op::MatMul | Op::Attention { .. }));
+        follows_product
+            .push(follows || matches!(node.op, Op::Conv(_) | Op::QuantizedConv(_) | Op::MatMul | Op::Attention { .. }));
     }
     false
 }

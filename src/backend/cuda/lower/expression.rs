@@ -114,8 +114,8 @@ impl Generator<'_> {
         let field = self.field(&format!("const {}*", source.element.name()));
         let kind = register_type(loaded_type(source.element));
         let _ = writeln!(self.loads, "        {kind} {field}_values[VECTOR];");
-        let _ =
-            writeln!(self.loads, "        load_partial({field}_values, {field} + at[{input}], steps[{input}], count);");
+        let place = format!("{field} + at[{input}], steps[{input}], count");
+        let _ = writeln!(self.loads, "        load_input<ALIGNED_VECTORS>({field}_values, {place});");
         format!("{field}_values[i]")
     }
 
@@ -165,7 +165,8 @@ pub fn generate(expr: &Expr, sources: &[MapInput], result: DType, params: &mut P
         "#include \"expression.cuh\"
 typedef {kind} Value;
 struct alignas(8) Operands {{
-{fields}    INLINE void evaluate(Value (&values)[VECTOR], const Index* at, const Index* steps, int count) const {{
+{fields}    template <bool ALIGNED_VECTORS = false>
+    INLINE void evaluate(Value (&values)[VECTOR], const Index* at, const Index* steps, int count) const {{
 {loads}        UNROLL for (int i = 0; i < VECTOR; i++) {{
 {body}            values[i] = {last};
         }}

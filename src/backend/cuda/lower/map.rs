@@ -59,31 +59,51 @@ fn layouts_of(sources: &[MapInput], last: Layout) -> Vec<Layout> {
     sources.iter().map(|source| source.operand.layout.clone()).chain([last]).collect()
 }
 
-pub fn map(expr: &Expr, sources: &[MapInput], dtype: DType, out: &Operand) -> Result<Launch> {
-    let mut layouts = layouts_of(sources, out.layout.clone());
-    let wide = needs_wide_indices(&layouts);
-    let rank = coalesce(&mut layouts, out.layout.rank());
-    let mut layouts = axes_of(&layouts, 0..rank);
-    let last = layouts[0].rank() - 1;
-    let lead = largest(&layouts[..sources.len()]).filter(|&input| layouts[input].strides[last].abs() > 1);
-    let axis = lead.and_then(|input| contiguous_axis(&layouts[input])).unwrap_or(last);
-    let vectors = VectorAxis::cut(&mut layouts, axis);
-    let shape = &layouts[0].shape;
-    let threads = layouts[0].len();
-    let rank = rank.max(RANK);
+/// A launch of `map.cu` that may still get more parameters.
+pub struct MapLaunch {
+    pub kernel: Kernel,
+    pub params: Params,
+    threads: usize,
+}
 
-    let mut params = Params::with_indices(wide);
-    let code = generate(expr, sources, dtype.widened(), &mut params);
-    vectors.write(params.pointer(out.address()).nest(&layouts, rank));
-    params.extents([shape[axis + 1..].iter().product(), shape[axis]]).indices([threads]);
-    let kernel = Kernel::new("map").define("WIDE", wide).with_code(&code).define("OUT", out.element.name());
-    Launch::flat(kernel.define("INPUTS", sources.len()).define("RANK", rank), params, threads)
+impl MapLaunch {
+    pub fn new(expr: &Expr, sources: &[MapInput], dtype: DType, out: &Operand) -> Self {
+        let mut layouts = layouts_of(sources, out.layout.clone());
+        let wide = needs_wide_indices(&layouts);
+        let rank = coalesce(&mut layouts, out.layout.rank());
+        let mut layouts = axes_of(&layouts, 0..rank);
+        let last = layouts[0].rank() - 1;
+        let lead = largest(&layouts[..sources.len()]).filter(|&input| layouts[input].strides[last].abs() > 1);
+        let axis = lead.and_then(|input| contiguous_axis(&layouts[input])).unwrap_or(last);
+        let vectors = VectorAxis::cut(&mut layouts, axis);
+        let shape = &layouts[0].shape;
+        let threads = layouts[0].len();
+        let rank = rank.max(RANK);
+
+        let mut params = Params::with_indices(wide);
+        let code = generate(expr, sources, dtype.widened(), &mut params);
+        vectors.write(params.pointer(out.address()).nest(&layouts, rank));
+        params.extents([shape[axis + 1..].iter().product(), shape[axis]]).indices([threads]);
+        let kernel = Kernel::new("map").define("WIDE", wide).with_code(&code).define("OUT", out.element.name());
+        Self { kernel: kernel.define("INPUTS", sources.len()).define("RANK", rank), params, threads }
+    }
+
+    pub fn finish(self) -> Result<Launch> {
+        Launch::flat(self.kernel, self.params, self.threads)
+    }
+}
+
+pub fn map(expr: &Expr, sources: &[MapInput], dtype: DType, out: &Operand) -> Result<Launch> {
+    MapLaunch::new(expr, sources, dtype, out).finish()
+}
+
+/// The expression that gives its one input.
+pub fn identity(dtype: DType) -> Expr {
+    Expr { code: vec![(Instr::Load(0), dtype)] }
 }
 
 pub fn copy(from: Operand, dtype: DType, to: &Operand) -> Result<Launch> {
-    let mut expr = Expr::default();
-    expr.push(Instr::Load(0), dtype);
-    Ok(map(&expr, &[MapInput { operand: from, buffer_len: 0 }], dtype, to)?.labelled("copy"))
+    Ok(map(&identity(dtype), &[MapInput { operand: from, buffer_len: 0 }], dtype, to)?.labelled("copy"))
 }
 
 /// The copy of floats that transposes images. A network that was created for 1x1 results lacks it until it is reshaped.

@@ -3,15 +3,20 @@
 mod accuracy;
 mod attention;
 mod caches;
+mod codes;
 mod expression;
+mod few_rows;
 mod flash;
 mod fusion;
+mod joining;
 mod map;
 mod matrices;
 mod ordering;
 mod placement;
 mod pooling;
+mod products;
 mod projections;
+mod prologues;
 mod recurrence;
 mod reordering;
 mod schedule;
@@ -22,11 +27,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use accuracy::Accuracy;
+use expression::MapInput;
+use few_rows::RowShape;
 pub use map::float_copy;
 use placement::Placement;
 
 use super::constant::{Constant, Constants};
-use super::conv::{self, Convolution, Depthwise, Layer};
+use super::conv::{Convolution, Layer};
 use super::driver::Order;
 use super::element::Element;
 use super::kernel::Kernel;
@@ -36,7 +43,7 @@ use super::row_order::RowOrder;
 use super::target::Target;
 use crate::Result;
 use crate::backend::RowFunction;
-use crate::graph::{Axes, DType, Graph, Layout, Map, NodeId, Op, View};
+use crate::graph::{Axes, DType, Graph, Layout, Map, Node, NodeId, Op, View};
 
 pub enum Work {
     Ready(Launch),
@@ -77,6 +84,10 @@ struct Lowering<'a> {
     merged: HashMap<NodeId, Vec<Layer>>,
     /// Of the nodes that write their rows in another order.
     orders: HashMap<NodeId, RowOrder>,
+    /// For each node that is a product of few rows.
+    few_rows: Vec<Option<RowShape>>,
+    /// The nodes that were retired, by the nodes that compute them.
+    prologues: HashMap<NodeId, Node>,
     constants: Constants,
     /// The step of the latest recurrence, if it has no partner yet.
     lone_recurrence: Option<usize>,
@@ -114,15 +125,30 @@ impl Lowering<'_> {
         }))
     }
 
-    fn map(&mut self, id: NodeId, Map { expr, reduction }: &Map, out: &Operand) -> Result<Launch> {
+    fn map_inputs(&mut self, views: &[View]) -> Result<Vec<MapInput>> {
         let graph = self.graph;
-        let node = &self.graph[id];
-        let source = |(operand, view): (_, &View)| expression::MapInput { operand, buffer_len: graph[view.node].len() };
-        let sources: Vec<_> = self.operands(&node.inputs)?.into_iter().zip(&node.inputs).map(source).collect();
+        let source = |(operand, view): (_, &View)| MapInput { operand, buffer_len: graph[view.node].len() };
+        Ok(self.operands(views)?.into_iter().zip(views).map(source).collect())
+    }
+
+    fn map(&mut self, node: &Node, Map { expr, reduction }: &Map, out: &Operand) -> Result<Launch> {
+        let sources = self.map_inputs(&node.inputs)?;
         match reduction {
             None => map::map(expr, &sources, node.dtype, out),
             Some(reduction) => map::reduce(&self.target.card, expr, reduction, &sources, node.dtype, out),
         }
+    }
+
+    fn append(&mut self, id: NodeId, axis: usize, end: usize, out: &Operand) -> Result<Launch> {
+        let node = &self.graph[id];
+        let added = node.inputs[1].shape();
+        let (expr, views, shape) = match self.prologues.remove(&id) {
+            Some(Node { op: Op::Map(map), inputs, shape, .. }) => (map.expr, inputs, shape),
+            _ => (map::identity(node.dtype.widened()), node.inputs[1..2].to_vec(), added.to_vec()),
+        };
+        let sources = self.map_inputs(&views)?;
+        let new = caches::Addition { expr: &expr, sources: &sources, dtype: node.dtype, shape: &shape, added };
+        caches::append(axis, end, &new, [&self.operand(&node.inputs[0])?, &self.operand(&node.inputs[2])?, out])
     }
 
     fn partner_for(&mut self, recurrence: NodeId) -> recurrence::Partner {
@@ -140,24 +166,7 @@ impl Lowering<'_> {
         let target = &*self.accuracy.target_for(node, self.target);
         let order = self.orders.remove(&id).unwrap_or_default();
         let launches = match &node.op {
-            Op::Conv(_) => {
-                let layer =
-                    Layer::of(self.graph, id).ok_or_else(|| error!(Internal, "the weights are not constant"))?;
-                let layer = layer.followed_by(self.merged.remove(&id).unwrap_or_default());
-                let images = self.operand(&node.inputs[0])?;
-                let operands = conv::Operands {
-                    images,
-                    residual: self.operands(&node.inputs[2..])?.pop(),
-                    out: out.clone(),
-                    order,
-                    multiplied: self.placement.multiplied[id],
-                };
-                if !layer.is_depthwise() {
-                    let conv = Convolution::new(target, &layer, self.fused.get(&id), operands, &mut self.constants);
-                    return Ok(vec![Work::Convolution(Box::new(conv))]);
-                }
-                vec![Depthwise::new(&layer, &mut self.constants).launch(&target.card, &operands)?]
-            }
+            Op::Conv(_) | Op::QuantizedConv(_) => return self.convolution(id, target, out, order),
             &Op::Attention { scale, is_padded } => {
                 let (tensors, slack) = node.inputs.split_at(node.inputs.len() - usize::from(is_padded));
                 let mut inputs = self.operands(&tensors[..3])?;
@@ -170,7 +179,8 @@ impl Lowering<'_> {
                     _ => flash::launch(target, scale, &inputs, out)?,
                 }]
             }
-            Op::Map(map) => vec![self.map(id, map, out)?],
+            Op::Map(map) => vec![self.map(node, map, out)?],
+            &Op::Append { axis, end } => vec![self.append(id, axis, end, out)?],
             Op::Concat { .. } => {
                 let mut copies = Vec::new();
                 for (view, to) in self.placement.concat_copies(id)? {
@@ -188,7 +198,6 @@ impl Lowering<'_> {
                     Op::Normalize { epsilon, center } => {
                         vec![matrices::rows(RowFunction::Normalize { epsilon, center }, inputs, out, &order)?]
                     }
-                    Op::Append { axis, end } => vec![caches::append(axis, end, inputs, out)?],
                     Op::Sort { descending } => ordering::sort(descending, &inputs[0], out)?,
                     Op::Scatter(op) => ordering::scatter(op, node.dtype, inputs, out)?,
                     Op::CumulativeSum => vec![ordering::cumulative_sum(&inputs[0], out)?],
@@ -197,10 +206,11 @@ impl Lowering<'_> {
                     Op::Recurrence(ref layer) => {
                         vec![recurrence::launch(&target.card, layer, node, inputs, out, self.partner_for(id))?]
                     }
-                    Op::QuantizedConv(_) => bail!(Internal, "a convolution of codes was not defined in floats"),
                     Op::Input
                     | Op::Constant(_)
                     | Op::Conv(_)
+                    | Op::QuantizedConv(_)
+                    | Op::Append { .. }
                     | Op::Attention { .. }
                     | Op::Map(_)
                     | Op::Concat { .. } => Vec::new(),
@@ -212,13 +222,20 @@ impl Lowering<'_> {
 }
 
 pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
-    let mut graph = crate::optimize::define_in_floats(graph.clone(), crate::backend::evaluate_constant)?;
+    let mut graph = codes::prepare(graph.clone())?;
     let accuracy = Accuracy::of(&graph);
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
     let orders = reordering::fuse(&mut graph, &fused);
     let merged = projections::merge(&mut graph, target.narrow, &orders);
-    let placement = Placement::new(&graph, target.narrow, slicing.as_ref().map_or(&[], |slicing| &slicing.ends))?;
+    let is_plain = |id: &NodeId| !fused.contains_key(id) && !orders.contains_key(id);
+    let row_shape = |id: NodeId| RowShape::of(&target.card, &graph, &graph[id]).filter(|_| is_plain(&id));
+    let few_rows: Vec<_> = (0..graph.nodes.len()).map(row_shape).collect();
+    // Types are chosen first, so that weights are packed as for many rows, and a prompt and a token share them.
+    let storage = storage::choose(&graph, target.narrow);
+    let prologues = prologues::fuse(&mut graph, &few_rows);
+    let breaks = slicing.as_ref().map_or(&[][..], |slicing| &slicing.ends);
+    let placement = Placement::new(&graph, target.narrow, storage, breaks)?;
     let steps = placement.schedule.steps.clone();
     let ends = placement.schedule.segment_ends.clone();
     let segment_of = |id: NodeId| ends.partition_point(|&end| end < steps[id]);
@@ -235,28 +252,41 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         fused,
         merged,
         orders,
+        few_rows,
+        prologues,
         constants: Constants::default(),
         lone_recurrence: None,
     };
     let mut sequence: Vec<NodeId> = (0..graph.nodes.len()).collect();
     sequence.sort_by_key(|&id| steps[id]);
-    // Unrolled networks launch the same few kernels thousands of times.
-    let mut kernels = HashSet::<Arc<Kernel>>::new();
+    // Maps are joined only in a decoder's step. Elsewhere each new combination would be one more kernel to compile.
+    let joins_maps = graph.nodes.iter().any(|node| matches!(node.op, Op::Append { .. }));
     let mut open_step = 0;
     for id in sequence {
         let Some(out) = lowering.placement.result(id) else { continue };
         let node = &graph[id];
         let place = || format!("{} {:?}", node.op.name(), node.layers.first().map_or("", |layer| layer));
         let works = lowering.work(id, &out).map_err(|error| error.context(place()))?;
-        for (index, mut work) in works.into_iter().enumerate() {
-            if let Work::Ready(launch) = &mut work {
-                launch.kernel = kernels.get(&launch.kernel).unwrap_or(&launch.kernel).clone();
-                kernels.insert(launch.kernel.clone());
-            }
+        for (index, work) in works.into_iter().enumerate() {
+            let work = match work {
+                Work::Ready(launch) if joins_maps && launch.kernel.name == "map" => Work::Ready(launch.joinable()),
+                other => other,
+            };
             let is_free = index == 0 || matches!(node.op, Op::Concat { .. });
             let order = if is_free && open_step == steps[id] { Order::Beside } else { Order::After };
             open_step = steps[id];
             segments[segment_of(id)].tasks.push(Task { work, order, layers: node.layers.clone() });
+        }
+    }
+    // Unrolled networks launch the same few kernels thousands of times.
+    let mut kernels = HashSet::<Arc<Kernel>>::new();
+    for segment in &mut segments {
+        segment.tasks = joining::join(std::mem::take(&mut segment.tasks))?;
+        for task in &mut segment.tasks {
+            if let Work::Ready(launch) = &mut task.work {
+                launch.kernel = kernels.get(&launch.kernel).unwrap_or(&launch.kernel).clone();
+                kernels.insert(launch.kernel.clone());
+            }
         }
     }
     let sliced_input = slicing.map(|slicing| slicing.input);

@@ -1,9 +1,11 @@
 //! Where each node's buffer lies.
 
 use super::schedule::{Schedule, schedule};
-use super::{flash, storage};
+use super::storage::Storage;
+use super::{codes, flash};
 use crate::Result;
 use crate::backend::cuda::constant::{Constant, Constants};
+use crate::backend::cuda::conv::WORD_CHANNELS;
 use crate::backend::cuda::element::Element;
 use crate::backend::cuda::launch::{Address, Space};
 use crate::backend::cuda::operand::Operand;
@@ -23,7 +25,7 @@ fn layout_in(slot: ConcatSlot, shape: &[usize]) -> Option<Layout> {
 fn can_write(node: &Node, slot: ConcatSlot) -> bool {
     slot.is_contiguous()
         || match node.op {
-            Op::Conv(_) | Op::Pool(_) => node.shape[3] == slot.row,
+            Op::Conv(_) | Op::QuantizedConv(_) | Op::Pool(_) => node.shape[3] == slot.row,
             Op::Map(_) => layout_in(slot, &node.shape).is_some(),
             Op::Concat { .. } => true,
             _ => false,
@@ -32,7 +34,7 @@ fn can_write(node: &Node, slot: ConcatSlot) -> bool {
 
 pub struct Placement<'a> {
     graph: &'a Graph,
-    elements: Vec<Element>,
+    pub elements: Vec<Element>,
     pub multiplied: Vec<Element>,
     concat_slots: Vec<Option<ConcatSlot>>,
     /// `None` for constants, which get theirs when a kernel reads them as they are.
@@ -43,9 +45,8 @@ pub struct Placement<'a> {
 
 impl<'a> Placement<'a> {
     /// A segment ends after each node of `breaks`.
-    pub fn new(graph: &'a Graph, narrow: Element, breaks: &[NodeId]) -> Result<Self> {
-        let multiplied: Vec<_> = graph.nodes.iter().map(|node| storage::multiplied_in(graph, node, narrow)).collect();
-        let elements = storage::choose(graph, narrow, &multiplied);
+    pub fn new(graph: &'a Graph, narrow: Element, storage: Storage, breaks: &[NodeId]) -> Result<Self> {
+        let Storage { elements, multiplied } = storage;
         // Attention reads whole vectors of its narrow operands and writes pairs, which a slot might misalign.
         let mut is_aligned = vec![false; graph.nodes.len()];
         for (id, node) in
@@ -55,8 +56,13 @@ impl<'a> Placement<'a> {
                 is_aligned[touched] = true;
             }
         }
+        let mut is_read_in_words = vec![false; graph.nodes.len()];
+        for node in graph.nodes.iter().filter(|node| codes::multiplies_codes(graph, node)) {
+            is_read_in_words[node.inputs[0].node] = true;
+        }
         let concat_slots = assign_concat_slots(graph, |id, slot| {
-            elements[id] == elements[slot.concat] && !is_aligned[id] && can_write(&graph[id], slot)
+            let misaligns = is_aligned[id] || is_read_in_words[id] && !slot.offset.is_multiple_of(WORD_CHANNELS);
+            elements[id] == elements[slot.concat] && !misaligns && can_write(&graph[id], slot)
         });
         let readers = graph.reader_counts();
         let is_needed = |id: NodeId| graph[id].is_computed() && readers[id] > 0;

@@ -2,10 +2,11 @@
 
 use crate::Result;
 use crate::backend::cuda::driver::Card;
+use crate::backend::cuda::element::Element;
 use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::launch::{Launch, Params};
 use crate::backend::cuda::operand::{Operand, four, lane_width};
-use crate::graph::{Pool, PoolKind, RegionMode, limits};
+use crate::graph::{DType, Pool, PoolKind, RegionMode, limits};
 
 /// The largest window that is compiled in.
 const UNROLLED_TAPS: usize = 25;
@@ -36,15 +37,21 @@ pub fn pool(card: &Card, pool: &Pool, input: &Operand, out: &Operand) -> Result<
             PoolKind::Max | PoolKind::Sum => [0, 0],
         });
     }
+    let (lowest, label) = match input.element {
+        Element::Plain(DType::U8) => ("0", "max pool int8"),
+        Element::Plain(DType::I8) => ("-128", "max pool int8"),
+        _ => ("-3.402823466e38f", "pool"),
+    };
     let kernel = Kernel::new("pool")
         .define("IN", input.element.name())
         .define("OUT", out.element.name())
         .define("LANE", lane)
+        .define("LOWEST", lowest)
         .define("MAXIMUM", pool.kind == PoolKind::Max)
         .define("TAPS_Y", if unrolled { y.size } else { 0 })
         .define("TAPS_X", if unrolled { x.size } else { 0 });
     let block = [if unrolled { THREADS / 2 } else { THREADS / sharers }, sharers];
-    Launch::new(kernel, params, [threads.div_ceil(block[0]), 1, 1], block)
+    Ok(Launch::new(kernel, params, [threads.div_ceil(block[0]), 1, 1], block)?.labelled(label))
 }
 
 pub fn region_pool(mode: RegionMode, inputs: &[Operand], out: &Operand) -> Result<Launch> {

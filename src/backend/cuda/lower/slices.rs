@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use crate::backend::cuda::buffer::{SLICED_BYTES, SLICES};
+use crate::graph::quantized::QuantizedConv;
 use crate::graph::{Graph, Instr, Layout, Node, NodeId, Op, View, Window};
 
 /// The pixels that a slice of a layer must have to fill a large card.
@@ -50,16 +51,20 @@ fn keeps_samples_apart(layout: &Layout, batch: usize, len: usize) -> bool {
 
 /// Whether the node's input with this index serves all samples alike.
 fn is_weight(node: &Node, index: usize) -> bool {
-    matches!((&node.op, index), (Op::Conv(_), 1) | (Op::Normalize { .. }, 1 | 2))
+    matches!(
+        (&node.op, index),
+        (Op::Conv(_), 1) | (Op::QuantizedConv(_), 1..QuantizedConv::RESIDUAL) | (Op::Normalize { .. }, 1 | 2)
+    )
 }
 
 /// Whether each sample of the result needs only that sample of the operands.
 fn is_separable(node: &Node, batch: usize) -> bool {
     let axis = batch_axis(&node.shape);
     let has_samples = node.shape.get(axis).is_some_and(|size| size.is_multiple_of(batch)) && !node.is_empty();
+    let is_pointwise = node.convolution().is_some_and(|conv| conv.window == [Window::POINT; 2]);
     has_samples
         && match &node.op {
-            Op::Conv(conv) => axis == 0 || axis < 3 && conv.window == [Window::POINT; 2],
+            Op::Conv(_) | Op::QuantizedConv(_) => axis == 0 || axis < 3 && is_pointwise,
             Op::Pool(_) | Op::Normalize { .. } | Op::Attention { .. } => axis == 0,
             Op::Map(map) => !map.expr.code.iter().any(|(instr, _)| matches!(instr, Instr::Gather { .. })),
             Op::Concat { axis: joined } => *joined > axis,
@@ -70,7 +75,7 @@ fn is_separable(node: &Node, batch: usize) -> bool {
 /// Whether slices of the node run about as efficiently as the whole. Squeeze-and-excite's layers of one pixel a sample
 /// cost a launch either way.
 fn is_worth_slicing(node: &Node, batch: usize) -> bool {
-    let (Op::Conv(_) | Op::Pool(_)) = node.op else { return true };
+    let (Op::Conv(_) | Op::QuantizedConv(_) | Op::Pool(_)) = node.op else { return true };
     let pixels: usize = node.shape[..3].iter().product();
     pixels >= SLICES * LEAST_PIXELS || pixels == batch && node.inputs[0].layout.len() < LEAST_PIXELS
 }
@@ -79,6 +84,7 @@ fn is_worth_slicing(node: &Node, batch: usize) -> bool {
 fn micros(node: &Node) -> f64 {
     let terms = match node.op {
         Op::Conv(_) => node.inputs[1].shape()[1..].iter().product(),
+        Op::QuantizedConv(ref op) => op.codes.layout.shape[1..].iter().product(),
         Op::Attention { .. } => 2 * node.inputs[1].shape()[2],
         _ => 0,
     };
@@ -99,7 +105,7 @@ fn head(graph: &Graph, input: NodeId, batch: usize) -> Vec<NodeId> {
         }
         let is_sliced = |view: &View| view.node == input || head.contains(&view.node);
         let reads_samples = |(index, view): (usize, &View)| match graph[view.node].constant() {
-            Some(_) => is_weight(node, index) || !matches!(node.op, Op::Conv(_)),
+            Some(_) => is_weight(node, index) || node.convolution().is_none(),
             None if is_weight(node, index) => false,
             None => is_sliced(view) && keeps_samples_apart(&view.layout, batch, graph[view.node].len()),
         };
@@ -118,7 +124,7 @@ fn head(graph: &Graph, input: NodeId, batch: usize) -> Vec<NodeId> {
         Op::Conv(ref conv) if conv.groups == 1 => {
             !attention().any(|node| node.inputs.iter().any(|view| view.node == id))
         }
-        Op::Pool(_) | Op::Concat { .. } => true,
+        Op::QuantizedConv(_) | Op::Pool(_) | Op::Concat { .. } => true,
         _ => false,
     };
     head.truncate(head.iter().rposition(can_end).map_or(0, |last| last + 1));
@@ -133,7 +139,7 @@ pub fn slice_batch(graph: &mut Graph) -> Option<Slicing> {
         return None;
     }
     let head = head(graph, port.node, batch);
-    if !head.iter().any(|&id| matches!(graph[id].op, Op::Conv(_))) {
+    if !head.iter().any(|&id| graph[id].convolution().is_some()) {
         return None;
     }
     let old = std::mem::take(&mut graph.nodes);

@@ -4,10 +4,11 @@
 //! plain element-wise steps. Whatever else a network computes, such as indices, box coordinates, statistics and the
 //! residual sums of a transformer, stays wide.
 
-use super::flash;
+use super::{codes, flash};
 use crate::backend::cuda::element::Element;
 use crate::backend::cuda::filters::Weights;
-use crate::graph::{DType, Graph, Instr, Map, Node, Op};
+use crate::graph::quantized::QuantizedConv;
+use crate::graph::{DType, Graph, Instr, Map, Node, Op, Tensor};
 
 /// What a reader says to its input being narrow. The greatest of all readers' votes decides.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,9 +33,11 @@ fn is_plain(map: &Map) -> bool {
 
 /// `is_narrow` says so of the reader's result.
 fn vote(reader: &Node, is_narrow: bool, input: usize, source: &Node) -> Vote {
-    let is_feature_map = matches!(source.op, Op::Conv(_) | Op::Pool(_)) || source.len() == reader.len();
+    let is_feature_map =
+        matches!(source.op, Op::Conv(_) | Op::QuantizedConv(_) | Op::Pool(_)) || source.len() == reader.len();
     match &reader.op {
-        Op::Conv(_) if input == 0 => Vote::Needed,
+        Op::Conv(_) | Op::QuantizedConv(_) if input == 0 => Vote::Needed,
+        Op::QuantizedConv(_) if is_narrow && input == QuantizedConv::RESIDUAL => Vote::For,
         Op::Conv(_) | Op::Pool(_) | Op::Concat { .. } if is_narrow => Vote::For,
         Op::Map(map) if map.reduction.is_some() && is_plain(map) => Vote::Indifferent,
         Op::Map(map) if is_narrow && is_plain(map) && is_feature_map && !matches!(source.op, Op::Map(_)) => Vote::For,
@@ -52,22 +55,44 @@ fn is_depthwise(node: &Node) -> bool {
 
 /// The narrowest element that a node may multiply in: half floats cannot hold every layer's weights.
 pub fn multiplied_in(graph: &Graph, node: &Node, narrow: Element) -> Element {
-    let (Op::Conv(conv), Element::HALF) = (&node.op, narrow) else { return narrow };
-    let fits = |weights| Weights::fit_halves(weights, &conv.epilogue, node.inputs.len() > 2);
-    if graph[node.inputs[1].node].constant().is_some_and(fits) { narrow } else { Element::FLOAT }
+    let fits = match &node.op {
+        // All that a convolution of codes reads and writes keeps its type.
+        _ if codes::multiplies_codes(graph, node) => return Element::Plain(graph[node.inputs[0].node].dtype),
+        _ if narrow != Element::HALF => true,
+        Op::Conv(conv) => {
+            let fits = |weights| Weights::fit_halves(weights, &conv.epilogue, node.inputs.len() > 2);
+            graph[node.inputs[1].node].constant().is_some_and(fits)
+        }
+        Op::QuantizedConv(op) => Weights::HALF_RANGE.contains(&greatest_weight(graph, node, op)),
+        _ => true,
+    };
+    if fits { narrow } else { Element::FLOAT }
 }
 
-/// The element of each node, given what [`multiplied_in`] found for each.
-pub fn choose(graph: &Graph, narrow: Element, multiplied: &[Element]) -> Vec<Element> {
+/// A bound on the weights that codes are unpacked to.
+fn greatest_weight(graph: &Graph, node: &Node, op: &QuantizedConv) -> f32 {
+    let scales = [QuantizedConv::SCALES, QuantizedConv::IMAGE_SCALES].map(|at| graph[node.inputs[at].node].constant());
+    let bounds = scales.into_iter().chain([op.conv.epilogue.scale.as_ref()]).flatten().map(Tensor::bounds);
+    bounds.map(|(least, greatest)| greatest.max(-least) as f32).product::<f32>() * (1 << op.codes.packing.bits) as f32
+}
+
+/// What each node is stored as, and what it may multiply in.
+pub struct Storage {
+    pub elements: Vec<Element>,
+    pub multiplied: Vec<Element>,
+}
+
+pub fn choose(graph: &Graph, narrow: Element) -> Storage {
+    let multiplied: Vec<_> = graph.nodes.iter().map(|node| multiplied_in(graph, node, narrow)).collect();
     // Attention reads narrow operands only if all three can be. One that cannot may take others with it.
     let mut is_flash: Vec<bool> = graph.nodes.iter().map(flash::suits).collect();
     loop {
-        let elements = count_votes(graph, narrow, multiplied, &is_flash);
+        let elements = count_votes(graph, narrow, &multiplied, &is_flash);
         let is_mixed =
             |id: usize| is_flash[id] && graph[id].inputs[..3].iter().any(|input| elements[input.node] != narrow);
         let mixed: Vec<usize> = (0..graph.nodes.len()).filter(|&id| is_mixed(id)).collect();
         if mixed.is_empty() {
-            return elements;
+            return Storage { elements, multiplied };
         }
         for id in mixed {
             is_flash[id] = false;
@@ -83,7 +108,8 @@ fn count_votes(graph: &Graph, narrow: Element, multiplied: &[Element], is_flash:
     }
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         let can_store = match &node.op {
-            Op::Conv(_) | Op::Pool(_) | Op::Concat { .. } | Op::Normalize { .. } | Op::Attention { .. } => true,
+            Op::Conv(_) | Op::QuantizedConv(_) | Op::Pool(_) | Op::Concat { .. } => true,
+            Op::Normalize { .. } | Op::Attention { .. } => true,
             Op::Map(map) => map.reduction.is_none() || votes[id] == Vote::Needed,
             _ => false,
         };

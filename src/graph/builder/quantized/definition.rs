@@ -7,7 +7,7 @@ use super::integer::HEADROOM;
 use crate::Result;
 use crate::graph::builder::State;
 use crate::graph::quantized::{Affine, Codes, QuantizedConv, Quantizer, is_bytes};
-use crate::graph::{BinaryOp, Builder, Conv, DType, Epilogue, Graph, Node, Op, Pool, Tensor, Value};
+use crate::graph::{BinaryOp, Builder, Conv, DType, Epilogue, Graph, Node, NodeId, Op, Pool, Tensor, Value};
 
 impl Node {
     /// Whether it is a convolution or a pooling that works on codes.
@@ -17,15 +17,11 @@ impl Node {
 }
 
 impl Builder {
-    /// The graph with each node that works on codes replaced by its definition. Its nodes are then out of order.
-    pub fn define_in_floats(graph: Graph) -> Result<Graph> {
-        let count = graph.nodes.len();
+    /// The graph with these nodes, which work on codes, replaced by their definitions. Its nodes are then out of order.
+    pub fn define_in_floats(graph: Graph, nodes: &[NodeId]) -> Result<Graph> {
         let is_constant = graph.nodes.iter().map(|node| node.constant().is_some()).collect();
         let builder = Self(Rc::new(RefCell::new(State { graph, is_constant, ..State::default() })));
-        for id in 0..count {
-            if !builder.0.borrow().graph[id].works_on_codes() {
-                continue;
-            }
+        for &id in nodes {
             let node = builder.0.borrow().graph[id].clone();
             builder.0.borrow_mut().layer = node.layers.first().cloned();
             let inputs: Vec<Value> = node.inputs.iter().map(|view| builder.value_of(view.clone())).collect();

@@ -1,0 +1,72 @@
+//! What surrounds a sum of floats, as `epilogue.cuh` takes it.
+
+use super::{Layer, Operands};
+use crate::backend::cuda::constant::{Constant, Constants};
+use crate::backend::cuda::filters::{Filters, Packing};
+use crate::backend::cuda::kernel::{Kernel, activation_call};
+use crate::backend::cuda::launch::{Address, Params};
+use crate::backend::cuda::operand::Operand;
+use crate::graph::Activation;
+
+/// An activation, or slopes for each filter.
+#[derive(Clone)]
+pub struct Activating {
+    /// The body of `ACTIVATE`, and the arguments that it calls `first` and `second`.
+    pub expression: String,
+    pub arguments: [f32; 2],
+    pub slopes: Option<Address>,
+}
+
+impl Activating {
+    pub fn new(activation: Option<Activation>, slopes: Option<Address>) -> Self {
+        // Layers with and without a ReLU then share a kernel.
+        let identity = Activation::Clamp { low: f32::NEG_INFINITY, high: f32::INFINITY };
+        let (function, values) = activation_call(activation.unwrap_or(identity));
+        let names = [", first", ", second"][..values.len()].concat();
+        Self {
+            expression: if slopes.is_some() { "leaky_relu(x, slope)".into() } else { format!("{function}(x{names})") },
+            arguments: [0, 1].map(|index| values.get(index).copied().unwrap_or(0.0)),
+            slopes,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct FloatEpilogue {
+    pub bias: Address,
+    pub activating: Activating,
+    pub gain: u32,
+}
+
+impl FloatEpilogue {
+    /// Also gives where the layer's weights lie.
+    pub fn with_weights(layer: &Layer, packing: Option<Packing>, constants: &mut Constants) -> (Self, Address) {
+        let filters = Filters { weights: layer.weights.clone(), packing };
+        let [bias, slopes, _] = filters.offsets();
+        let start = constants.add(Constant::Filters(Box::new(filters)));
+        let epilogue = &layer.conv.epilogue;
+        let slopes = epilogue.slopes.as_ref().map(|_| start.plus(slopes as isize));
+        let activating = Activating::new(epilogue.activation, slopes);
+        (Self { bias: start.plus(bias as isize), activating, gain: packing.map_or(1, |packing| packing.gain) }, start)
+    }
+
+    /// Adds the macros to a kernel, and the `Epilogue` to its parameters.
+    pub fn describe(&self, kernel: Kernel, params: &mut Params, operands: &Operands, aligned: bool) -> Kernel {
+        let Operands { residual, out, .. } = operands;
+        let Activating { expression, arguments, slopes } = &self.activating;
+        params.pointer(out.address()).pointer(residual.as_ref().map(Operand::address));
+        params.pointer(self.bias).pointer(*slopes).ints([out.pitch(), out.layout.shape[3]]);
+        params.value(arguments[0]).value(arguments[1]);
+        let kernel = operands.order.describe(kernel, params);
+        params.align();
+        let is_quick = out.element.size() == 2 && ["gelu", "silu"].iter().any(|name| expression.starts_with(name));
+        let prefix = if is_quick { "quick_" } else { "" };
+        kernel
+            .define("OUT", out.element.name())
+            .define("RESIDUAL", residual.as_ref().unwrap_or(out).element.name())
+            .define("ACTIVATE", format!("{prefix}{expression}"))
+            .define("GAIN", self.gain)
+            .define("SLOPES", slopes.is_some())
+            .define("ALIGNED", aligned)
+    }
+}
