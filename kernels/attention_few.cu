@@ -14,8 +14,23 @@ struct Params {
     Extent stretches, heads, queries;
 };
 
-KERNEL(THREADS) {
+// A stretch that is hidden entirely has no weight, whatever the others hold.
+INLINE float weight_of(float score, float peak) { return __expf(score - (peak == -INFINITE ? 0 : peak)); }
+
+// One column of the result over some of the keys, with weights that are relative to their peak.
+struct Partial {
+    float peak, total, sum;
+
+    INLINE void add(const Partial& other) {
+        const float highest = fmaxf(peak, other.peak);
+        const float own_share = weight_of(peak, highest), other_share = weight_of(other.peak, highest);
+        *this = {highest, fmaf(total, own_share, other.total * other_share), fmaf(sum, own_share, other.sum * other_share)};
+    }
+};
+
+KERNEL(THREADS, 3) {
     __shared__ float weights[STRETCH], peaks[WARPS], totals[WARPS], sums[PARTS][COLUMNS];
+    __shared__ Partial shares[PARTS][COLUMNS];
     const Turn turn{cue};
     const Problem& a = p.problem;
     const int thread = threadIdx.x;
@@ -52,11 +67,15 @@ KERNEL(THREADS) {
     const float* key_features = a.keys.of(batch, key_head) + key * a.keys.row_stride;
     const float bias = MASKED ? a.mask.of(batch, head)[query * a.mask.row_stride + key * a.mask.column_stride] : 0;
     float product = 0;
-    _Pragma("unroll 2") for (Index k = thread % LANES_A_KEY * 4; k < a.depth; k += LANES_A_KEY * 4) {
-        float left[4], right[4];
-        load_partial(left, features + k, 1, min(a.depth - k, Index(4)));
-        load_partial(right, key_features + k, 1, min(a.depth - k, Index(4)));
-        UNROLL for (int i = 0; i < 4; i++) product = fmaf(left[i], right[i], product);
+    constexpr int VECTORS = 4, STEP = LANES_A_KEY * 4;
+    for (Index start = thread % LANES_A_KEY * 4; start < a.depth; start += VECTORS * STEP) {
+        float left[VECTORS][4], right[VECTORS][4];
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            const Index k = start + i * STEP;
+            load_partial(left[i], features + k, 1, min(a.depth - k, Index(4)));
+            load_partial(right[i], key_features + k, 1, min(a.depth - k, Index(4)));
+        }
+        UNROLL for (int i = 0; i < 4 * VECTORS; i++) product = fmaf(left[i / 4][i % 4], right[i / 4][i % 4], product);
     }
     UNROLL for (int apart = 1; apart < LANES_A_KEY; apart *= 2) product += __shfl_xor_sync(~0u, product, apart);
     const float score = first + thread / LANES_A_KEY < key_count ? fmaf(product, a.scale, bias) : -INFINITE;
@@ -66,8 +85,7 @@ KERNEL(THREADS) {
     if (thread % 32 == 0) peaks[thread / 32] = peak;
     __syncthreads();
     UNROLL for (int warp = 0; warp < WARPS; warp++) peak = fmaxf(peak, peaks[warp]);
-    // A stretch that is hidden entirely has no weight, whatever the others hold.
-    float total = __expf(score - (peak == -INFINITE ? 0 : peak));
+    float total = weight_of(score, peak);
     if (thread % LANES_A_KEY == 0) weights[thread / LANES_A_KEY] = total;
     UNROLL for (int apart = LANES_A_KEY; apart < 32; apart *= 2) total += __shfl_xor_sync(~0u, total, apart);
     if (thread % 32 == 0) totals[thread / 32] = total;
@@ -97,15 +115,26 @@ KERNEL(THREADS) {
     if (thread == 0) own[0] = peak, own[1] = total;
     if (!arrives_last(p.counters + row, stretches)) return;
 
-    for (Index column = thread; column < a.columns; column += THREADS) {
-        float highest = -INFINITE, weight = 0, sum = 0;
-        for (Index i = 0; i < stretches; i++) highest = fmaxf(highest, __ldcg(partials + i * partial_length));
-        for (Index i = 0; i < stretches; i++) {
-            const float* partial = partials + i * partial_length;
-            const float factor = __expf(__ldcg(partial) - highest);
-            weight = fmaf(factor, __ldcg(partial + 1), weight);
-            sum = fmaf(factor, __ldcg(partial + 2 + column), sum);
+    for (Index left = 0; left < a.columns; left += COLUMNS) {
+        const Index column = min(left + thread % COLUMNS, a.columns - 1);
+        const Partial NO_KEYS = {-INFINITE, 0, 0};
+        Partial whole = NO_KEYS;
+        _Pragma("unroll 2") for (Index start = thread / COLUMNS; start < stretches; start += 2 * PARTS) {
+            // Two at a time, so that their loads overlap.
+            Partial pair[2] = {NO_KEYS, NO_KEYS};
+            UNROLL for (int i = 0; i < 2; i++) {
+                const float* partial = partials + (start + i * PARTS) * partial_length;
+                if (start + i * PARTS < stretches) pair[i] = {__ldcg(partial), __ldcg(partial + 1), __ldcg(partial + 2 + column)};
+            }
+            whole.add(pair[0]);
+            whole.add(pair[1]);
         }
-        narrow(out[column], sum / weight);
+        shares[thread / COLUMNS][thread % COLUMNS] = whole;
+        __syncthreads();
+        if (thread < COLUMNS && left + thread < a.columns) {
+            UNROLL for (int part = 1; part < PARTS; part++) whole.add(shares[part][thread]);
+            narrow(out[column], whole.sum / whole.total);
+        }
+        __syncthreads();
     }
 }

@@ -117,11 +117,10 @@ JOINABLE_KERNEL {
     const u32 unit_step = 8 * WARPS >> p.column_bits;
     u32 first_unit = (team >> (2 + p.column_bits)) * 8 + threadIdx.x % 8;
     Weights::Unit held[HELD];
-    const auto fetch = [&] {
-        UNROLL for (int i = 0; i < HELD; i++)
-            if (first_unit + i * unit_step < UNITS) held[i] = p.weights.fetch(column, first_unit + i * unit_step);
+    const auto fetch = [&](int place, u32 unit) {
+        if (unit < UNITS) held[place] = p.weights.fetch(column, unit);
     };
-    fetch();
+    UNROLL for (int i = 0; i < HELD; i++) fetch(i, first_unit + i * unit_step);
 
     // The first threads each finish one result.
     const u32 place = threadIdx.x & (columns - 1), row = threadIdx.x >> (2 + p.column_bits);
@@ -135,13 +134,15 @@ JOINABLE_KERNEL {
     __syncthreads();
 
     float sums[ROWS] = {};
-    while (true) {
-        UNROLL for (int i = 0; i < HELD; i++)
-            if (first_unit + i * unit_step < UNITS) add_products(sums, rows, held[i], first_unit + i * unit_step);
+    constexpr bool HOLDS_ALL = UNITS <= 8 * HELD;
+    do {
+        UNROLL for (int i = 0; i < HELD; i++) {
+            const u32 unit = first_unit + i * unit_step;
+            if (unit < UNITS) add_products(sums, rows, held[i], unit);
+            if (!HOLDS_ALL) fetch(i, unit + HELD * unit_step);
+        }
         first_unit += HELD * unit_step;
-        if (UNITS <= 8 * HELD || first_unit >= UNITS) break;
-        fetch();
-    }
+    } while (!HOLDS_ALL && first_unit < UNITS);
     UNROLL for (int i = 0; i < ROWS; i++) {
         UNROLL for (int apart = 4; apart; apart /= 2) sums[i] += __shfl_xor_sync(~0u, sums[i], apart);
         if (threadIdx.x % 8 == 0) shares[i][team] = sums[i];

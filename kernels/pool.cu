@@ -1,6 +1,6 @@
 // Pooling of channels-last images. A thread takes LANE channels of one output. A small window, TAPS_Y x TAPS_X, is
 // compiled in; with those 0, the threads along y share the taps of a large one. MAXIMUM, or else a sum or an average.
-// LOWEST is the least number, in the type that is computed in.
+// LOWEST is the least number, in the type that is computed in. An element may be four codes.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
@@ -25,7 +25,9 @@ INLINE i32 taps_within(const Window& window, i32 corner, const i32 (&range)[2]) 
     return taps_before(range[1]) - taps_before(range[0]);
 }
 
-INLINE Value combine(Value a, Value b) { return MAXIMUM ? max(a, b) : a + b; }
+template <class T> INLINE T combine(T a, T b) { return MAXIMUM ? max(a, b) : a + b; }
+INLINE Quad<u8> combine(Quad<u8> a, Quad<u8> b) { return {__vmaxu4(a.bits, b.bits)}; }
+INLINE Quad<i8> combine(Quad<i8> a, Quad<i8> b) { return {__vmaxs4(a.bits, b.bits)}; }
 
 KERNEL(THREADS) {
     const Turn turn{cue};
@@ -36,7 +38,7 @@ KERNEL(THREADS) {
     const i32 top = p.y.outputs.split(image) * p.y.stride - p.y.pad;
     const IN* corner = p.images + ((i64(image) * p.y.extent + top) * p.x.extent + left) * p.pitch + channel;
     Value results[LANE];
-    UNROLL for (int i = 0; i < LANE; i++) results[i] = MAXIMUM ? LOWEST : 0;
+    UNROLL for (int i = 0; i < LANE; i++) results[i] = MAXIMUM ? LOWEST : Value{};
     const auto take = [&](i32 tap_y, i32 tap_x) {
         const i32 y = tap_y * p.y.dilation, x = tap_x * p.x.dilation;
         const bool inside = (thread < p.threads) & p.y.covers(top + y) & p.x.covers(left + x);
@@ -61,9 +63,9 @@ KERNEL(THREADS) {
         UNROLL for (int i = 0; i < LANE; i++)
             results[i] = combine(results[i], shares[i][other * blockDim.x + threadIdx.x]);
 #endif
-    if (!MAXIMUM) {
-        const float share = 1.0f / max(taps_within(p.y, top, p.counted_y) * taps_within(p.x, left, p.counted_x), 1);
-        UNROLL for (int i = 0; i < LANE; i++) results[i] *= share;
-    }
+#if !MAXIMUM
+    const float share = 1.0f / max(taps_within(p.y, top, p.counted_y) * taps_within(p.x, left, p.counted_x), 1);
+    UNROLL for (int i = 0; i < LANE; i++) results[i] *= share;
+#endif
     if (thread < p.threads) store(p.out + u64(pixel) * p.out_pitch + channel, results);
 }

@@ -1,8 +1,8 @@
-// Decodes weights of BITS to the PACKED form that a matrix kernel reads next. Floats are cut to tf32 if ROUNDS.
+// Decodes weights of CODE_BITS to the PACKED form that a matrix kernel reads next. Floats are cut to tf32 if ROUNDS.
 // Grid: a thread for each unit of codes, in their order.
 #include "weights.cuh"
 
-typedef CodedWeights<BITS> Coded;
+typedef CodedWeights<CODE_BITS> Coded;
 typedef PACKED Packed;
 
 struct Params {

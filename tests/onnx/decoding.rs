@@ -164,7 +164,10 @@ impl Conversation {
     fn ranged_step(&mut self, new: usize, fuses: bool) -> Run {
         let (run, kernels) = self.step(new);
         let count = |name: &str| kernels.iter().filter(|kernel| kernel.starts_with(name)).count();
-        assert_eq!((count("append"), count("attention")), (2, usize::from(fuses)), "{kernels:?}");
+        // A GPU writes both caches in one launch, where they are ready together.
+        let is_joined = kernels.iter().any(|kernel| kernel.contains("append") && kernel.ends_with("joined"));
+        assert!(is_joined || count("append") == 2, "{kernels:?}");
+        assert_eq!(count("attention"), usize::from(fuses), "{kernels:?}");
         run
     }
 }

@@ -29,6 +29,11 @@ impl Element {
         16 / self.size()
     }
 
+    /// The name of so many of them as one element: of one, or of four codes.
+    pub fn name_in_words(self, count: usize) -> String {
+        if count == 1 { self.name().into() } else { format!("Quad<{}>", self.name()) }
+    }
+
     /// Its name in the kernels.
     pub fn name(self) -> &'static str {
         match self {

@@ -35,7 +35,7 @@ pub fn lane_width(widest: usize, images: &[&Operand]) -> usize {
             whole && image.address().is_aligned((lane * image.element.size()).min(16))
         })
     };
-    [8, 4, 2].into_iter().filter(|&lane| lane <= widest).find(fits).unwrap_or(1)
+    [16, 8, 4, 2].into_iter().filter(|&lane| lane <= widest).find(fits).unwrap_or(1)
 }
 
 /// The sizes or strides of a tensor that has four axes.

@@ -2,7 +2,7 @@
 
 use mxpred::Result;
 use mxpred::graph::quantized::Packing;
-use mxpred::graph::{Activation, DType, Value, Window};
+use mxpred::graph::{Activation, DType, PoolKind, Value, Window};
 
 use super::networks::{dense, same};
 use crate::harness::Net;
@@ -45,6 +45,7 @@ pub fn integer_block(net: &Net) -> Result<Vec<Value>> {
     };
     let [images, _] = it.requantize(&net.input(&[2, 3, 30, 27]).mul(16.0)?)?;
     let x = rectified(integer_conv(&it, &images, 128, [Window { stride: 2, ..same(7) }; 2], 1)?)?;
+    let x = x.pool(PoolKind::Max, &[same(3); 2], &x.shape()[2..])?;
     let y = rectified(integer_conv(&it, &x, 64, [Window::POINT; 2], 1)?)?;
     let y = rectified(integer_conv(&it, &y, 64, [same(3); 2], 1)?)?;
     let [y, _] = it.requantize(&integer_conv(&it, &y, 128, [Window::POINT; 2], 1)?)?;

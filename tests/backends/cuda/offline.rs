@@ -151,7 +151,7 @@ fn a_block_of_shifted_windows_copies_nothing_and_projects_once() {
 fn activations_stay_codes_through_a_residual_block() {
     let launches = sketch(90, Precision::F32, 1, integer_block);
     let layers: Vec<_> = launches.iter().filter(|launch| launch.label.starts_with("conv int8")).collect();
-    assert_eq!(kinds(&launches), ["map", "conv", "conv", "conv", "conv", "map", "transfer"]);
+    assert_eq!(kinds(&launches), ["map", "conv", "max", "conv", "conv", "conv", "map", "transfer"]);
     assert!(layers.len() == 4 && layers[1..].iter().all(|layer| layer.label.contains("wgmma")));
 }
 

@@ -6,7 +6,6 @@ use super::{
 };
 use crate::Result;
 use crate::backend::cuda::driver::Card;
-use crate::backend::cuda::element::Element;
 use crate::backend::cuda::launch::{Address, COUNTERS, Launch, Params, Space};
 use crate::backend::cuda::operand::{four, lane_width};
 use crate::graph::Layout;
@@ -127,7 +126,6 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
     let out = &conv.operands.out.layout.shape;
     // The kernel takes a word of codes as one element.
     let word = if images.element.is_code() { WORD_CHANNELS } else { 1 };
-    let name = |element: Element| if word > 1 { format!("Quad<{}>", element.name()) } else { element.name().into() };
     let mut strides: Vec<isize> =
         images.layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
     for stride in &mut strides[..3] {
@@ -142,8 +140,8 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
     let mut params = Params::default();
     let mut kernel = conv
         .kernel("conv_tiles", &mut params)
-        .define("IN", name(images.element))
-        .define("OPERAND", name(packing.element))
+        .define("IN", images.element.name_in_words(word))
+        .define("OPERAND", packing.element.name_in_words(word))
         .define("PASSES", packing.passes)
         .define("GATHER", conv.method == Method::Gather)
         .define("DEPTHWISE", conv.method == Method::Compute)

@@ -97,7 +97,7 @@ impl Convolution {
         let mut params = Params::default();
         self.describe_weights(&mut params);
         let kernel = Kernel::new("unpack")
-            .define("BITS", filters.bits())
+            .define("CODE_BITS", filters.bits())
             .define("PACKED", self.describe_packed(&mut params))
             .define("ROUNDS", packing.element == Element::FLOAT && packing.passes == 1);
         params.divisors([filters.columns]).ints([threads, packing.steps() * packing.row_bytes / 16]);

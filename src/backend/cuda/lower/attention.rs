@@ -11,9 +11,10 @@ use crate::backend::cuda::target::Target;
 const TILE: usize = 64;
 /// With more queries to a head, tensor cores pay.
 const MOST_FEW_QUERIES: usize = 4;
-/// Of `attention_few.cu`: the keys and the threads of a block. Longer stretches would spill registers.
-const STRETCH: usize = 256;
-const THREADS: usize = 512;
+/// Of `attention_few.cu`: the keys and the threads of a block. One multiprocessor reads the cache slowly, so short
+/// stretches spread even a short cache over many.
+const STRETCH: usize = 64;
+const THREADS: usize = 256;
 
 /// `inputs` are queries, keys, values and perhaps a mask. With a `slack`, keys and values are a cache.
 pub fn launch(

@@ -64,11 +64,13 @@ pub struct Normalization {
 }
 
 /// Of a warp's number, the bits that pick columns. Wide blocks repeat less of the work on the rows, but there must be
-/// blocks enough for the card, and a thread's weights should all be on their way before the kernel's turn comes.
+/// blocks enough for the card. A thread's weights should all be on their way before the kernel's turn comes, unless the
+/// blocks would then take turns themselves.
 fn column_bits(card: &Card, columns: usize, units: usize) -> usize {
     let suits = |&bits: &usize| {
+        let blocks = columns >> (2 + bits);
         let units_a_thread = units.div_ceil(8 << (WARP_BITS - bits));
-        columns >> (2 + bits) >= card.multiprocessors / 2 && units_a_thread <= HELD_UNITS
+        blocks >= card.multiprocessors || blocks >= card.multiprocessors / 2 && units_a_thread <= HELD_UNITS
     };
     (1..=WARP_BITS).rfind(suits).unwrap_or(0)
 }

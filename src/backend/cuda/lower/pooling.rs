@@ -1,6 +1,7 @@
 //! Launches of the pooling kernels.
 
 use crate::Result;
+use crate::backend::cuda::conv::WORD_CHANNELS;
 use crate::backend::cuda::driver::Card;
 use crate::backend::cuda::element::Element;
 use crate::backend::cuda::kernel::Kernel;
@@ -17,6 +18,8 @@ pub fn pool(card: &Card, pool: &Pool, input: &Operand, out: &Operand) -> Result<
     let [_, out_height, out_width, _] = four(&out.layout.shape);
     let [y, x] = pool.window;
     let lane = lane_width(input.element.per_vector(), &[input, out]);
+    // The channels of one of the kernel's elements.
+    let word = if input.element.is_code() && lane >= WORD_CHANNELS { WORD_CHANNELS } else { 1 };
     let taps = y.size * x.size;
     let threads = out.layout.len() / lane;
     // The size of a window over the whole image changes with the image.
@@ -27,7 +30,7 @@ pub fn pool(card: &Card, pool: &Pool, input: &Operand, out: &Operand) -> Result<
 
     let mut params = Params::default();
     params.pointer(out.address()).pointer(input.address()).window(y, height, out_height).window(x, width, out_width);
-    params.divisors([channels / lane, x.size]).ints([out.pitch(), channels, threads]);
+    params.divisors([channels / lane, x.size]).ints([out.pitch() / word, channels / word, threads]);
     for (window, extent) in [(y, height as isize), (x, width as isize)] {
         params.ints(match pool.kind {
             PoolKind::Average { count_padding: true } => {
@@ -37,15 +40,18 @@ pub fn pool(card: &Card, pool: &Pool, input: &Operand, out: &Operand) -> Result<
             PoolKind::Max | PoolKind::Sum => [0, 0],
         });
     }
-    let (lowest, label) = match input.element {
-        Element::Plain(DType::U8) => ("0", "max pool int8"),
-        Element::Plain(DType::I8) => ("-128", "max pool int8"),
-        _ => ("-3.402823466e38f", "pool"),
+    let lowest = match (input.element, word) {
+        (Element::Plain(DType::U8), 1) => "0",
+        (Element::Plain(DType::I8), 1) => "-128",
+        (Element::Plain(DType::U8), _) => "Quad<u8>{0}",
+        (Element::Plain(DType::I8), _) => "Quad<i8>{0x80808080}",
+        _ => "-3.402823466e38f",
     };
+    let label = if input.element.is_code() { "max pool int8" } else { "pool" };
     let kernel = Kernel::new("pool")
-        .define("IN", input.element.name())
-        .define("OUT", out.element.name())
-        .define("LANE", lane)
+        .define("IN", input.element.name_in_words(word))
+        .define("OUT", out.element.name_in_words(word))
+        .define("LANE", lane / word)
         .define("LOWEST", lowest)
         .define("MAXIMUM", pool.kind == PoolKind::Max)
         .define("TAPS_Y", if unrolled { y.size } else { 0 })
