@@ -94,6 +94,49 @@ fn branches_write_straight_into_their_concatenation() {
     assert_eq!(plan.steps().len(), 4, "{:?}", kernels(&*plan));
 }
 
+fn with_threads(threads: usize) -> Vec<Subject> {
+    let with = |subject: Subject| Subject { options: Options { threads, ..subject.options }, ..subject };
+    Subject::cpus().into_iter().map(with).collect()
+}
+
+/// Branches of several layers, with residuals, shared scratch space, and a reader of two of them.
+#[test]
+fn many_threads_run_branches_side_by_side() {
+    for threads in [4, 7, 16] {
+        check(&with_threads(threads), 4, |net| {
+            let side = net.pick(&[7, 14]);
+            let x = conv(net, &channels_last_input(net, side, 24)?, 32, 1, 1)?.relu()?;
+            let deep = conv(net, &conv(net, &x, 32, 3, 1)?.add(&x)?.relu()?, 48, 3, 1)?;
+            let wide = conv(net, &conv(net, &x, 40, 1, 1)?.relu()?, 48, 3, 1)?;
+            let pooled = conv(net, &x.pool(PoolKind::Max, &windows(3, 1), &[side, side])?, 16, 1, 1)?;
+            let joined = Value::concat(&[conv(net, &x, 8, 1, 1)?, deep, wide, pooled], 1)?;
+            Ok(vec![conv(net, &joined, 16, 1, 1)?.add(conv(net, &joined.relu()?, 16, 1, 1)?)?])
+        });
+    }
+}
+
+#[test]
+fn many_threads_share_out_the_channels_of_a_small_image() {
+    check(&with_threads(16), 6, |net| {
+        let channels = net.pick(&[200, 256, 331]);
+        let y = conv(net, &channels_last_input(net, 7, channels)?, channels, net.pick(&[3, 4, 5]), channels)?;
+        let y = y.add(net.weights(&[channels]).along(1, 4)?)?.activate(Activation::Silu)?;
+        Ok(vec![y.mean(&[2, 3], false)?])
+    });
+}
+
+#[test]
+fn many_threads_do_not_meet_between_a_depthwise_layer_and_the_next() {
+    let network =
+        |net: &Net| Ok(vec![conv(net, &conv(net, &channels_last_input(net, 14, 96)?, 96, 3, 96)?, 24, 1, 1)?]);
+    check(&with_threads(16), 1, network);
+    let net = Net::new(0);
+    let outputs = network(&net).unwrap();
+    let backend = cpu::open(&Options { threads: 16, ..Options::default() }).unwrap();
+    let plan = backend.compile(&optimized(net.finish(&outputs).0)).unwrap();
+    assert!(kernels(&*plan)[0].starts_with("conv depthwise + conv pointwise"), "{:?}", kernels(&*plan));
+}
+
 #[test]
 fn a_sum_takes_the_place_of_its_residual_unless_that_is_still_needed() {
     let arena_bytes = |needed_later: bool| {

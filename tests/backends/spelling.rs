@@ -23,6 +23,23 @@ impl Spelling<'_> {
         Tensor::from_fn(dtype, shape, code).unwrap()
     }
 
+    /// Anywhere in the range, or else as activations are: near their zero point, but for a few.
+    fn codes_around(&self, zero_point: &Tensor, shape: &[usize]) -> Tensor {
+        let anywhere = self.random_codes(zero_point.dtype(), shape);
+        let (low, high) = zero_point.dtype().range();
+        let Some(reach) = self.net.pick(&[None, Some(31), Some(63)]) else { return anywhere };
+        let code = |at: usize| match self.net.between(0, 150) {
+            0 => anywhere.get(at).as_f64(),
+            // Half lie at the ends of their reach.
+            _ => {
+                let step =
+                    (self.net.between(0, 4 * reach) as f64 - 2.0 * reach as f64).clamp(-(reach as f64), reach as f64);
+                (zero_point.get(0).as_f64() + step).clamp(low, high)
+            }
+        };
+        Tensor::from_fn(zero_point.dtype(), shape, code).unwrap()
+    }
+
     pub fn constant_codes(&self, packing: Packing, shape: &[usize]) -> Result<Value> {
         if packing.bits == 8 {
             return self.net.builder.constant(self.random_codes(packing.dtype(), shape));
@@ -59,8 +76,10 @@ impl Spelling<'_> {
     /// Dequantised images `[n, c, h, w]` that lie channels last.
     pub fn images(&self, [batch, channels, height, width]: [usize; 4]) -> Result<Value> {
         let dtype = self.net.pick(&BYTES);
-        let codes = self.net.fed(self.random_codes(dtype, &[batch, height, width, channels])).move_axis(3, 1)?;
-        self.dequantize(&codes, &self.scales(1.0 / 64.0, &[])?, &self.zero_point(dtype)?)
+        let zero_point = self.random_codes(dtype, &[]);
+        let codes = self.codes_around(&zero_point, &[batch, height, width, channels]);
+        let zero_point = self.net.builder.constant(zero_point)?;
+        self.dequantize(&self.net.fed(codes).move_axis(3, 1)?, &self.scales(1.0 / 64.0, &[])?, &zero_point)
     }
 
     pub fn weights(&self, shape: &[usize]) -> Result<Value> {

@@ -17,7 +17,7 @@ pub fn evaluate_constant(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
     }
     let target = Target { simd: Simd::best(None), threads: 1 };
     let inputs = buffers.iter().map(|buffer| InputBuffer { dtype: buffer.dtype(), len: buffer.len() });
-    let kernel = MapKernel::new(node, inputs.collect(), target.simd)?;
+    let kernel = MapKernel::new(node, inputs.collect(), target)?;
     let addresses: Vec<*const u8> = buffers.iter().map(|buffer| buffer.bytes().as_ptr()).collect();
     let mut scratch = Bytes::zeroed(kernel.scratch_bytes())?;
     let team = Team::new(1)?;

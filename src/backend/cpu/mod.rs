@@ -6,6 +6,8 @@ mod attention;
 mod concat;
 mod constants;
 mod contraction;
+mod executor;
+mod forks;
 mod gemm;
 mod image;
 mod irregular;

@@ -1,48 +1,59 @@
-//! Gives each step's operands their places, and replays the steps.
+//! Gives each step's operands their places, and each fork its branches.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use super::kernel::{Context, Kernel, Target};
+use super::executor::CpuExecutor;
+use super::kernel::{Kernel, Target};
 use super::steps::PreparedStep;
-use super::threads::Team;
 use crate::Result;
 use crate::backend::memory_plan::{ConcatSlot, Lifetime, assign_offsets};
-use crate::backend::{Activity, Executor, HostBuffer, Plan, Run, Span, Step, grown, own_plan};
+use crate::backend::{Executor, Plan, Step, grown};
 use crate::graph::{Bytes, Graph, NodeId, Op, Tensor, ensure_fits};
 
 const CACHE_LINE: usize = 64;
 
 /// Where a node's buffer is.
 #[derive(Clone)]
-enum Place {
+pub enum Place {
     Input(usize),
     Constant(Tensor),
     Result { index: usize, offset: usize },
     Arena { offset: usize },
 }
 
-struct Instruction {
-    kernel: Box<dyn Kernel>,
-    inputs: Vec<Place>,
-    output: Place,
+pub struct Instruction {
+    pub kernel: Box<dyn Kernel>,
+    pub inputs: Vec<Place>,
+    pub output: Place,
     /// The results that are complete after it.
-    completes: Vec<usize>,
+    pub completes: Vec<usize>,
+}
+
+/// Consecutive instructions whose branches run side by side.
+pub struct Fork {
+    pub instructions: Range<usize>,
+    /// For each branch, its threads and its instructions.
+    pub seats: Vec<Range<usize>>,
+    pub branches: Vec<Vec<usize>>,
 }
 
 pub struct CpuPlan {
-    target: Target,
-    parallel_runs: usize,
+    pub target: Target,
+    pub parallel_runs: usize,
     steps: Vec<Step>,
-    instructions: Vec<Instruction>,
-    input_bytes: Vec<usize>,
-    result_bytes: Vec<usize>,
+    pub instructions: Vec<Instruction>,
+    pub forks: Vec<Fork>,
+    pub input_bytes: Vec<usize>,
+    pub result_bytes: Vec<usize>,
     /// Of the inputs and results that are caches, which are mostly room that takes no memory.
     cache_bytes: usize,
-    /// An executor's memory holds the activations, the scratch space that threads share, and then each one's own.
-    activation_bytes: usize,
-    shared_bytes: usize,
-    scratch_bytes: usize,
+    /// An executor's memory holds the activations, the scratch space that the threads of each branch share, and then
+    /// each thread's own.
+    pub activation_bytes: usize,
+    pub shared_bytes: usize,
+    pub most_branches: usize,
+    pub scratch_bytes: usize,
 }
 
 fn byte_len(graph: &Graph, id: NodeId) -> usize {
@@ -60,6 +71,11 @@ fn assign_places(
     let mut blocks = Vec::new();
     let mut block_of = vec![None; graph.nodes.len()];
     let mut last_step = vec![0; graph.nodes.len()];
+    // The steps of a fork happen at one time.
+    let mut times = Vec::with_capacity(prepared_steps.len());
+    for together in prepared_steps.chunk_by(|a, b| a.fork().is_some() && a.fork() == b.fork()) {
+        times.resize(times.len() + together.len(), times.len());
+    }
     for (step, prepared) in prepared_steps.iter().enumerate() {
         for &id in prepared.inputs.iter().chain([&prepared.output]) {
             last_step[owner(id)] = step;
@@ -68,6 +84,7 @@ fn assign_places(
     for (step, prepared) in prepared_steps.iter().enumerate() {
         // A dying input hands on its block. One that lies inside a concatenation has none.
         if let Some(input) = prepared.overwrites.filter(|&input| last_step[input] == step)
+            && prepared.branch.is_none()
             && concat_slots[prepared.output].is_none()
             && results[prepared.output].is_none()
             && !prepared.inputs.iter().any(|&other| other != input && owner(other) == input)
@@ -77,10 +94,10 @@ fn assign_places(
         let touched = prepared.inputs.iter().chain([&prepared.output]).map(|&id| owner(id));
         for id in touched.filter(|&id| graph[id].is_computed() && results[id].is_none()) {
             let block = *block_of[id].get_or_insert_with(|| {
-                blocks.push(Lifetime { bytes: byte_len(graph, id), first: step, last: step });
+                blocks.push(Lifetime { bytes: byte_len(graph, id), first: times[step], last: times[step] });
                 blocks.len() - 1
             });
-            blocks[block].last = step;
+            blocks[block].last = times[step];
         }
     }
     let (offsets, arena_bytes) = assign_offsets(&blocks, CACHE_LINE)?;
@@ -99,6 +116,27 @@ fn assign_places(
     Ok((places, arena_bytes))
 }
 
+fn forks_of(prepared_steps: &[PreparedStep]) -> Vec<Fork> {
+    let mut forks = Vec::<Fork>::new();
+    let mut latest = None;
+    for (index, prepared) in prepared_steps.iter().filter(|prepared| prepared.kernel.is_some()).enumerate() {
+        let Some(branch) = &prepared.branch else { continue };
+        if latest.replace(branch.fork) != Some(branch.fork) {
+            forks.push(Fork { instructions: index..index, seats: Vec::new(), branches: Vec::new() });
+        }
+        let Some(fork) = forks.last_mut() else { continue };
+        fork.instructions.end = index + 1;
+        match fork.seats.iter().position(|seats| *seats == branch.seats) {
+            Some(known) => fork.branches[known].push(index),
+            None => {
+                fork.seats.push(branch.seats.clone());
+                fork.branches.push(vec![index]);
+            }
+        }
+    }
+    forks
+}
+
 impl CpuPlan {
     pub fn new(
         graph: &Graph,
@@ -111,6 +149,7 @@ impl CpuPlan {
         let results = graph.result_indices();
         let mut steps = Vec::new();
         let mut instructions = Vec::<Instruction>::new();
+        let forks = forks_of(&prepared_steps);
         for PreparedStep { kernel, inputs, output, layers, .. } in prepared_steps {
             if let Some(kernel) = kernel {
                 steps.push(Step { kernel: kernel.name(), layers });
@@ -144,8 +183,10 @@ impl CpuPlan {
             activation_bytes,
             shared_bytes: most(|kernel| kernel.shared_bytes()),
             scratch_bytes: most(|kernel| kernel.scratch_bytes()),
+            most_branches: forks.iter().map(|fork| fork.branches.len()).max().unwrap_or(1),
             steps,
             instructions,
+            forks,
         })
     }
 }
@@ -156,98 +197,25 @@ impl Plan for CpuPlan {
     }
 
     fn arena_bytes(&self) -> usize {
-        self.scratch_bytes.saturating_mul(self.target.threads).saturating_add(self.activation_bytes + self.shared_bytes)
+        self.scratch_bytes.saturating_mul(self.target.threads).saturating_add(self.scratch_offset())
     }
 
     fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>> {
-        let memory = self.arena(0)?;
-        Ok(Box::new(CpuExecutor { plan: self, memory, buffers: Vec::new(), operands: Vec::new() }))
+        Ok(Box::new(CpuExecutor::new(self)?))
     }
 }
 
 impl CpuPlan {
+    pub fn scratch_offset(&self) -> usize {
+        self.activation_bytes + self.most_branches * self.shared_bytes
+    }
+
     /// Memory for a run, in place of `outgrown` bytes.
-    fn arena(&self, outgrown: usize) -> Result<Bytes> {
+    pub fn arena(&self, outgrown: usize) -> Result<Bytes> {
         let buffers = self.input_bytes.iter().chain(&self.result_bytes);
         let total = buffers.fold(self.arena_bytes(), |total, &bytes| total.saturating_add(bytes));
         ensure_fits(total.saturating_sub(self.cache_bytes))?;
         // Pages beyond the need cost nothing until a larger plan touches them.
         Bytes::zeroed(grown(outgrown, self.arena_bytes())).or_else(|_| Bytes::zeroed(self.arena_bytes()))
-    }
-}
-
-struct CpuExecutor {
-    plan: Arc<CpuPlan>,
-    memory: Bytes,
-    /// The addresses of the run's inputs and then its results, and those of one step's inputs.
-    buffers: Vec<*mut u8>,
-    operands: Vec<*const u8>,
-}
-
-// SAFETY: the addresses are only used within the run that stores them.
-unsafe impl Send for CpuExecutor {}
-
-impl Executor for CpuExecutor {
-    fn switch_to(&mut self, plan: &Arc<dyn Plan>) -> Result<()> {
-        let plan: Arc<CpuPlan> = own_plan(plan)?;
-        if self.memory.len() < plan.arena_bytes() {
-            // Fresh pages are not resident yet, so the old arena need not go first.
-            self.memory = plan.arena(self.memory.len())?;
-        }
-        self.plan = plan;
-        Ok(())
-    }
-
-    fn run(&mut self, mut run: Run<'_>) -> Result<Duration> {
-        let plan = &*self.plan;
-        let start = Instant::now();
-        self.buffers.clear();
-        for (buffers, sizes) in [(run.inputs, &plan.input_bytes), (run.results, &plan.result_bytes)] {
-            ensure!(buffers.len() == sizes.len(), Internal, "a run has the wrong number of buffers");
-            for (buffer, &bytes) in buffers.iter().zip(sizes) {
-                let buffer = HostBuffer::of(&**buffer)?.content();
-                ensure!(buffer.len() == bytes, Internal, "a run's buffer has the wrong size");
-                self.buffers.push(buffer.as_ptr().cast());
-            }
-        }
-        HostBuffer::ensure_apart(run.inputs, run.results)?;
-        let team = Team::among(plan.parallel_runs, plan.target.threads)?;
-        let arena = self.memory.as_mut_ptr();
-        let address = |place: &Place| match *place {
-            Place::Input(index) => self.buffers[index],
-            Place::Constant(ref tensor) => tensor.bytes().as_ptr().cast_mut(),
-            Place::Result { index, offset } => self.buffers[plan.input_bytes.len() + index].wrapping_add(offset),
-            Place::Arena { offset } => arena.wrapping_add(offset),
-        };
-        let now_us = || start.elapsed().as_secs_f64() * 1e6;
-        run.observer.ensure_wanted()?;
-        for (index, instruction) in plan.instructions.iter().enumerate() {
-            let start_us = if run.spans.is_some() { now_us() } else { 0.0 };
-            self.operands.clear();
-            self.operands.extend(instruction.inputs.iter().map(|place| address(place).cast_const()));
-            let context = Context {
-                inputs: &self.operands,
-                output: address(&instruction.output),
-                shared: arena.wrapping_add(plan.activation_bytes),
-                scratch: arena.wrapping_add(plan.activation_bytes + plan.shared_bytes),
-                scratch_bytes: plan.scratch_bytes,
-                flushes_denormals: instruction.kernel.flushes_denormals(),
-                target: plan.target,
-                team: &team,
-                observer: Some(run.observer),
-            };
-            // SAFETY: the places and the scratch space were made for this kernel, the buffers have their planned sizes,
-            // and the runtime leaves a result alone until it is ready.
-            unsafe { instruction.kernel.run(&context) };
-            // A kernel that was cancelled has left its output unfinished.
-            run.observer.ensure_wanted()?;
-            if let Some(spans) = &mut run.spans {
-                spans.push(Span { activity: Activity::Step(index), start_us, duration_us: now_us() - start_us });
-            }
-            for &result in instruction.completes.iter() {
-                run.observer.result_ready(result);
-            }
-        }
-        Ok(start.elapsed())
     }
 }

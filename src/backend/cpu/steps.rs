@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::forks::{self, Branch};
 use super::image::conv::{Compiler, CostModel, Problem, Rescaling};
 use super::image::{Chain, Geometry, Layer, Link, Pooling};
 use super::kernel::{Kernel, Target};
@@ -22,6 +23,13 @@ pub struct PreparedStep {
     /// An input that is read only at the place about to be written, so that the two can share their memory.
     pub overwrites: Option<NodeId>,
     pub layers: Vec<Arc<str>>,
+    pub branch: Option<Branch>,
+}
+
+impl PreparedStep {
+    pub fn fork(&self) -> Option<NodeId> {
+        self.branch.as_ref().map(|branch| branch.fork)
+    }
 }
 
 /// The steps of a graph, and the nodes that they write straight into a concatenation.
@@ -37,8 +45,10 @@ pub fn prepare(
     }
     let mut bypasses = vec![0; graph.nodes.len()];
     // The feature is asked here, so that a build without it drops the kernels.
-    let is_quantized = |node: &Node| cfg!(feature = "quantized") && quantized.takes(graph, node);
-    for node in graph.nodes.iter().filter(|node| !is_quantized(node)) {
+    let takes = |node: &Node| cfg!(feature = "quantized") && quantized.takes(graph, node);
+    let taken: Vec<bool> = graph.nodes.iter().map(takes).collect();
+    let is_quantized = |id: NodeId| cfg!(feature = "quantized") && taken[id];
+    for node in (0..graph.nodes.len()).filter(|&id| !is_quantized(id)).map(|id| &graph[id]) {
         if view_behind_copy(graph, node, compiler.costs).is_some() {
             bypasses[node.inputs[0].node] += 1;
         } else if irregular::scores_behind_copy(graph, node).is_some() {
@@ -51,14 +61,17 @@ pub fn prepare(
         Op::Concat { .. } => true,
         _ => false,
     });
-    let mut steps = StepList { graph, compiler, concat_slots: &concat_slots, prepared_steps: Vec::new(), open: None };
+    let is_layer = |id: NodeId| matches!(graph[id].op, Op::Conv(_) | Op::Pool(_)) && !is_quantized(id);
+    let branches = forks::find(graph, compiler.costs, &is_layer);
+    let mut steps =
+        StepList { graph, compiler, concat_slots: &concat_slots, branches, prepared_steps: Vec::new(), open: None };
     for (id, node) in graph.nodes.iter().enumerate() {
         let is_needed = node.is_computed() && uses[id] > bypasses[id];
         if !is_needed || steps.open.as_ref().is_some_and(|open| open.prepared.output == id) {
             continue;
         }
         let outcome = match node.op {
-            _ if is_quantized(node) => steps.add_quantized(id, quantized),
+            _ if is_quantized(id) => steps.add_quantized(id, quantized),
             Op::Conv(_) | Op::Pool(_) => {
                 let rescaling = rescaling_after(graph, id).filter(|_| uses[id] == 1);
                 steps.add_layer(id, uses[node.inputs[0].node] == 1, rescaling)
@@ -108,6 +121,19 @@ fn problem<'a>(graph: &'a Graph, node: &'a Node, slot: Option<ConcatSlot>) -> Op
     })
 }
 
+/// For one thread, of a float convolution or a pooling.
+pub fn estimated_cycles(graph: &Graph, id: NodeId, costs: &CostModel) -> f32 {
+    let node = &graph[id];
+    let fetching = geometry(node, None).map_or(0, |geometry| geometry.fetching_cycles()) as f32;
+    let computing = match (&node.op, geometry(node, None)) {
+        (Op::Pool(pool), Some(geometry)) => {
+            Pooling { simd: costs.target.simd, geometry, kind: pool.kind }.cycles() as f32
+        }
+        _ => problem(graph, node, None).map_or(0.0, |problem| problem.least_cycles(costs)),
+    };
+    computing + fetching
+}
+
 /// What the node after a convolution does to its result, if the convolution's epilogue can do that too.
 fn rescaling_after(graph: &Graph, id: NodeId) -> Option<Rescaling> {
     let Op::Conv(conv) = &graph[id].op else { return None };
@@ -136,6 +162,7 @@ struct StepList<'a> {
     graph: &'a Graph,
     compiler: &'a Compiler<'a>,
     concat_slots: &'a [Option<ConcatSlot>],
+    branches: Vec<Option<Branch>>,
     prepared_steps: Vec<PreparedStep>,
     open: Option<OpenChain>,
 }
@@ -143,6 +170,11 @@ struct StepList<'a> {
 impl StepList<'_> {
     fn target(&self) -> Target {
         self.compiler.costs.target
+    }
+
+    /// With the threads of its branch, if it has one.
+    fn target_of(&self, branch: Option<&Branch>) -> Target {
+        Target { threads: branch.map_or(self.target().threads, |branch| branch.seats.len()), ..self.target() }
     }
 
     fn add_kernel(&mut self, id: NodeId) -> Result<()> {
@@ -197,6 +229,7 @@ impl StepList<'_> {
             output: id,
             overwrites: None,
             layers: node.layers.clone(),
+            branch: None,
         });
     }
 
@@ -208,14 +241,17 @@ impl StepList<'_> {
         let problem = problem(self.graph, node, self.concat_slots[id]);
         let problem = problem.ok_or_else(|| error!(Internal, "a convolution's weights are not constant"))?;
         let input_strides = source.map(|view| std::array::from_fn(|axis| view.layout.strides[axis]));
-        Problem { input_strides, rescaling, ..problem }.prepare(self.compiler.permitted[id], self.compiler)
+        let costs = &self.compiler.costs.for_target(self.target_of(self.branches[id].as_ref()));
+        let compiler = Compiler { costs, ..*self.compiler };
+        Problem { input_strides, rescaling, ..problem }.prepare(self.compiler.permitted[id], &compiler)
     }
 
     /// With a rescaling, the layer computes the next node too.
     fn add_layer(&mut self, id: NodeId, sole_reader: bool, rescaling: Option<Rescaling>) -> Result<()> {
         let graph = self.graph;
         let node = &self.graph[id];
-        let target = self.target();
+        let branch = self.branches[id].clone();
+        let target = self.target_of(branch.as_ref());
         let source = view_behind_copy(graph, node, self.compiler.costs);
         let layer = self.layer(id, source.as_ref(), rescaling)?;
         let input = source.as_ref().unwrap_or(&node.inputs[0]);
@@ -224,7 +260,10 @@ impl StepList<'_> {
                 *open.links[open.links.len() - 1].layer.geometry();
             let has_same_shape = input.shape() == [batch, height, width, filters];
             let follows = open.prepared.output == input.node && graph.is_whole(input) && has_same_shape;
-            follows && sole_reader && Chain::should_extend(&open.links, &*layer, target)
+            follows
+                && sole_reader
+                && open.prepared.branch == branch
+                && Chain::should_extend(&open.links, &*layer, target)
         });
         if !joins {
             self.close_chain();
@@ -236,6 +275,7 @@ impl StepList<'_> {
                 output: id,
                 overwrites: None,
                 layers: Vec::new(),
+                branch,
             },
             links: Vec::new(),
             input_offset: input.layout.offset as usize,
@@ -260,8 +300,8 @@ impl StepList<'_> {
 
     fn close_chain(&mut self) {
         if let Some(OpenChain { prepared, links, input_offset }) = self.open.take() {
-            self.prepared_steps
-                .push(PreparedStep { kernel: Some(Box::new(Chain::new(links, input_offset))), ..prepared });
+            let chain = Chain::new(links, input_offset, self.target_of(prepared.branch.as_ref()).threads);
+            self.prepared_steps.push(PreparedStep { kernel: Some(Box::new(chain)), ..prepared });
         }
     }
 }

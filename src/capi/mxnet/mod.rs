@@ -2,11 +2,15 @@
 
 mod arrays;
 mod create;
+#[cfg(not(feature = "small"))]
 mod executors;
+#[cfg(not(feature = "small"))]
 mod iterators;
 mod lending;
 mod lists;
+#[cfg(not(feature = "small"))]
 mod operators;
 mod predict;
 mod process;
+#[cfg(not(feature = "small"))]
 mod symbols;

@@ -15,6 +15,12 @@ const CACHED_WEIGHT_BYTES: usize = 320 << 10;
 /// Pixels in a band of the last layer: enough to fill register tiles.
 const BAND_PIXELS: usize = 48;
 
+/// From so many threads on, a meeting between two small layers costs as much as one of them.
+const FEWEST_MEETING_THREADS: usize = 4;
+/// Such a chain is shared out by rows, which must keep the threads busy and fill register tiles.
+const LEAST_BUSY_SHARE: f32 = 0.85;
+const SHORTEST_BAND_ROW: usize = 12;
+
 /// A layer of a chain, and where its residual is: the index of a step's input, and an offset in floats.
 pub struct Link {
     pub layer: Box<dyn Layer>,
@@ -48,19 +54,28 @@ impl Chain {
         let geometry = next.geometry();
         let weights = links.iter().map(|link| link.layer.weight_bytes()).sum::<usize>() + next.weight_bytes();
         let row_bytes = 4 * row_floats(last.geometry());
-        links.len() < MAX_LINKS
-            && last.row_step().is_some()
-            && next.reads_rings()
-            && weights <= CACHED_WEIGHT_BYTES
-            && row_bytes * last.geometry().rows() > CACHED_IMAGE_BYTES * target.threads
-            && row_bytes <= CACHED_IMAGE_BYTES
+        let spares_traffic = row_bytes * last.geometry().rows() > CACHED_IMAGE_BYTES * target.threads
             && geometry.output[0] >= 4 * geometry.window[0].span()
             && geometry.pixels() >= 2 * BAND_PIXELS * target.threads
-            && geometry.rows() >= 4 * target.threads
+            && geometry.rows() >= 4 * target.threads;
+        // A pointwise layer needs only its own thread's rows, so nothing is computed twice.
+        let busy_share = geometry.rows() as f32 / geometry.rows().next_multiple_of(target.threads) as f32;
+        let spares_meeting = target.threads >= FEWEST_MEETING_THREADS
+            && geometry.is_pointwise()
+            && busy_share >= LEAST_BUSY_SHARE
+            && geometry.output[1] >= SHORTEST_BAND_ROW
+            && (links.len() > 1 || !last.geometry().is_pointwise());
+        links.len() < MAX_LINKS
+            && last.row_step().is_some_and(|step| spares_traffic || step == 1 && spares_meeting)
+            && next.reads_rings()
+            && weights <= CACHED_WEIGHT_BYTES
+            && row_bytes <= CACHED_IMAGE_BYTES
     }
 
-    pub fn new(links: Vec<Link>, input_offset: usize) -> Self {
-        let band_rows = BAND_PIXELS.div_ceil(links[links.len() - 1].layer.geometry().output[1]);
+    pub fn new(links: Vec<Link>, input_offset: usize, threads: usize) -> Self {
+        let last = links[links.len() - 1].layer.geometry();
+        let own_rows = last.rows().div_ceil(threads);
+        let band_rows = BAND_PIXELS.div_ceil(last.output[1]).min(own_rows);
         let mut scratch_floats = links.iter().map(|link| link.layer.scratch_floats()).max().unwrap_or(0);
         let mut rings = Vec::new();
         let mut rows = band_rows;

@@ -43,6 +43,11 @@ impl Geometry {
         self.window[0].size * self.window[1].size
     }
 
+    /// What it takes to bring the input from the caches of other cores, which bounds a layer of little arithmetic.
+    pub fn fetching_cycles(&self) -> usize {
+        self.batch * self.input[0] * self.input[1] * self.channels
+    }
+
     /// Whether each output pixel comes from the input pixel at its own place.
     pub fn is_pointwise(&self) -> bool {
         let is_point = |window: &Window| window.size == 1 && window.stride == 1 && window.pad_before == 0;

@@ -206,7 +206,7 @@ impl Layer for Pooling {
     unsafe fn run(&self, images: &Images, context: &Context<'_>) {
         let rows = self.geometry.rows();
         let channels = self.geometry.channels;
-        let tasks = context.target.tasks_for(self.cycles());
+        let tasks = context.target.tasks_for(self.cycles().max(self.geometry.fetching_cycles()));
         let groups = channels.div_ceil(GROUP);
         let row_parts = tasks.min(rows);
         let channel_parts = (tasks / rows).clamp(1, groups);

@@ -1,6 +1,6 @@
 //! Turns an expression into instructions for the interpreter, and gives each result a slot of the scratch space.
 
-use super::codes::clamped_source;
+use super::codes::{Quantizing, clamped_source};
 use super::registers::Class;
 use super::tiling::Tiling;
 use crate::graph::quantized::is_bytes;
@@ -13,6 +13,8 @@ pub enum Operation {
     LoadBytes(usize),
     /// Floats converted to bytes that hold them all, and kept as floats.
     Truncate(Reg),
+    /// The same with the rounding, the zero point and the clamp that come before it in a quantiser.
+    Quantize(Quantizing),
     Gather {
         input: usize,
         offsets: Reg,
@@ -54,6 +56,7 @@ impl Instruction {
         match self.operation {
             Operation::Load(_) | Operation::LoadBytes(_) | Operation::GatherRows { .. } => Vec::new(),
             Operation::Truncate(operand) => vec![operand],
+            Operation::Quantize(it) => [it.steps].into_iter().chain(it.zero_point).collect(),
             Operation::Gather { offsets: operand, .. } | Operation::Power { base: operand, .. } => vec![operand],
             Operation::Compute(instr) => instr.operands().collect(),
         }
@@ -68,6 +71,7 @@ impl Instruction {
             Operation::Compute(Instr::Unary(..) | Instr::Activate(..)) | Operation::Power { .. } => 20,
             _ if self.class != Class::F32 => 16,
             Operation::Load(_) | Operation::LoadBytes(_) | Operation::Truncate(_) | Operation::GatherRows { .. } => 6,
+            Operation::Quantize(_) => 6,
             Operation::Compute(_) => 2,
         }
     }
@@ -84,6 +88,12 @@ impl Bytecode {
     pub fn new(expr: &Expr, tiling: &Tiling) -> Self {
         let mut instructions: Vec<Instruction> =
             (0..expr.code.len()).map(|register| instruction(expr, tiling, register)).collect();
+        for index in 0..instructions.len() {
+            let is_settled = |operand: Reg| instructions[operand].timing == Timing::Once;
+            if matches!(instructions[index].operation, Operation::Compute(instr) if instr.operands().all(is_settled)) {
+                instructions[index].timing = Timing::Once;
+            }
+        }
         let mut last_use = vec![None; instructions.len()];
         last_use[instructions.len() - 1] = Some(usize::MAX);
         for index in (0..instructions.len()).rev() {
@@ -120,14 +130,16 @@ impl Bytecode {
 fn instruction(expr: &Expr, tiling: &Tiling, register: Reg) -> Instruction {
     let (instr, dtype) = expr.code[register];
     let is_last = register + 1 == expr.code.len();
+    let to_codes = |cast: Reg| match clamped_source(expr, cast) {
+        Some(clamped) => Quantizing::of(expr, clamped).map_or(Operation::Truncate(clamped), Operation::Quantize),
+        None => Operation::Compute(instr),
+    };
     let operation = match instr {
         Instr::Cast(x) if dtype == DType::F32 && is_bytes(expr.code[x].1) => match expr.code[x].0 {
             Instr::Load(input) => Operation::LoadBytes(input),
-            _ => clamped_source(expr, x).map_or(Operation::Compute(instr), Operation::Truncate),
+            _ => to_codes(x),
         },
-        Instr::Cast(_) if is_last => {
-            clamped_source(expr, register).map_or(Operation::Compute(instr), Operation::Truncate)
-        }
+        Instr::Cast(_) if is_last => to_codes(register),
         Instr::Load(input) => Operation::Load(input),
         Instr::Gather { input, offset } => match expr.code[offset].0 {
             Instr::Load(offsets) if tiling.inputs[offsets].column_stride == 0 => {
@@ -141,13 +153,17 @@ fn instruction(expr: &Expr, tiling: &Tiling, register: Reg) -> Instruction {
         },
         _ => Operation::Compute(instr),
     };
-    let once = matches!(instr, Instr::Const(_))
-        || matches!(operation, Operation::Load(input) | Operation::LoadBytes(input) if tiling.inputs[input].stationary);
+    let once =
+        matches!(operation, Operation::Load(input) | Operation::LoadBytes(input) if tiling.inputs[input].stationary);
     Instruction {
         operation,
         timing: if once { Timing::Once } else { Timing::EachTile },
         dtype,
-        class: if matches!(operation, Operation::Truncate(_)) { Class::F32 } else { Class::of(dtype) },
+        class: if matches!(operation, Operation::Truncate(_) | Operation::Quantize(_)) {
+            Class::F32
+        } else {
+            Class::of(dtype)
+        },
         slot: 0,
     }
 }

@@ -28,7 +28,7 @@ pub(super) use wide::{Held, for_class};
 pub fn prepare(graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Kernel>> {
     let buffers =
         node.inputs.iter().map(|view| InputBuffer { dtype: graph[view.node].dtype, len: graph[view.node].len() });
-    Ok(Box::new(MapKernel::new(node, buffers.collect(), target.simd)?))
+    Ok(Box::new(MapKernel::new(node, buffers.collect(), target)?))
 }
 
 /// The buffer behind an input.
@@ -48,11 +48,11 @@ pub(super) struct MapKernel {
 }
 
 impl MapKernel {
-    pub fn new(node: &Node, buffers: Vec<InputBuffer>, simd: Simd) -> Result<Self> {
+    pub fn new(node: &Node, buffers: Vec<InputBuffer>, Target { simd, threads }: Target) -> Result<Self> {
         let Op::Map(map) = &node.op else { bail!(Internal, "a {} is not a map", node.op.name()) };
         let fits = map.expr.code.len() <= Map::MOST_INSTRUCTIONS && buffers.len() <= Map::MOST_INPUTS;
         ensure!(fits, Internal, "a map is too long");
-        let tiling = Tiling::new(node);
+        let tiling = Tiling::new(node, threads);
         let bytecode = Bytecode::new(&map.expr, &tiling);
         let reduction = map.reduction.as_ref().map(|r| r.op);
         Ok(Self { simd, tiling, bytecode, buffers, dtype: node.dtype, reduction })
@@ -150,6 +150,10 @@ impl Interpreter<'_> {
                     Operation::LoadBytes(input) => codes::load(simd, &operand(input), tile, target),
                     Operation::Truncate(x) => {
                         codes::truncate(simd, registers[x].elements(len), target.elements_mut(len))
+                    }
+                    Operation::Quantize(it) => {
+                        let zero_points = it.zero_point.map(|register| registers[register].elements(len));
+                        it.apply(simd, registers[it.steps].elements(len), zero_points, target.elements_mut(len));
                     }
                     Operation::Gather { input, offsets } => {
                         operand(input).gather(tile, registers[offsets].elements(len), target);

@@ -6,13 +6,14 @@ use crate::graph::{Expr, Instr, Layout, Node, Op};
 
 /// The fewest columns of a tile that transposes: its rows then still use the whole of each cache line.
 const TRANSPOSING_COLUMNS: usize = 64;
+const FEWEST_REDUCED_COLUMNS: usize = 128;
 /// Rough cycles for one element that is moved on its own, and for one that is gathered.
 const SCALAR_CYCLES: f32 = 1.2;
 const GATHER_CYCLES: f32 = 2.5;
 
 /// The axes longer than 1 from the outermost loop to the innermost, and the most columns of a tile.
 /// `layouts` are those of the inputs and then of the output.
-pub fn choose(node: &Node, shape: &[usize], layouts: &[&Layout]) -> (Vec<usize>, usize) {
+pub fn choose(node: &Node, shape: &[usize], layouts: &[&Layout], threads: usize) -> (Vec<usize>, usize) {
     let mut order: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] > 1).collect();
     let largest = layouts[..node.inputs.len()].iter().rev().max_by_key(|layout| layout.distinct_len());
     let (Some(&last), Some(&largest), Op::Map(map)) = (order.last(), largest, &node.op) else { return (order, TILE) };
@@ -22,6 +23,10 @@ pub fn choose(node: &Node, shape: &[usize], layouts: &[&Layout]) -> (Vec<usize>,
         let inner = order.iter().rposition(|&axis| axis < node.shape.len());
         if let Some(inner) = inner.filter(|&inner| step(largest, last) != 1 && step(largest, order[inner]) <= 1) {
             order[inner..].rotate_left(1);
+            // Threads divide the outputs, and those of a global pooling would fill only a tile or two.
+            let share = node.len().div_ceil(threads).next_multiple_of(FEWEST_REDUCED_COLUMNS);
+            let columns = shape[order[order.len() - 1]];
+            return (order, if share < columns { share.min(TILE) } else { TILE });
         }
         return (order, TILE);
     }

@@ -77,13 +77,13 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    pub fn new(node: &Node) -> Self {
+    pub fn new(node: &Node, threads: usize) -> Self {
         let shape = node.loop_shape();
         let kept = node.shape.len();
         let mut output = Layout::dense(&node.shape);
         output.strides.resize(shape.len(), 0);
         let layouts: Vec<&Layout> = node.inputs.iter().map(|input| &input.layout).chain([&output]).collect();
-        let (order, most_columns) = order::choose(node, &shape, &layouts);
+        let (order, most_columns) = order::choose(node, &shape, &layouts, threads);
 
         let mut loops = Vec::new();
         let mut row_axes = Vec::new();

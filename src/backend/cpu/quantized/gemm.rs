@@ -4,22 +4,11 @@
 //! a lane of the dot product sums at a time.
 
 use super::SLAB;
-use crate::backend::cpu::simd::integers::{
-    Dot, DotUnit, IntegerIsa, Operands, SmallPairs, WideWeights, Words, entered, with_dot,
-};
+use crate::backend::cpu::simd::integers::{Dot, DotUnit, IntegerIsa, Operands, WideWeights, Words, entered, with_dot};
 use crate::backend::cpu::simd::{Isa, prefetch};
 
 /// 6 rows by 2 strips fill 16 registers, with the weights, a broadcast and a product; by 4 strips they fill 32.
 pub(super) const TILE_ROWS: usize = 6;
-
-/// How a unit that widens its operands is used. Any other has just one way.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    Plain,
-    SmallPairs,
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "integer Winograd is for x86-64"))]
-    WideWeights,
-}
 
 /// One slab of a product.
 #[derive(Clone, Copy)]
@@ -40,58 +29,108 @@ pub struct Product {
     pub sums: *mut i32,
 }
 
+impl Product {
+    #[inline(always)]
+    pub fn skip_strips(&mut self, strips: usize, lanes: usize) {
+        self.strips -= strips;
+        self.weights = self.weights.wrapping_add(strips * self.strip_bytes);
+        self.initial = self.initial.wrapping_add(strips * lanes);
+        self.sums = self.sums.wrapping_add(strips * lanes);
+    }
+
+    /// # Safety
+    /// It describes valid memory, with `V` strips or more.
+    #[inline(always)]
+    pub unsafe fn start_sums<D: Dot, const R: usize, const V: usize>(&self, dot: D) -> [[Words<D>; V]; R] {
+        let mut sums = [[dot.isa().splat_word(0); V]; R];
+        for row in &mut sums {
+            for (strip, sum) in row.iter_mut().enumerate() {
+                // SAFETY: passed on to the caller.
+                *sum = unsafe { dot.isa().load_words(self.initial.add(strip * D::Isa::LANES)) };
+            }
+        }
+        sums
+    }
+
+    /// Stores the sums of the first rows, and takes those off.
+    ///
+    /// # Safety
+    /// It describes valid memory, with so many rows and strips, and its sums are this thread's.
+    #[inline(always)]
+    pub unsafe fn finish_rows<D: Dot, const R: usize, const V: usize>(&mut self, dot: D, sums: &[[Words<D>; V]; R]) {
+        for (index, row) in sums.iter().enumerate() {
+            for (strip, &sum) in row.iter().enumerate() {
+                // SAFETY: passed on to the caller.
+                unsafe { dot.isa().store_words(sum, self.sums.add(index * SLAB + strip * D::Isa::LANES)) };
+            }
+        }
+        self.rows = self.rows.wrapping_add(R * self.row_pitch);
+        self.sums = self.sums.wrapping_add(R * SLAB);
+        self.row_count -= R;
+    }
+}
+
+/// A unit that widens its operands takes both as int16.
+///
 /// # Safety
 /// The product describes valid memory, and its sums are this thread's.
-pub unsafe fn multiply(unit: DotUnit, mode: Mode, product: Product) {
+pub unsafe fn multiply(unit: DotUnit, product: Product) {
     // SAFETY: passed on to the caller.
-    with_dot!(unit, |dot| unsafe { in_mode(dot, mode, product) });
+    with_dot!(unit, |dot| unsafe { with_stored_weights(dot, product) });
 }
 
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn in_mode<D: Dot>(dot: D, mode: Mode, product: Product) {
+unsafe fn with_stored_weights<D: Dot>(dot: D, product: Product) {
     // SAFETY: passed on to the caller.
     unsafe {
         if const { matches!(D::OPERANDS, Operands::Widened) } {
-            match mode {
-                // The constant that it needs takes the registers of two rows.
-                Mode::SmallPairs if !D::HAS_MANY_REGISTERS => return panels::<_, 4>(SmallPairs(dot), product),
-                Mode::SmallPairs => return panels::<_, TILE_ROWS>(SmallPairs(dot), product),
-                Mode::WideWeights => return panels::<_, TILE_ROWS>(WideWeights(dot), product),
-                Mode::Plain => {}
-            }
+            panels(WideWeights(dot), product);
+        } else {
+            panels(dot, product);
         }
-        panels::<_, TILE_ROWS>(dot, product);
     }
 }
 
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn panels<D: Dot, const R: usize>(dot: D, mut product: Product) {
+unsafe fn panels<D: Dot>(dot: D, mut product: Product) {
     while product.strips > 0 {
         let strips = product.strips.min(if D::HAS_MANY_REGISTERS { 4 } else { 2 });
         // SAFETY: passed on to the caller.
         unsafe {
             match strips {
-                4 if D::HAS_MANY_REGISTERS => entered!(dot, panel::<D, R, 4>(dot, product)),
-                3 if D::HAS_MANY_REGISTERS => entered!(dot, panel::<D, R, 3>(dot, product)),
-                2 => entered!(dot, panel::<D, R, 2>(dot, product)),
-                _ => entered!(dot, panel::<D, R, 1>(dot, product)),
+                4 if D::HAS_MANY_REGISTERS => entered!(dot, panel::<D, 4>(dot, product)),
+                3 if D::HAS_MANY_REGISTERS => entered!(dot, panel::<D, 3>(dot, product)),
+                2 => entered!(dot, panel::<D, 2>(dot, product)),
+                _ => entered!(dot, panel::<D, 1>(dot, product)),
             }
         }
-        product.strips -= strips;
-        product.weights = product.weights.wrapping_add(strips * product.strip_bytes);
-        product.initial = product.initial.wrapping_add(strips * D::Isa::LANES);
-        product.sums = product.sums.wrapping_add(strips * D::Isa::LANES);
+        product.skip_strips(strips, D::Isa::LANES);
     }
 }
 
 /// Fetches the next panel's weights, a little at each step of each tile of this one.
-struct Lookahead {
+pub struct Lookahead {
     next: *const u8,
     step: usize,
+}
+
+impl Lookahead {
+    /// For a panel of so many strips, of which a step reads `step_bytes`.
+    #[inline(always)]
+    pub fn new(product: &Product, strips: usize, step_bytes: usize) -> Self {
+        let step = step_bytes.div_ceil(product.row_count.div_ceil(TILE_ROWS)).min(64);
+        Self { next: product.weights.wrapping_add(strips * product.strip_bytes), step }
+    }
+
+    #[inline(always)]
+    pub fn fetch(&mut self) {
+        prefetch(self.next.cast());
+        self.next = self.next.wrapping_add(self.step);
+    }
 }
 
 /// All rows times the first `V` strips.
@@ -99,17 +138,16 @@ struct Lookahead {
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn panel<D: Dot, const R: usize, const V: usize>(dot: D, mut product: Product) {
+unsafe fn panel<D: Dot, const V: usize>(dot: D, mut product: Product) {
     let step_bytes = 4 / D::OPERANDS.depth() * D::WEIGHT_BYTES * V * D::Isa::LANES;
-    let step = step_bytes.div_ceil(product.row_count.div_ceil(R)).min(64);
-    let mut ahead = Lookahead { next: product.weights.wrapping_add(V * product.strip_bytes), step };
+    let mut ahead = Lookahead::new(&product, V, step_bytes);
     // SAFETY: passed on to the caller.
     unsafe {
-        while product.row_count >= R {
-            tile::<D, R, V>(dot, &mut product, &mut ahead);
+        while product.row_count >= TILE_ROWS {
+            tile::<D, TILE_ROWS, V>(dot, &mut product, &mut ahead);
         }
         match product.row_count {
-            4.. if R > 4 => tile::<D, 4, V>(dot, &mut product, &mut ahead),
+            4.. => tile::<D, 4, V>(dot, &mut product, &mut ahead),
             2.. => tile::<D, 2, V>(dot, &mut product, &mut ahead),
             _ => {}
         }
@@ -131,12 +169,7 @@ unsafe fn tile<D: Dot, const R: usize, const V: usize>(dot: D, product: &mut Pro
     let mut weights = product.weights;
     // SAFETY: passed on to the caller.
     unsafe {
-        let mut sums: [[Words<D>; V]; R] = [[isa.splat_word(0); V]; R];
-        for row in &mut sums {
-            for (strip, sum) in row.iter_mut().enumerate() {
-                *sum = isa.load_words(product.initial.add(strip * lanes));
-            }
-        }
+        let mut sums = product.start_sums::<D, R, V>(dot);
         #[allow(unused_mut, reason = "only Arm takes steps by lanes")]
         let mut steps = product.depth / 4;
         #[cfg(target_arch = "aarch64")]
@@ -153,8 +186,7 @@ unsafe fn tile<D: Dot, const R: usize, const V: usize>(dot: D, product: &mut Pro
             steps -= 4;
         }
         for _ in 0..steps {
-            prefetch(ahead.next.cast());
-            ahead.next = ahead.next.wrapping_add(ahead.step);
+            ahead.fetch();
             for _ in 0..4 / D::OPERANDS.depth() {
                 let mut operands = [isa.splat_word(0); V];
                 for (strip, operand) in operands.iter_mut().enumerate() {
@@ -170,13 +202,6 @@ unsafe fn tile<D: Dot, const R: usize, const V: usize>(dot: D, product: &mut Pro
                 weights = weights.add(lanes * D::WEIGHT_BYTES);
             }
         }
-        for (index, row) in sums.iter().enumerate() {
-            for (strip, &sum) in row.iter().enumerate() {
-                isa.store_words(sum, product.sums.add(index * SLAB + strip * lanes));
-            }
-        }
+        product.finish_rows(dot, &sums);
     }
-    product.rows = product.rows.wrapping_add(R * product.row_pitch);
-    product.sums = product.sums.wrapping_add(R * SLAB);
-    product.row_count -= R;
 }

@@ -1,10 +1,8 @@
-//! Lays the codes under each window out as a row of a matrix, in the form that a dot product wants.
+//! Lays the codes under each window out as a row of a matrix.
 
 use std::ops::Range;
-use std::slice;
 
 use crate::backend::cpu::image::Geometry;
-use crate::backend::cpu::simd::integers::Operands;
 
 /// Runs are copied in pieces of so many bytes, the last of which may reach past the run's end.
 pub const PIECE: usize = 32;
@@ -120,27 +118,6 @@ impl Patches<'_> {
                 target.write_bytes(self.zero_point, len);
             } else if len > 0 {
                 target.write_bytes(self.zero_point, PIECE);
-            }
-        }
-    }
-}
-
-/// Flips bits of `len` codes, and widens them if the dot product needs that.
-///
-/// # Safety
-/// The source is readable, the target has room and is aligned, and they do not overlap.
-#[inline(always)]
-pub unsafe fn convert(source: *const u8, len: usize, flip: u8, operands: Operands, target: *mut u8) {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        let codes = slice::from_raw_parts(source, len);
-        if operands == Operands::Widened {
-            for (wide, code) in slice::from_raw_parts_mut(target.cast::<u16>(), len).iter_mut().zip(codes) {
-                *wide = (code ^ flip).into();
-            }
-        } else {
-            for (flipped, code) in slice::from_raw_parts_mut(target, len).iter_mut().zip(codes) {
-                *flipped = code ^ flip;
             }
         }
     }

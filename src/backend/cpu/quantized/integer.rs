@@ -7,9 +7,10 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-use super::excess::{self, Census};
-use super::gemm::{self, Mode, Product};
-use super::im2col::{self, PIECE, Patches};
+#[cfg(target_arch = "x86_64")]
+use super::clipped::{self, ClippedRows};
+use super::gemm::{self, Product};
+use super::im2col::{PIECE, Patches};
 use super::matrix_unit::MatrixUnit;
 use super::output::Sums;
 use super::weights::{Arrangement, Packer};
@@ -23,8 +24,6 @@ use crate::graph::Bytes;
 
 /// The most rows of a block, whose sums stay in the first-level cache beside a panel of weights.
 const MOST_ROWS: usize = 64;
-/// Codes that are converted at a time, between being gathered and being multiplied.
-const STAGED_BYTES: usize = 8 << 10;
 /// About the products of one cycle, for sharing out work.
 const PRODUCTS_PER_CYCLE: usize = 64;
 
@@ -35,13 +34,9 @@ pub struct IntegerConv {
     depth: usize,
     padded_depth: usize,
     lanes: usize,
-    operands: Operands,
-    mode: Mode,
-    /// The strips of each group. A header holds each filter's `sum(w - b)`, and then each one's `b`. Any excess is last.
+    /// The strips of each group. A header holds each filter's `sum(w - b)`, and then each one's `b`.
     weights: Arc<Bytes>,
     strip_bytes: usize,
-    /// Kept for other plans.
-    _census: Option<Census>,
     is_symmetric: bool,
     tiling: Tiling,
     matrix_unit: Option<MatrixUnit>,
@@ -52,8 +47,9 @@ struct Workspace {
     sums: *mut i32,
     /// Minus the sum of each row.
     row_totals: *mut i32,
+    /// Where the dot product widens its operands.
+    clipped: *mut u8,
     rows: *mut u8,
-    staged: *mut u8,
 }
 
 impl IntegerConv {
@@ -68,27 +64,21 @@ impl IntegerConv {
         let depth = weights.depth();
         let lanes = layer.unit.lanes();
         let filters = layer.geometry.filters / groups;
-        let widens = layer.unit.operands() == Operands::Widened;
-        let census = widens.then(|| Census::take(packer, groups, filters, lanes)).transpose()?;
-        let entries = census.as_ref().and_then(|census| census.room(depth));
-        let operands = if entries.is_some() { Operands::Mixed } else { layer.unit.operands() };
         let pixels = layer.geometry.pixels();
         let may_use_matrices = highest.is_none_or(|highest| highest == CpuInt8::Matrix);
         let matrix_unit = may_use_matrices.then(|| MatrixUnit::detect(layer.unit, depth)).flatten();
         // The weights are the same for every count of rows, so that all plans share them.
         let depth_step = matrix_unit.map_or(4, |unit| unit.demands().depth_step);
-        let run = matrix_unit.map_or(operands.depth(), |unit| unit.demands().run);
+        let run = matrix_unit.map_or(4, |unit| unit.demands().run);
         let matrix_unit = matrix_unit.filter(|unit| pixels >= unit.demands().fewest_rows);
         let row_step = matrix_unit.map_or(gemm::TILE_ROWS, |unit| unit.demands().row_step);
         let padded_depth = depth.next_multiple_of(depth_step);
         let strips = filters.div_ceil(lanes);
         let middle = weights.middle();
         let arrangement = Arrangement::Strips { groups, padded_depth, run };
-        let excess_bytes = (entries.unwrap_or(0) * excess::ENTRY_BYTES).next_multiple_of(4 * lanes);
-        let strip_bytes = lanes * (8 + padded_depth) + excess_bytes;
+        let strip_bytes = lanes * (8 + padded_depth);
         let packed = packer.pack(arrangement, groups * strips, strip_bytes, &|index, strip, filter| {
-            let (header, rest) = strip.split_at_mut(8 * lanes);
-            let (codes, mut free_entries) = rest.split_at_mut(lanes * padded_depth);
+            let (header, codes) = strip.split_at_mut(8 * lanes);
             let header: &mut [i32] = bytemuck::cast_slice_mut(header);
             let first = index % strips * lanes;
             for lane in 0..lanes.min(filters - first) {
@@ -96,9 +86,6 @@ impl IntegerConv {
                 let zero_point = i32::from(filter.zero_points[0]);
                 header[lane] = filter.codes.iter().map(|&code| i32::from(code) - zero_point).sum();
                 header[lanes + lane] = zero_point - i32::from(middle);
-                if entries.is_some() {
-                    free_entries = excess::extract(&mut filter.codes, middle, lane, free_entries);
-                }
                 interleave(&filter.codes, middle, run, lanes, &mut codes[lane * run..]);
             }
         })?;
@@ -110,11 +97,8 @@ impl IntegerConv {
             depth,
             padded_depth,
             lanes,
-            operands,
-            mode: if entries.is_some() { Mode::SmallPairs } else { Mode::Plain },
             weights: packed,
             strip_bytes,
-            _census: census,
             is_symmetric: weights.is_symmetric(),
             tiling: Tiling::new(pixels, row_step, MOST_ROWS - MOST_ROWS % row_step, filters, tasks),
             matrix_unit,
@@ -122,30 +106,37 @@ impl IntegerConv {
         })
     }
 
-    fn row_bytes(&self) -> usize {
-        self.padded_depth * self.operands.activation_bytes()
+    fn operands(&self) -> Operands {
+        self.layer.unit.operands()
     }
 
-    fn staged_rows(&self) -> usize {
-        STAGED_BYTES.div_ceil(self.padded_depth)
+    fn block_bytes(&self) -> usize {
+        self.tiling.most_rows() * self.padded_depth
+    }
+
+    fn clipped_bytes(&self) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if self.operands() == Operands::Widened {
+            return clipped::scratch_bytes(self.block_bytes());
+        }
+        0
     }
 
     /// The bits to flip in the images' codes so that they are as signed or unsigned as the dot product wants.
     fn flip(&self) -> u8 {
-        self.images.flip ^ if self.operands == Operands::Signed { 0x80 } else { 0 }
+        self.images.flip ^ if self.operands() == Operands::Signed { 0x80 } else { 0 }
     }
 
-    /// The number that the dot product takes a flipped code for.
-    #[inline(always)]
-    fn value(&self, code: u8) -> i32 {
-        if self.operands == Operands::Signed { code.cast_signed().into() } else { code.into() }
+    /// What the dot product takes an unsigned code less, before any clipping.
+    fn signed_offset(&self) -> i32 {
+        if self.operands() == Operands::Signed { 0x80 } else { 0 }
     }
 
     fn workspace(&self, scratch: &Scratch) -> Workspace {
         let sums = scratch.start::<i32>();
         let row_totals = sums.wrapping_add(MOST_ROWS * SLAB);
-        let rows = row_totals.wrapping_add(MOST_ROWS).cast::<u8>();
-        Workspace { sums, row_totals, rows, staged: rows.wrapping_add(self.tiling.most_rows() * self.row_bytes()) }
+        let clipped = row_totals.wrapping_add(MOST_ROWS).cast::<u8>();
+        Workspace { sums, row_totals, clipped, rows: clipped.wrapping_add(self.clipped_bytes()) }
     }
 
     /// # Safety
@@ -165,26 +156,23 @@ impl IntegerConv {
             zero_point: unsafe { self.images.zero_point(context) },
         };
         let are_rows = geometry.is_pointwise() && self.groups == 1 && self.depth == self.padded_depth;
-        let in_place = are_rows.then(|| images.wrapping_add(pixels.start * self.depth));
-        let is_ready = self.flip() == 0 && self.operands != Operands::Widened && self.reads_within(&pixels);
-        let rows = in_place.filter(|_| is_ready).unwrap_or(workspace.rows);
-        if scratch.needs(group * self.tiling.row_blocks + self.tiling.row_block(task)) {
-            // SAFETY: passed on to the caller.
-            with_isa!(self.layer.target.simd, |_isa| unsafe {
-                match in_place {
-                    Some(_) if is_ready => {}
-                    Some(codes) => {
-                        im2col::convert(codes, pixels.len() * self.depth, self.flip(), self.operands, workspace.rows)
-                    }
-                    None => self.gather(&patches, pixels.clone(), &workspace),
+        let in_place = (are_rows && self.reads_within(&pixels)).then(|| images.wrapping_add(pixels.start * self.depth));
+        let zero_point = patches.zero_point ^ self.images.flip;
+        // SAFETY: passed on to the caller. What lies between the depth and its padding meets weights of zero.
+        unsafe {
+            if scratch.needs(group * self.tiling.row_blocks + self.tiling.row_block(task)) {
+                if in_place.is_none() {
+                    with_isa!(self.layer.target.simd, |_isa| patches.gather(
+                        pixels.clone(),
+                        workspace.rows,
+                        self.padded_depth
+                    ));
                 }
-                if !self.is_symmetric {
-                    self.total_rows(rows, pixels.len(), workspace.row_totals);
-                }
-            });
+                self.prepare(in_place.unwrap_or(workspace.rows), pixels.len(), zero_point, &workspace);
+            }
+            let (rows, offset) = self.prepared(in_place, &workspace);
+            self.multiply(context, group, task, rows, i32::from(zero_point) - offset, &workspace);
         }
-        // SAFETY: passed on to the caller.
-        unsafe { self.multiply(context, group, task, rows, self.value(patches.zero_point ^ self.flip()), &workspace) };
     }
 
     /// Whether the microkernel stays within the images if it reads these pixels where they are.
@@ -192,39 +180,63 @@ impl IntegerConv {
         self.tiling.row_step == gemm::TILE_ROWS || pixels.len().is_multiple_of(self.tiling.row_step)
     }
 
+    /// Brings rows of the images' codes into the form that the dot product wants. The zero point is unsigned.
+    ///
     /// # Safety
-    /// The patches are valid, and the workspace is this thread's.
-    #[inline(always)]
-    unsafe fn gather(&self, patches: &Patches<'_>, pixels: Range<usize>, workspace: &Workspace) {
-        let converts = self.flip() != 0 || self.operands == Operands::Widened;
-        let (step, target) =
-            if converts { (self.staged_rows(), workspace.staged) } else { (pixels.len(), workspace.rows) };
-        for first in pixels.clone().step_by(step) {
-            let count = step.min(pixels.end - first);
-            // SAFETY: passed on to the caller. What lies between the depth and its padding meets weights of zero.
-            unsafe {
-                patches.gather(first..first + count, target, self.padded_depth);
-                if converts {
-                    let rows = workspace.rows.add((first - pixels.start) * self.row_bytes());
-                    im2col::convert(target, count * self.padded_depth, self.flip(), self.operands, rows);
-                }
+    /// So many rows are readable, and the workspace is this thread's. They may be its own rows.
+    #[allow(unused_variables, reason = "only x86-64 clips")]
+    unsafe fn prepare(&self, rows: *const u8, count: usize, zero_point: u8, workspace: &Workspace) {
+        let len = count * self.padded_depth;
+        let flip = self.flip();
+        // SAFETY: passed on to the caller. A unit that widens has AVX2.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if self.operands() == Operands::Widened {
+                let codes = slice::from_raw_parts(rows, len);
+                let target = workspace.clipped.cast();
+                ClippedRows::write(target, codes, self.padded_depth, self.tiling.filters, flip, zero_point);
             }
+            with_isa!(self.layer.target.simd, |_isa| {
+                if !self.is_symmetric {
+                    self.total_rows(rows, count, self.prepared(None, workspace).1, workspace.row_totals);
+                }
+                if flip != 0 && self.operands() != Operands::Widened {
+                    workspace.rows.copy_from(rows, if rows == workspace.rows { 0 } else { len });
+                    for code in slice::from_raw_parts_mut(workspace.rows, len) {
+                        *code ^= flip;
+                    }
+                }
+            });
         }
     }
 
+    /// Where [`Self::prepare`] has left the rows, and by how much their numbers are less than the unsigned codes.
+    ///
     /// # Safety
-    /// So many rows are readable, and as many totals writable.
+    /// That has been called with this workspace.
     #[inline(always)]
-    unsafe fn total_rows(&self, rows: *const u8, count: usize, totals: *mut i32) {
-        // Widened codes are unsigned, so their upper bytes add nothing.
-        let len = self.depth * self.operands.activation_bytes();
-        let flip = if self.operands == Operands::Signed { 0x80 } else { 0 };
+    unsafe fn prepared(&self, in_place: Option<*const u8>, workspace: &Workspace) -> (*const u8, i32) {
+        #[cfg(target_arch = "x86_64")]
+        if self.operands() == Operands::Widened {
+            // SAFETY: passed on to the caller.
+            return (workspace.clipped, unsafe { (*workspace.clipped.cast::<ClippedRows>()).lowest }.into());
+        }
+        (in_place.filter(|_| self.flip() == 0).unwrap_or(workspace.rows), self.signed_offset())
+    }
+
+    /// Minus the sum of each row's unsigned codes, each less `offset`.
+    ///
+    /// # Safety
+    /// So many rows of the images' codes are readable, and as many totals writable.
+    #[inline(always)]
+    unsafe fn total_rows(&self, rows: *const u8, count: usize, offset: i32, totals: *mut i32) {
+        let flip = self.images.flip;
         for row in 0..count {
             // SAFETY: passed on to the caller.
             unsafe {
-                let codes = slice::from_raw_parts(rows.add(row * self.row_bytes()), len);
+                let codes = slice::from_raw_parts(rows.add(row * self.padded_depth), self.depth);
                 let total = codes.iter().fold(0i32, |total, &code| total.wrapping_add((code ^ flip).into()));
-                *totals.add(row) = i32::from(flip) * len as i32 - total;
+                *totals.add(row) = offset * self.depth as i32 - total;
             }
         }
     }
@@ -264,7 +276,7 @@ impl IntegerConv {
             );
             let product = Product {
                 rows,
-                row_pitch: self.row_bytes(),
+                row_pitch: self.padded_depth,
                 row_count: pixels.len(),
                 weights: strips[8 * lanes..].as_ptr(),
                 strip_bytes,
@@ -280,10 +292,9 @@ impl IntegerConv {
             unsafe {
                 match &matrix_unit {
                     Some(unit) => unit.multiply(product),
-                    None => gemm::multiply(self.layer.unit, self.mode, product),
-                }
-                for (index, strip) in strips.chunks_exact(strip_bytes).enumerate() {
-                    excess::add_products(&product, index * lanes, &strip[lanes * (8 + self.padded_depth)..]);
+                    #[cfg(target_arch = "x86_64")]
+                    None if self.operands() == Operands::Widened => clipped::multiply(self.layer.unit, product),
+                    None => gemm::multiply(self.layer.unit, product),
                 }
                 if !self.is_symmetric {
                     with_isa!(self.layer.target.simd, |isa| add_outer_product(
@@ -340,8 +351,7 @@ impl Kernel for IntegerConv {
     }
 
     fn scratch_bytes(&self) -> usize {
-        let rows = self.tiling.most_rows() * self.row_bytes();
-        4 * MOST_ROWS * (SLAB + 1) + rows + self.staged_rows() * self.padded_depth + PIECE
+        4 * MOST_ROWS * (SLAB + 1) + self.clipped_bytes() + self.block_bytes() + PIECE
     }
 
     fn flushes_denormals(&self) -> bool {

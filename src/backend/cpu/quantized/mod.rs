@@ -3,8 +3,9 @@
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod amx;
 mod blocks;
+#[cfg(target_arch = "x86_64")]
+mod clipped;
 mod depthwise;
-mod excess;
 mod gemm;
 mod halves;
 #[cfg(target_arch = "aarch64")]

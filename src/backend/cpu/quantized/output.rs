@@ -190,11 +190,21 @@ impl OutputStage {
         };
         let residual_pitch = self.filters * steps.residual.map_or(0, Format::size);
         let whole = pass.columns - pass.columns % I::LANES;
+        let zero_point = self.numbers.zero_point;
         let mut row = *pass;
         for _ in 0..pass.rows {
             // SAFETY: passed on to the caller.
             unsafe {
                 let mut column = 0;
+                // Four vectors of codes fill one.
+                while steps.output == Format::Bytes && column + 4 * I::LANES <= whole {
+                    let mut codes = [isa.splat_word(0); 4];
+                    for (index, codes) in codes.iter_mut().enumerate() {
+                        *codes = isa.to_words(results(isa, &row, steps, &numbers, column + index * I::LANES, I::LANES));
+                    }
+                    isa.store_codes(codes, zero_point, row.target.add(column));
+                    column += 4 * I::LANES;
+                }
                 while column < whole {
                     vector(isa, &row, steps, &numbers, column, I::LANES);
                     column += I::LANES;
@@ -266,12 +276,19 @@ struct Numbers<I: IntegerIsa> {
     zero_point: I::Words,
 }
 
-/// Finishes `count` results of the pass's first row, from `column` on.
+/// `count` results of the pass's first row, from `column` on, before they are rounded.
 ///
 /// # Safety
-/// They exist, are at most a vector, and are this thread's.
+/// They exist, and are at most a vector.
 #[inline(always)]
-unsafe fn vector<I: IntegerIsa>(isa: I, pass: &Pass, steps: Steps, numbers: &Numbers<I>, column: usize, count: usize) {
+unsafe fn results<I: IntegerIsa>(
+    isa: I,
+    pass: &Pass,
+    steps: Steps,
+    numbers: &Numbers<I>,
+    column: usize,
+    count: usize,
+) -> I::Vector {
     // SAFETY: sums, factors and biases are padded to whole vectors, and the caller vouches for the rest.
     unsafe {
         let sums = pass.sums.add(column);
@@ -293,7 +310,19 @@ unsafe fn vector<I: IntegerIsa>(isa: I, pass: &Pass, steps: Steps, numbers: &Num
             };
             y = residual.mul_add(numbers.residual_factor, y);
         }
-        y = y.at_least(numbers.low).at_most(numbers.high);
+        y.at_least(numbers.low).at_most(numbers.high)
+    }
+}
+
+/// Stores what [`results`] gives.
+///
+/// # Safety
+/// As for that, and they are this thread's.
+#[inline(always)]
+unsafe fn vector<I: IntegerIsa>(isa: I, pass: &Pass, steps: Steps, numbers: &Numbers<I>, column: usize, count: usize) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let y = results(isa, pass, steps, numbers, column, count);
         let target = pass.target.add(column * steps.output.size());
         match steps.output {
             Format::Floats => y.store_up_to(target.cast(), count),

@@ -141,9 +141,6 @@ pub enum Arrangement {
     },
     Depthwise,
     Halves,
-    Census {
-        groups: usize,
-    },
     #[cfg(target_arch = "x86_64")]
     Winograd,
     Blocks {

@@ -10,7 +10,7 @@ use std::array::from_fn;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::gemm::{self, Mode, Product};
+use super::gemm::{self, Product};
 use super::output::Sums;
 use super::weights::{Arrangement, Packer};
 use super::{ImageCodes, Layer, SLAB, Tiling};
@@ -162,7 +162,7 @@ impl Winograd {
                         initial: const { &[0; SLAB] }.as_ptr(),
                         sums: workspace.products.add(point * MOST_TILES * SLAB),
                     };
-                    gemm::multiply(self.layer.unit, Mode::WideWeights, product);
+                    gemm::multiply(self.layer.unit, product);
                 }
                 self.finish(context, tiles.clone(), filters, &workspace);
             }

@@ -5,13 +5,25 @@ use std::arch::x86_64::*;
 
 use super::{Isa, Vector, intrinsics, operators};
 
+/// A small build can have no such value, so the compiler drops every kernel that takes one.
+#[cfg(feature = "small")]
+type Proof = std::convert::Infallible;
+#[cfg(not(feature = "small"))]
+type Proof = ();
+
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
+pub struct Avx512(Proof);
 
 #[derive(Clone, Copy)]
 pub struct F32x16(pub(super) __m512);
 
 impl Avx512 {
+    #[cfg(feature = "small")]
+    pub fn detect() -> Option<Self> {
+        None
+    }
+
+    #[cfg(not(feature = "small"))]
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512dq")

@@ -87,6 +87,15 @@ impl Iterator for Tasks<'_> {
     }
 }
 
+pub struct Posting {
+    pub crew: Crew,
+    /// As in the board.
+    pub invited: Option<u64>,
+    /// The threads that the tasks are dealt to, and the tasks.
+    pub expected: usize,
+    pub count: usize,
+}
+
 /// Lives on the host's stack.
 struct Section<'a> {
     work: &'a (dyn Fn(usize, Tasks<'_>) + Sync),
@@ -116,6 +125,8 @@ pub struct Board {
     threads: AtomicUsize,
     first_helper: AtomicUsize,
     teams: AtomicUsize,
+    /// 0 if any helper of the crew may join. Otherwise a bit for the host, and for each seat that still may.
+    invited: AtomicU64,
     section: UnsafeCell<*const ()>,
     shares: [Share; SHARES],
 }
@@ -139,9 +150,7 @@ impl Board {
     /// Runs a section on a board that this thread has reserved, and frees the board.
     pub fn host(
         &self,
-        crew: Crew,
-        expected: usize,
-        count: usize,
+        Posting { crew, invited, expected, count }: Posting,
         work: &(dyn Fn(usize, Tasks<'_>) + Sync),
         announce: impl FnOnce(),
         withdraw: impl FnOnce(),
@@ -157,6 +166,7 @@ impl Board {
         self.threads.store(crew.threads, Relaxed);
         self.first_helper.store(crew.first_helper, Relaxed);
         self.teams.store(crew.teams, Relaxed);
+        self.invited.store(invited.map_or(0, |seats| seats | 1), Relaxed);
         self.state.0.fetch_or(OPEN, Release);
         announce();
         section.work(0);
@@ -177,6 +187,15 @@ impl Board {
         }
     }
 
+    /// Outside a section it is only a hint.
+    fn seat_of(&self, helper: usize) -> Option<usize> {
+        let crew = self.crew();
+        let invited = self.invited.load(Relaxed);
+        let is_wanted =
+            |seat: usize| invited == 0 || invited.checked_shr(seat as u32).is_some_and(|bits| bits & 1 == 1);
+        Some(helper.checked_sub(crew.first_helper)? + 1).filter(|&seat| seat < crew.threads && is_wanted(seat))
+    }
+
     fn is_open(&self) -> bool {
         self.state.0.load(Relaxed) & OPEN != 0
     }
@@ -191,20 +210,24 @@ impl Board {
     ///
     /// A helper has the same seat in every section, and so finds its scratch space in its own cache.
     pub fn join(&self, helper: usize) -> bool {
-        if !self.is_open() {
+        if self.seat_of(helper).is_none() || !self.is_open() {
             return false;
         }
         // An addition never has to be tried again, however many helpers come at once.
         let has_entered = self.state.0.fetch_add(1, Acquire) & OPEN != 0;
         // Only now is the crew certain to be this section's.
-        let crew = self.crew();
-        let seat = helper.checked_sub(crew.first_helper).map(|place| place + 1);
-        let seat = seat.filter(|&seat| has_entered && seat < crew.threads);
+        let seat = self.seat_of(helper).filter(|_| has_entered);
         if let Some(seat) = seat {
+            let is_invited = self.invited.load(Relaxed) != 0;
+            if is_invited {
+                self.invited.fetch_and(!(1 << seat), Relaxed);
+            }
             // SAFETY: the host keeps the section alive while any helper is counted inside.
             unsafe { &*(*self.section.get()).cast::<Section<'_>>() }.work(seat);
-            // No task is left.
-            self.close();
+            // No task is left, unless others have been invited for their own.
+            if !is_invited {
+                self.close();
+            }
         }
         self.state.0.fetch_sub(1, Release);
         seat.is_some()

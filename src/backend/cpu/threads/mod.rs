@@ -9,13 +9,13 @@ mod placement;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use board::Board;
 pub use board::Tasks;
+use board::{Board, Posting};
 use placement::{Affinity, Crowding};
 
 use crate::Result;
@@ -24,6 +24,8 @@ use crate::machine;
 
 /// Threads that compute one run.
 pub const MAX_THREADS: usize = 512;
+/// The most threads that [`Team::divide`] takes: a bit for each.
+pub const MOST_DIVIDED_THREADS: usize = 64;
 /// Sections that can be shared at one time; any more run on their own threads alone.
 const BOARDS: usize = 16;
 /// How long an idle helper stays awake: longer than the gap between two steps, or two runs of a tight loop.
@@ -236,6 +238,8 @@ pub struct Team {
     pool: &'static Pool,
     crew: Crew,
     group: Option<usize>,
+    /// Whether it is some of another team's threads, and so has no claim of its own.
+    is_part: bool,
 }
 
 impl Team {
@@ -252,12 +256,39 @@ impl Team {
         pool.start_helpers(teams * (threads - 1))?;
         pool.teams.fetch_add(1, Relaxed);
         let group = if teams > 1 && threads > 1 { pool.take_group(teams) } else { None };
-        Ok(Self { pool, crew: Crew { threads, first_helper: group.unwrap_or(0) * (threads - 1), teams }, group })
+        Ok(Self {
+            pool,
+            crew: Crew { threads, first_helper: group.unwrap_or(0) * (threads - 1), teams },
+            group,
+            is_part: false,
+        })
     }
 
     /// Has the tasks `0..count` done. Each thread that takes part calls `work` once, with a seat of its own below
     /// the number of threads, and draws tasks until none is left. A panic in any of them is resumed here.
     pub fn share(&self, count: usize, work: &(dyn Fn(usize, Tasks<'_>) + Sync)) {
+        self.post(count, None, work);
+    }
+
+    /// Calls `work` once for each part, side by side, with a team of the threads in that part's seats. The seats are
+    /// disjoint, and those of the first part start at 0. A part whose first thread is late is led by the caller.
+    pub fn divide(&self, parts: &[Range<usize>], work: &(dyn Fn(usize, &Self) + Sync)) {
+        let leaders = parts.iter().fold(0, |leaders, seats| leaders | 1 << seats.start);
+        let unclaimed = AtomicU64::new(leaders);
+        self.post(self.crew.threads, Some(leaders), &|seat, _| {
+            for (index, seats) in parts.iter().enumerate().filter(|(_, seats)| seat == 0 || seats.start == seat) {
+                let bit = 1 << seats.start;
+                if unclaimed.fetch_and(!bit, Relaxed) & bit != 0 {
+                    let crew =
+                        Crew { threads: seats.len(), first_helper: self.crew.first_helper + seats.start, ..self.crew };
+                    work(index, &Self { pool: self.pool, crew, group: None, is_part: true });
+                }
+            }
+        });
+    }
+
+    /// `invited` has a bit for each seat that may take part, if not all may.
+    fn post(&self, count: usize, invited: Option<u64>, work: &(dyn Fn(usize, Tasks<'_>) + Sync)) {
         let allowed = self.pool.helpers_allowed(self.crew);
         let helpers = allowed.len().min(count.saturating_sub(1));
         let shareable = helpers > 0 && u32::try_from(count).is_ok();
@@ -265,9 +296,12 @@ impl Team {
             return work(0, Tasks::alone(count));
         };
         let announce = || {
-            let core = placement::current_core();
+            // Helpers keep off the core of the thread that drives the run, and not off each other's.
+            let core = if self.is_part { None } else { placement::current_core() };
             let mut may_wait_here = false;
-            self.pool.host_core.store(core.unwrap_or(usize::MAX), Relaxed);
+            if let Some(core) = core.filter(|&core| core != self.pool.host_core.load(Relaxed)) {
+                self.pool.host_core.store(core, Relaxed);
+            }
             self.pool.posted.fetch_or(1 << at, SeqCst);
             for helper in &self.pool.helpers[allowed.start..][..helpers] {
                 if helper.asleep.load(SeqCst) && helper.asleep.swap(false, Relaxed) {
@@ -282,13 +316,20 @@ impl Team {
             }
         };
         let withdraw = || _ = self.pool.posted.fetch_and(!(1 << at), Relaxed);
-        self.pool.boards[at].host(self.crew, helpers + 1, count, work, announce, withdraw);
+        self.pool.boards[at].host(
+            Posting { crew: self.crew, invited, expected: helpers + 1, count },
+            work,
+            announce,
+            withdraw,
+        );
     }
 }
 
 impl Drop for Team {
     fn drop(&mut self) {
-        self.pool.teams.fetch_sub(1, Relaxed);
+        if !self.is_part {
+            self.pool.teams.fetch_sub(1, Relaxed);
+        }
         if let Some(group) = self.group {
             self.pool.groups_taken[group].store(false, Relaxed);
         }
@@ -337,6 +378,19 @@ mod tests {
                 scope.spawn(move || (0..500).for_each(|round| assert_each_task_runs_once(team, round % 70)));
             }
         });
+    }
+
+    #[test]
+    fn each_part_of_a_team_is_led_once_and_has_its_own_seats() {
+        let team = Team::new(7).unwrap();
+        for round in 0..2000 {
+            let led = [(); 3].map(|()| AtomicUsize::new(0));
+            team.divide(&[0..2, 2..3, 3..7], &|part, team| {
+                led[part].fetch_add(1, Relaxed);
+                assert_each_task_runs_once(team, round % 20);
+            });
+            assert_eq!(led.map(AtomicUsize::into_inner), [1; 3]);
+        }
     }
 
     /// Holds the first seat until a helper has come and called `on_helper`.

@@ -3,6 +3,8 @@
 //! The model was tuned on Zen 5 with AVX-512, and `core.rs` has what differs on other CPUs. No measurement is on record for
 //! any single constant here, so judge a change by `make bench ARGS="NETWORK --steps"`.
 
+use std::borrow::Cow;
+
 use super::core::Core;
 use super::{Arithmetics, ConvDims};
 use crate::backend::CpuIsa;
@@ -92,6 +94,14 @@ impl CostModel {
         let cycles_per_byte = CYCLES_PER_BYTE * (packed_bytes as f32 / LARGE_NETWORK_BYTES).min(1.0).powi(2);
         let caches_weights = network_bytes <= CACHED_NETWORK_BYTES;
         Self { target, arithmetics, core, panel_cycles, caches_weights, cycles_per_byte }
+    }
+
+    pub fn for_target(&self, target: Target) -> Cow<'_, Self> {
+        if target.threads == self.target.threads {
+            Cow::Borrowed(self)
+        } else {
+            Cow::Owned(Self { target, ..self.clone() })
+        }
     }
 
     /// The cycles that an algorithm must save to justify weights that are larger than the filters, and take time to make.

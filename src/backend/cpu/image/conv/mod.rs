@@ -180,6 +180,10 @@ impl Problem<'_> {
         candidates
     }
 
+    pub fn least_cycles(&self, costs: &CostModel) -> f32 {
+        self.candidates(costs).into_iter().map(|(_, cycles)| cycles).fold(f32::INFINITY, f32::min)
+    }
+
     /// Whether the kernel that reads any layout is quicker than a copy to channels-last and the best other one.
     pub fn prefers_any_layout(&self, costs: &CostModel) -> bool {
         if !Planar::suits(&self.geometry) {

@@ -96,7 +96,7 @@ fn check(cases: &[Case], layers: Vec<Box<dyn Layer>>, input: &Tensor, expected: 
         inputs.extend(case.operands.get(1).map(|residual| residual.bytes().as_ptr()));
         Link { layer, residual: case.operands.get(1).map(|_| (inputs.len() - 1, 0)) }
     });
-    let chain = Chain::new(links.collect(), 0);
+    let chain = Chain::new(links.collect(), 0, target.threads);
     let geometry = cases[cases.len() - 1].geometry;
     let mut output = vec![UNTOUCHED; geometry.pixels() * geometry.output_pitch + PANEL];
     let scratch_bytes = chain.scratch_bytes().next_multiple_of(64);

@@ -1,6 +1,6 @@
 //! Integer lanes, and the dot products of bytes that the quantised microkernels are written over.
 //!
-//! No form saturates: `pmaddubsw` meets only weights that are small enough for its sums of 16 bits.
+//! No form saturates: `pmaddubsw` meets only operands that are small enough for its sums of 16 bits.
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -46,6 +46,20 @@ pub trait IntegerIsa: Isa {
     /// `LANES` bytes are writable at `target`.
     unsafe fn store_bytes(self, words: Self::Words, target: *mut u8);
 
+    /// The lowest byte of each word plus `zero_point`, for four vectors of words that fit 16 bits.
+    ///
+    /// # Safety
+    /// `4 * LANES` bytes are writable at `target`.
+    #[inline(always)]
+    unsafe fn store_codes(self, steps: [Self::Words; 4], zero_point: i32, target: *mut u8) {
+        for (index, steps) in steps.into_iter().enumerate() {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                self.store_bytes(self.add_words(steps, self.splat_word(zero_point)), target.add(index * Self::LANES))
+            };
+        }
+    }
+
     /// The word at `source` in every lane.
     ///
     /// # Safety
@@ -72,11 +86,6 @@ impl Operands {
     /// The products that a lane sums at a time.
     pub const fn depth(self) -> usize {
         if matches!(self, Self::Widened) { 2 } else { 4 }
-    }
-
-    /// The bytes that an activation takes once it is ready to be multiplied.
-    pub const fn activation_bytes(self) -> usize {
-        4 / self.depth()
     }
 }
 
@@ -145,30 +154,11 @@ impl<D: Dot> Dot for WideWeights<D> {
     }
 }
 
-/// What a CPU without VNNI can do on bytes, in three instructions where int16 take four. It is exact if each two
-/// neighbouring weights of one sign add up to at most [`SmallPairs::MOST`] in magnitude.
-#[derive(Clone, Copy)]
-pub struct SmallPairs<D>(pub D);
-
-impl SmallPairs<()> {
-    pub const MOST: i32 = 128;
-}
-
-impl<D: Dot> Dot for SmallPairs<D> {
-    type Isa = D::Isa;
-    const OPERANDS: Operands = Operands::Mixed;
-    const HAS_MANY_REGISTERS: bool = D::HAS_MANY_REGISTERS;
-
-    #[inline(always)]
-    fn isa(self) -> D::Isa {
-        self.0.isa()
-    }
-
-    #[inline(always)]
-    fn add_products(self, sums: Words<D>, first: Words<D>, second: Words<D>) -> Words<D> {
-        let pairs = self.0.add_nibble_products(self.isa().splat_word(0), first, second);
-        self.isa().add_words(sums, self.0.complete_nibble_sums(pairs))
-    }
+/// A dot product of int16, on a CPU that can also sum two products of bytes in 16 bits.
+#[cfg(target_arch = "x86_64")]
+pub trait PlainDot: Dot {
+    /// The even signed bytes as int16, and the odd ones.
+    fn widen_bytes(self, bytes: Words<Self>) -> [Words<Self>; 2];
 }
 
 /// The dot product in use, with the proof that it can run.

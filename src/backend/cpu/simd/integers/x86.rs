@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Dot, IntegerIsa, Operands};
+use super::{Dot, IntegerIsa, Operands, PlainDot};
 use crate::backend::cpu::simd::avx2::{Avx2, F32x8};
 use crate::backend::cpu::simd::avx512::{Avx512, F32x16};
 use crate::backend::cpu::simd::intrinsics;
@@ -48,6 +48,20 @@ impl IntegerIsa for Avx2 {
             _mm_storeu_si64(target, bytes);
         }
     }
+
+    #[inline(always)]
+    unsafe fn store_codes(self, [a, b, c, d]: [__m256i; 4], zero_point: i32, target: *mut u8) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            let lowest_bytes = _mm256_set1_epi16(0xff);
+            let first = _mm256_and_si256(_mm256_packs_epi32(a, b), lowest_bytes);
+            let second = _mm256_and_si256(_mm256_packs_epi32(c, d), lowest_bytes);
+            // Packing keeps to each half of a vector.
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            let bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order);
+            _mm256_storeu_si256(target.cast(), _mm256_add_epi8(bytes, _mm256_set1_epi8(zero_point as i8)));
+        }
+    }
 }
 
 impl Dot for Avx2 {
@@ -74,6 +88,14 @@ impl Dot for Avx2 {
             _mm256_add_epi16(sums, _mm256_maddubs_epi16(nibbles, signed))
         }
         fn complete_nibble_sums(self, sums: __m256i) -> __m256i { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
+    }
+}
+
+impl PlainDot for Avx2 {
+    intrinsics! {
+        fn widen_bytes(self, bytes: __m256i) -> [__m256i; 2] {
+            [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes)]
+        }
     }
 }
 
@@ -114,6 +136,20 @@ impl IntegerIsa for Avx512 {
         // SAFETY: the caller vouches for the memory.
         unsafe { _mm_storeu_si128(target.cast(), _mm512_cvtepi32_epi8(words)) }
     }
+
+    #[inline(always)]
+    unsafe fn store_codes(self, [a, b, c, d]: [__m512i; 4], zero_point: i32, target: *mut u8) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            let lowest_bytes = _mm512_set1_epi16(0xff);
+            let first = _mm512_and_si512(_mm512_packs_epi32(a, b), lowest_bytes);
+            let second = _mm512_and_si512(_mm512_packs_epi32(c, d), lowest_bytes);
+            // Packing keeps to each quarter of a vector.
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            let bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(first, second));
+            _mm512_storeu_si512(target.cast(), _mm512_add_epi8(bytes, _mm512_set1_epi8(zero_point as i8)));
+        }
+    }
 }
 
 impl Dot for Avx512 {
@@ -140,6 +176,14 @@ impl Dot for Avx512 {
             _mm512_add_epi16(sums, _mm512_maddubs_epi16(nibbles, signed))
         }
         fn complete_nibble_sums(self, sums: __m512i) -> __m512i { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) }
+    }
+}
+
+impl PlainDot for Avx512 {
+    intrinsics! {
+        fn widen_bytes(self, bytes: __m512i) -> [__m512i; 2] {
+            [_mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(bytes)), _mm512_srai_epi16::<8>(bytes)]
+        }
     }
 }
 

@@ -15,6 +15,7 @@ use super::{ConvDims, CostModel, Filters, PackedConv};
 use crate::Result;
 use crate::backend::cpu::gemm::{Arithmetic, PANEL, PackedMatrices, PackedShape, Sink};
 use crate::backend::cpu::image::{Geometry, Images, Layer, inside};
+use crate::backend::cpu::kernel::Context;
 use crate::backend::cpu::simd::{Isa, Vector, outlined, with_isa};
 
 /// Output pixels in registers at once; most images are a multiple of 7 wide, or not far below one.
@@ -70,6 +71,8 @@ struct Line<'a> {
     rows: &'a [*const f32],
     weights: *const f32,
     panel_pitch: usize,
+    /// From the first that these start at.
+    channels: usize,
     columns: Columns,
     sink: Sink,
 }
@@ -148,6 +151,44 @@ impl Sliding {
     }
 
     /// # Safety
+    /// As for [`Layer::rows`]. The filters start a panel, and are all of them unless the layer is depthwise.
+    unsafe fn compute(&self, images: &Images, rows: Range<usize>, filters: Range<usize>, scratch: *mut f32) {
+        let PackedConv { target, weights, epilogue, .. } = &self.conv;
+        let geometry = self.geometry();
+        let [height, width] = geometry.output;
+        let panels = weights.panels(0, filters.start..weights.shape().columns);
+        let grids = self.grids();
+        for row in rows {
+            let taps = geometry.taps_inside(0, row % height);
+            // SAFETY: passed on to the caller.
+            unsafe {
+                let sources = std::slice::from_raw_parts_mut(scratch.cast::<*const f32>(), taps.len());
+                for (source, tap) in sources.iter_mut().zip(taps.clone()) {
+                    *source = images
+                        .input_row(geometry, row / height, geometry.window[0].source(row % height, tap) as usize)
+                        .wrapping_add(filters.start);
+                }
+                let weights = panels.start.add(taps.start * geometry.window[1].size * PANEL);
+                for grid in 0..grids {
+                    let sink = epilogue.sink(images).at(row * width + grid, filters.start);
+                    let sink = Sink { pitch: grids * sink.pitch, residual_pitch: grids * sink.residual_pitch, ..sink };
+                    let columns = Columns::new(geometry, grid, grids);
+                    let line = Line {
+                        rows: sources,
+                        weights,
+                        panel_pitch: panels.pitch,
+                        channels: filters.len(),
+                        columns,
+                        sink,
+                    };
+                    with_isa!(target.simd, |isa| self.line(isa, &line));
+                }
+                epilogue.complete(target.simd, images, (row * width..(row + 1) * width).into(), filters.clone());
+            }
+        }
+    }
+
+    /// # Safety
     /// The line's rows, weights and sink are this layer's, and its outputs are this thread's.
     #[inline(always)]
     unsafe fn line<I: Isa>(&self, isa: I, line: &Line<'_>) {
@@ -161,9 +202,10 @@ impl Sliding {
                     _ => outlined!(isa, self.broadcasting::<I, 2, 15>(isa, line, filter_vectors)),
                 };
             }
-            let channels = self.geometry().channels;
+            let channels = line.channels;
             // Pixels at such a pitch share few sets of the cache, which then loses a line before its other half is read.
-            let wants_whole_lines = const { I::LANES == PANEL / 2 } && channels.is_multiple_of(4 * PANEL);
+            let wants_whole_lines =
+                const { I::LANES == PANEL / 2 } && self.geometry().channels.is_multiple_of(4 * PANEL);
             let sweeps = unrolled && channels.is_multiple_of(I::LANES) && line.sink.residual.is_null();
             macro_rules! tiles {
                 ($size:literal, $stride:literal) => {
@@ -245,8 +287,8 @@ impl Sliding {
     /// As for [`Self::line`].
     #[inline(always)]
     unsafe fn tap_by_tap<I: Isa>(&self, isa: I, line: &Line<'_>) {
-        let Geometry { window: [_, window], channels, .. } = *self.geometry();
-        let columns = line.columns;
+        let window = self.geometry().window[1];
+        let Line { channels, columns, .. } = *line;
         let dilation = window.dilation / self.grids();
         for x in (0..columns.outputs).step_by(TILE_PIXELS) {
             let sink = line.sink.at(x, 0);
@@ -340,30 +382,25 @@ impl Layer for Sliding {
     }
 
     unsafe fn rows(&self, images: &Images, rows: Range<usize>, scratch: *mut f32) {
-        let PackedConv { target, weights, epilogue, .. } = &self.conv;
+        // SAFETY: passed on to the caller.
+        unsafe { self.compute(images, rows, 0..self.geometry().filters, scratch) }
+    }
+
+    /// Shares out channels where threads outnumber rows, each of which would have to fetch its neighbours.
+    unsafe fn run(&self, images: &Images, context: &Context<'_>) {
         let geometry = self.geometry();
-        let [height, width] = geometry.output;
-        let panels = weights.panels(0, 0..weights.shape().columns);
-        let grids = self.grids();
-        for row in rows {
-            let taps = geometry.taps_inside(0, row % height);
+        let rows = geometry.rows();
+        let cycles = self.cycles().max(geometry.fetching_cycles());
+        let panels = geometry.filters.div_ceil(PANEL);
+        let by_channels = matches!(self.kind, Kind::Depthwise) && rows < context.target.threads.min(panels);
+        let count = if by_channels { panels } else { rows };
+        context.parallel_ranges(count, cycles / count, |part, scratch| {
+            let (rows, filters) = match by_channels {
+                true => (0..rows, part.start * PANEL..geometry.filters.min(part.end * PANEL)),
+                false => (part, 0..geometry.filters),
+            };
             // SAFETY: passed on to the caller.
-            unsafe {
-                let sources = std::slice::from_raw_parts_mut(scratch.cast::<*const f32>(), taps.len());
-                for (source, tap) in sources.iter_mut().zip(taps.clone()) {
-                    *source =
-                        images.input_row(geometry, row / height, geometry.window[0].source(row % height, tap) as usize);
-                }
-                let weights = panels.start.add(taps.start * geometry.window[1].size * PANEL);
-                for grid in 0..grids {
-                    let sink = epilogue.sink(images).at(row * width + grid, 0);
-                    let sink = Sink { pitch: grids * sink.pitch, residual_pitch: grids * sink.residual_pitch, ..sink };
-                    let columns = Columns::new(geometry, grid, grids);
-                    let line = Line { rows: sources, weights, panel_pitch: panels.pitch, columns, sink };
-                    with_isa!(target.simd, |isa| self.line(isa, &line));
-                }
-                epilogue.complete(target.simd, images, (row * width..(row + 1) * width).into(), 0..geometry.filters);
-            }
-        }
+            unsafe { self.compute(images, rows, filters, scratch.start()) };
+        });
     }
 }
