@@ -22,6 +22,8 @@ pub struct Link {
     pub gpu: &'static Gpu,
     /// One queue for all uploads: the first run's input then arrives first.
     uploads: Stream,
+    /// Gathers the inputs of a batch, which must not queue behind the uploads of later requests.
+    joins: Stream,
     /// Downloads that a reader asks for.
     fetches: Stream,
     threads: usize,
@@ -29,7 +31,7 @@ pub struct Link {
 
 impl Link {
     pub fn new(gpu: &'static Gpu, threads: usize) -> Result<Self> {
-        Ok(Self { gpu, uploads: Stream::new(gpu)?, fetches: Stream::new(gpu)?, threads })
+        Ok(Self { gpu, uploads: Stream::new(gpu)?, joins: Stream::new(gpu)?, fetches: Stream::new(gpu)?, threads })
     }
 
     /// Device memory that holds `bytes`.
@@ -285,23 +287,26 @@ impl Buffer for GpuBuffer {
     }
 
     /// Parts that are on their way to the device already are joined there, behind their uploads.
-    fn join(&mut self, parts: &[(&dyn Buffer, usize)]) -> Result<()> {
-        let uploaded_address = |&(part, len): &(&dyn Buffer, usize)| {
+    fn join<'a>(&mut self, parts: &[(&'a dyn Buffer, usize)]) -> Result<()> {
+        let uploaded = |&(part, len): &(&'a dyn Buffer, usize)| {
             let part = Self::of(part, self.link.gpu).filter(|part| Arc::ptr_eq(&part.link, &self.link))?;
-            (part.len == len && !part.is_small() && part.owned.is_some()).then_some(part.address)
+            (part.len == len && !part.is_small() && part.owned.is_some()).then_some(part)
         };
-        let Some(addresses) = parts.iter().map(uploaded_address).collect::<Option<Vec<_>>>() else {
+        let Some(sources) = parts.iter().map(uploaded).collect::<Option<Vec<_>>>() else {
             return join_on_host(self, parts);
         };
         ensure!(parts.iter().map(|part| part.1).sum::<usize>() == self.len, Internal, "the parts miss their whole");
+        let stream = &self.link.joins;
+        self.await_slice(stream, SLICES)?;
         *self.state() = State { on_host: false, on_device: true, arriving: true, upload_start: None };
         let mut to = self.address;
-        for (from, &(_, len)) in addresses.into_iter().zip(parts) {
-            // SAFETY: both hold so many bytes. A part's next upload follows in this stream, and freeing waits for it.
-            unsafe { self.link.uploads.copy(to, from, len) }?;
-            to += len as u64;
+        for part in sources {
+            part.await_slice(stream, SLICES)?;
+            // SAFETY: both hold so many bytes. A part stays as it is until the batch's run ends, and freeing waits.
+            unsafe { stream.copy(to, part.address, part.len) }?;
+            to += part.len as u64;
         }
-        self.arrivals().iter().try_for_each(|arrival| self.link.uploads.record(arrival))
+        self.arrivals().iter().try_for_each(|arrival| stream.record(arrival))
     }
 }
 
