@@ -28,6 +28,10 @@ impl Value {
             let right = other.unsqueeze(other.rank() - 2)?;
             return left.sum_of_products(&right, &[rank - 1])?.squeeze(rank - 1);
         }
+        // Such a product gives a rotary embedding its angles, which no reduced precision may round.
+        if k == 1 && (self.is_constant() || other.is_constant()) {
+            return self.mul(other);
+        }
         if other.is_constant() && other.len() == k * n {
             return self.times_weights(&other.reshape(&[k, n])?.transposed()?)?.reshape(&shape);
         }

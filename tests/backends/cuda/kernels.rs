@@ -95,7 +95,7 @@ on_path!(wgmma_tf32_codes, Wgmma, Tf32: coded_weights * 10);
 on_path!(wgmma_f16_codes, Wgmma, F16: coded_weights * 20);
 
 on_path!(plain_steps, Plain, F32: few_rows * 16, projections * 2);
-on_path!(wgmma_f16_steps, Wgmma, F16: few_rows * 16, projections * 1);
+on_path!(wgmma_f16_steps, Wgmma, F16: few_rows * 16, projections * 1, rotary_angles * 1);
 on_path!(wgmma_bf16_steps, Wgmma, Bf16: few_rows * 3);
 
 #[test]

@@ -41,3 +41,10 @@ pub fn projections(net: &Net) -> Result<Vec<Value>> {
         appended(&project(2)?)?,
     ])
 }
+
+/// Late positions have more bits than any reduced precision keeps. The frequencies are constant, or computed.
+pub fn rotary_angles(net: &Net) -> Result<Vec<Value>> {
+    let positions = net.fed(net.uniform(DType::F32, &[1, 1, 9], 1000.0, 3000.0));
+    let frequencies = [net.weights(&[1, 16, 1]), net.input(&[1, 16, 1])];
+    frequencies.iter().map(|it| it.matmul(&positions)?.unary(UnaryOp::Cos)).collect()
+}

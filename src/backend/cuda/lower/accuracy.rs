@@ -28,17 +28,20 @@ impl Accuracy {
         Self { ranks: ranks_products(graph), has_bottlenecks: graph.nodes.iter().any(is_depthwise) }
     }
 
-    /// What a node is lowered for. A 16-bit precision asks for speed, and is left alone.
+    /// What a node is lowered for. A 16-bit precision asks for speed, and gives none up but for positions.
     pub fn target_for<'a>(&self, node: &Node, target: &'a Target) -> Cow<'a, Target> {
-        let is_sensitive = self.ranks || is_shallow(node) || self.has_bottlenecks && is_thin(node);
-        if is_sensitive && target.passes == 1 && target.narrow == Element::FLOAT {
+        let is_sensitive = match target.narrow {
+            Element::FLOAT => self.ranks || is_shallow(node) || self.has_bottlenecks && is_thin(node),
+            _ => matches!(node.op, Op::MatMul) && is_shallow(node),
+        };
+        if is_sensitive && target.passes == 1 {
             return Cow::Owned(Target { path: Path::Mma, passes: 3, ..target.clone() });
         }
         Cow::Borrowed(target)
     }
 }
 
-/// Such products transform coordinates, of which ten bits would lose whole pixels.
+/// Such products transform coordinates and positions, of which ten bits would lose whole units.
 fn is_shallow(node: &Node) -> bool {
     match node.op {
         Op::Conv(_) => node.inputs[1].shape()[1..].iter().product::<usize>() <= SHALLOW_DEPTH,
