@@ -104,9 +104,8 @@ struct Epilogue {
         if (HAS_RESIDUAL) x = fmaf(residual_steps(residuals, i), residual_factor, x);
         if (ACTIVATES) x = (ACTIVATE) * steps_per_unit;
         if (CLAMPS) x = clamp(x, low, high);
-        // An even zero point moves no tie, so the rounding can wait for the conversion.
-        if (ZERO_POINT_IS_ODD) return x + ROUNDER + (zero_point - ROUNDER);
-        return HAS_ZERO_POINT ? x + zero_point : x;
+        // Rounding comes first: the sum with a zero point has fewer bits, and could become a tie.
+        return HAS_ZERO_POINT ? x + ROUNDER + (zero_point - ROUNDER) : x;
     }
 
     INLINE void write(const Words<OUT>& words, i32 pixel, u32 filter, int count) const {

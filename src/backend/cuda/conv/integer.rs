@@ -171,6 +171,5 @@ impl IntegerEpilogue {
             .define("SLOPES", activating.slopes.is_some())
             .define("CLAMPS", self.clamps(dtype))
             .define("HAS_ZERO_POINT", self.zero_point != 0)
-            .define("ZERO_POINT_IS_ODD", self.zero_point % 2 != 0)
     }
 }
