@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
 
 use super::driver::{DeviceMemory, Event, Gpu, PinnedMemory, Pitched, Stream};
-use super::staging;
+use super::staging::Staging;
 use crate::Result;
 use crate::backend::cache_buffer::{CacheMemory, Rows};
 use crate::backend::{Buffer, join_on_host};
@@ -26,12 +26,13 @@ pub struct Link {
     joins: Stream,
     /// Downloads that a reader asks for.
     fetches: Stream,
-    threads: usize,
+    staging: Staging,
 }
 
 impl Link {
     pub fn new(gpu: &'static Gpu, threads: usize) -> Result<Self> {
-        Ok(Self { gpu, uploads: Stream::new(gpu)?, joins: Stream::new(gpu)?, fetches: Stream::new(gpu)?, threads })
+        let staging = Staging::new(threads);
+        Ok(Self { gpu, uploads: Stream::new(gpu)?, joins: Stream::new(gpu)?, fetches: Stream::new(gpu)?, staging })
     }
 
     /// Device memory that holds `bytes`.
@@ -223,9 +224,7 @@ impl GpuBuffer {
         *self.state() =
             State { on_host: true, on_device: large, arriving: large, upload_start: large.then(Instant::now) };
         match source {
-            Some(source) if large => {
-                staging::to_pinned(target, source, self.link.threads, &|stretch| self.send(stretch))
-            }
+            Some(source) if large => self.link.staging.to_pinned(target, source, &|stretch| self.send(stretch)),
             Some(source) => {
                 target.copy_from_slice(source);
                 Ok(())
@@ -268,7 +267,7 @@ impl Buffer for GpuBuffer {
     fn read(&self, bytes: &mut [u8]) -> Result<()> {
         ensure!(bytes.len() == self.len, Internal, "{} bytes were read from a buffer of {}", bytes.len(), self.len);
         if let Some(source) = self.host() {
-            return staging::from_pinned(bytes, source, self.link.threads);
+            return self.link.staging.to_caller(bytes, source);
         }
         if self.state().arriving {
             self.arrival().wait()?;

@@ -22,15 +22,37 @@ const CACHED_BYTES: usize = 1 << 20;
 
 type PassOn<'a> = &'a (dyn Fn(Range<usize>) -> Result<()> + Sync);
 
-/// Has `pass_on` called with stretches that cover the copy in order.
-pub fn to_pinned(target: &mut [u8], source: &[u8], threads: usize, pass_on: PassOn) -> Result<()> {
-    // The GPU reads memory about twice as fast as it collects lines from the caches of several cores.
-    let method = if threads > 1 || source.len() > CACHED_BYTES { stream } else { <[u8]>::copy_from_slice };
-    copy(method, target, source, threads, pass_on)
+/// The copies of one back end.
+pub struct Staging {
+    threads: usize,
+    /// Copies to pinned memory that are under way.
+    callers: AtomicUsize,
 }
 
-pub fn from_pinned(target: &mut [u8], source: &[u8], threads: usize) -> Result<()> {
-    copy(<[u8]>::copy_from_slice, target, source, threads, &|_| Ok(()))
+impl Staging {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, callers: AtomicUsize::new(0) }
+    }
+
+    /// Has `pass_on` called with stretches that cover the copy in order.
+    pub fn to_pinned(&self, target: &mut [u8], source: &[u8], pass_on: PassOn) -> Result<()> {
+        let is_alone = self.callers.fetch_add(1, Ordering::Relaxed) == 0;
+        let outcome = if is_alone {
+            // The GPU reads memory about twice as fast as it collects lines from the caches of several cores.
+            let method = if self.threads > 1 || source.len() > CACHED_BYTES { stream } else { <[u8]>::copy_from_slice };
+            copy(method, target, source, self.threads, pass_on)
+        } else {
+            // The other callers keep the bus busy, and would only meet at the driver's lock with each stretch.
+            stream(target, source);
+            pass_on(0..source.len())
+        };
+        self.callers.fetch_sub(1, Ordering::Relaxed);
+        outcome
+    }
+
+    pub fn to_caller(&self, target: &mut [u8], source: &[u8]) -> Result<()> {
+        copy(<[u8]>::copy_from_slice, target, source, self.threads, &|_| Ok(()))
+    }
 }
 
 /// Copies with stores that neither fetch nor keep the target's cache lines.
@@ -133,7 +155,7 @@ mod tests {
                 assert_eq!(std::mem::replace(&mut *end.lock().unwrap(), stretch.end), stretch.start);
                 Ok(())
             };
-            to_pinned(&mut target, &source, threads, &pass_on).unwrap();
+            Staging::new(threads).to_pinned(&mut target, &source, &pass_on).unwrap();
             assert!(target == source && *end.lock().unwrap() == len);
         }
     }
@@ -141,6 +163,23 @@ mod tests {
     #[test]
     fn a_failed_upload_is_reported() {
         let source = vec![1; 4 * STRETCH_BYTES];
-        assert!(to_pinned(&mut source.clone(), &source, 1, &|_| Err(error!(Device, "lost"))).is_err());
+        assert!(Staging::new(1).to_pinned(&mut source.clone(), &source, &|_| Err(error!(Device, "lost"))).is_err());
+    }
+
+    #[test]
+    fn a_copy_beside_another_is_one_stretch() {
+        let staging = Staging::new(2);
+        let source: Vec<u8> = (0..4 * STRETCH_BYTES + 3).map(|at| (at % 251) as u8).collect();
+        let meanwhile = |_| {
+            let mut target = vec![0; source.len()];
+            let stretches = Mutex::new(Vec::new());
+            staging.to_pinned(&mut target, &source, &|stretch| {
+                stretches.lock().unwrap().push((stretch.start, stretch.end));
+                Ok(())
+            })?;
+            assert!(target == source && *stretches.lock().unwrap() == [(0, source.len())]);
+            Ok(())
+        };
+        staging.to_pinned(&mut [0], &[1], &meanwhile).unwrap();
     }
 }

@@ -6,6 +6,7 @@ use std::sync::PoisonError;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
+use super::sleepers::Waking;
 use super::state::{Role, State};
 use super::sync::{self, Condvar, MutexGuard};
 use super::{Queue, spin};
@@ -37,20 +38,24 @@ impl Queue {
 }
 
 impl Locked<'_> {
-    /// Rings the bells that are due, and returns those that have sleepers to wake.
-    fn ring_bells(&mut self) -> [bool; 3] {
+    /// Rings the bells that are due, and returns whom to wake.
+    fn ring_bells(&mut self) -> [Waking; 3] {
         Role::ALL.map(|role| {
-            let rung = mem::take(&mut self.rung[role as usize]);
-            if rung {
-                self.queue.bells[role as usize].rings.fetch_add(1, Ordering::Relaxed);
+            if !mem::take(&mut self.rung[role as usize]) {
+                return Waking::Nobody;
             }
-            rung && mem::take(&mut self.asleep[role as usize])
+            self.queue.bells[role as usize].rings.fetch_add(1, Ordering::Relaxed);
+            self.sleepers[role as usize].take_waking()
         })
     }
 
-    fn notify(&self, roles: [bool; 3]) {
-        for (bell, _) in self.queue.bells.iter().zip(roles).filter(|&(_, due)| due) {
-            bell.sleepers.notify_all();
+    fn notify(&self, wakings: [Waking; 3]) {
+        for (bell, waking) in self.queue.bells.iter().zip(wakings) {
+            match waking {
+                Waking::Nobody => {}
+                Waking::One => bell.sleepers.notify_one(),
+                Waking::All => bell.sleepers.notify_all(),
+            }
         }
     }
 
@@ -65,10 +70,10 @@ impl Locked<'_> {
 
     fn release_and_wake(&mut self) {
         loop {
-            let roles = self.ring_bells();
+            let wakings = self.ring_bells();
             let waker = self.take_due_waker();
             self.guard = None;
-            self.notify(roles);
+            self.notify(wakings);
             let Some(waker) = waker else { return };
             waker.wake();
             self.guard = Some(self.queue.guard());
@@ -107,9 +112,13 @@ impl Locked<'_> {
             return self.unlocked(|| ());
         }
         self.ring_bells();
-        self.asleep[role as usize] = true;
+        let condition = &self.queue.bells[role as usize].sleepers;
+        self.sleepers[role as usize].lie_down();
         let guard = self.guard.take().expect("the lock is held");
-        self.guard = Some(sync::wait(&self.queue.bells[role as usize].sleepers, guard, deadline));
+        self.guard = Some(sync::wait(condition, guard, deadline));
+        if self.sleepers[role as usize].get_up() {
+            self.unlocked(|| condition.notify_all());
+        }
     }
 }
 

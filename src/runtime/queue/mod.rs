@@ -9,6 +9,7 @@ mod descriptor;
 mod dispatch;
 mod locked;
 mod pool;
+mod sleepers;
 mod spin;
 mod state;
 mod sync;

@@ -10,6 +10,7 @@ use super::Queue;
 use super::descriptor::News;
 use super::dispatch::Lane;
 use super::pool::Pool;
+use super::sleepers::Sleepers;
 use super::sync::JoinHandle;
 use crate::backend::Buffer;
 use crate::runtime::merging::Stackable;
@@ -152,9 +153,9 @@ pub(super) struct State {
     pub caller_is_prompt: bool,
     /// The driver will look again shortly without being woken.
     pub driver_naps: bool,
-    /// By role: who has to look at the state again, and who must be woken for that.
+    /// By role: who has to look at the state again.
     pub rung: [bool; 3],
-    pub asleep: [bool; 3],
+    pub sleepers: [Sleepers; 3],
 }
 
 impl State {
@@ -193,7 +194,7 @@ impl State {
             caller_is_prompt: false,
             driver_naps: false,
             rung: [false; 3],
-            asleep: [false; 3],
+            sleepers: Default::default(),
         }
     }
 
@@ -417,7 +418,7 @@ impl State {
 
     /// Whether a sleeping thread or a waker has yet to be woken.
     pub fn owes_a_wake(&self) -> bool {
-        self.has_due_wakers() || self.rung.iter().zip(self.asleep).any(|(&rung, asleep)| rung && asleep)
+        self.has_due_wakers() || self.rung.iter().zip(&self.sleepers).any(|(&rung, it)| rung && it.need_waking())
     }
 
     /// Starts afresh in a forked child. What belongs to the parent's threads is leaked, never run or dropped.
@@ -436,6 +437,6 @@ impl State {
         self.calling_back = None;
         self.driver_naps = false;
         self.rung = [false; 3];
-        self.asleep = [false; 3];
+        self.sleepers = Default::default();
     }
 }
