@@ -13,10 +13,13 @@ TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 LIB_DIR := $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 BUILD := build/$(PROFILE)
 
-# What a profile needs beyond Cargo.toml, which cannot give it flags. Less inlining makes the compact library an eighth
-# smaller. Kernels force their own inlining, and take about 1% longer.
-LESS_INLINING := -Cllvm-args=-inline-threshold=40 -Cllvm-args=-inlinehint-threshold=150
-environment_for = $(if $(filter compact,$1),RUSTFLAGS="$(RUSTFLAGS) $(LESS_INLINING)")
+# What a profile needs beyond Cargo.toml, which cannot give it flags. Less inlining, unrolling and padding make the compact
+# library a sixth smaller. Kernels force their own inlining and unrolling, and take about 1% longer.
+LESS_CODE := $(addprefix -Cllvm-args=-,inline-threshold=15 inlinehint-threshold=100 unroll-runtime=false \
+    unroll-allow-partial=false unroll-allow-peeling=false enable-nontrivial-unswitch=false \
+    enable-epilogue-vectorization=false force-vector-interleave=1 tail-dup-placement=false align-all-functions=1 \
+    max-bytes-for-alignment=1)
+environment_for = $(if $(filter compact,$1),RUSTFLAGS="$(RUSTFLAGS) $(LESS_CODE)")
 
 WARNINGS := -Wall -Wextra -Wpedantic -Werror
 COMPILE_C = $(CC) -std=gnu11 $(WARNINGS) $(CFLAGS) -Iinclude -pthread
@@ -27,7 +30,7 @@ HEADERS := $(wildcard include/*.h* include/mxnet/*.h c_examples/*.h tests/c/*.h)
 # Each of these checks its own answers, and takes the device as its first argument.
 EXAMPLES := $(addprefix $(BUILD)/c_examples/,three_ways event_loop chained_parts fused_chain early_output)
 
-.PHONY: all run resnet generate embeddings voice tool library header bench bench-async bench-creation bench-decoding compare clean
+.PHONY: all run resnet generate embeddings voice tool library smallest header bench bench-async bench-creation bench-decoding compare clean
 .DELETE_ON_ERROR:
 
 all: $(EXAMPLES)
@@ -38,6 +41,12 @@ library:
 
 tool:
 	$(call environment_for,$(PROFILE)) $(CARGO) build --profile $(PROFILE) --workspace $(CARGO_FLAGS)
+
+# A shared library without the cargo features, and without what a phone does not need: the AVX-512 kernels, and MXNet's
+# symbols and executors. It needs LLVM's linker. `small` is no cargo feature, since those only add.
+smallest:
+	RUSTFLAGS="$(RUSTFLAGS) $(LESS_CODE) --cfg small" $(CARGO) rustc --profile smallest --lib --crate-type cdylib \
+	    --no-default-features $(CARGO_FLAGS) -- -Clink-arg=-Wl,--icf=all,-O2
 
 run: $(BUILD)/c_examples/digits
 	@$< $(DEVICE) models/digits

@@ -4,7 +4,7 @@
 //! [`backend`] compiles it into a plan, and [`runtime`] queues runs of that plan. Only [`runtime`] and the errors are
 //! a stable interface; the other modules are public for the project's own tests and tools.
 
-#![cfg_attr(feature = "small", allow(dead_code, unused_imports, reason = "it has fewer C functions to call them"))]
+#![cfg_attr(small, allow(dead_code, unused_imports, reason = "it has fewer C functions to call them"))]
 
 #[macro_use]
 mod error;

@@ -49,11 +49,12 @@ test-cmake:
 	CARGO_PROFILE_DEV_OPT_LEVEL=0 tests/cmake/check.sh $(TARGET_DIR)/cmake
 
 # The smallest build on x86-64, against its limit.
-test-size:
-	$(call environment_for,compact) $(CARGO) build --profile compact --lib --no-default-features \
-	    --target-dir $(TARGET_DIR)/smallest
-	strip -o $(TARGET_DIR)/smallest/stripped.so $(TARGET_DIR)/smallest/compact/libmxpred.so
-	size=$$(wc -c < $(TARGET_DIR)/smallest/stripped.so); echo "$$size bytes"; [ $$size -lt 3000000 ]
+test-size: smallest
+	size=$$(wc -c < $(TARGET_DIR)/smallest/libmxpred.so); echo "$$size bytes"; [ $$size -lt 3000000 ]
+	@mkdir -p $(BUILD)
+	$(COMPILE_C) c_examples/digits.c -o $(BUILD)/smallest_digits -L$(TARGET_DIR)/smallest -lmxpred -lm
+	ln -sf libmxpred.so $(TARGET_DIR)/smallest/$(SONAME)
+	LD_LIBRARY_PATH=$(TARGET_DIR)/smallest $(BUILD)/smallest_digits cpu models/digits
 
 # SmolLM2's greedy text against that of transformers. Downloads both.
 .PHONY: test-generate

@@ -2,15 +2,15 @@
 
 mod arrays;
 mod create;
-#[cfg(not(feature = "small"))]
+#[cfg(not(small))]
 mod executors;
-#[cfg(not(feature = "small"))]
+#[cfg(not(small))]
 mod iterators;
 mod lending;
 mod lists;
-#[cfg(not(feature = "small"))]
+#[cfg(not(small))]
 mod operators;
 mod predict;
 mod process;
-#[cfg(not(feature = "small"))]
+#[cfg(not(small))]
 mod symbols;

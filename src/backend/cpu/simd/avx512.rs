@@ -6,9 +6,9 @@ use std::arch::x86_64::*;
 use super::{Isa, Vector, intrinsics, operators};
 
 /// A small build can have no such value, so the compiler drops every kernel that takes one.
-#[cfg(feature = "small")]
+#[cfg(small)]
 type Proof = std::convert::Infallible;
-#[cfg(not(feature = "small"))]
+#[cfg(not(small))]
 type Proof = ();
 
 #[derive(Clone, Copy, Debug)]
@@ -18,12 +18,12 @@ pub struct Avx512(Proof);
 pub struct F32x16(pub(super) __m512);
 
 impl Avx512 {
-    #[cfg(feature = "small")]
+    #[cfg(small)]
     pub fn detect() -> Option<Self> {
         None
     }
 
-    #[cfg(not(feature = "small"))]
+    #[cfg(not(small))]
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512dq")
