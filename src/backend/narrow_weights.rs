@@ -61,6 +61,15 @@ impl NarrowWeights {
 
     /// Whether the first block of each filter has its zero point in the middle.
     pub fn is_symmetric(&self) -> bool {
+        let Codes { packing, .. } = &self.zero_points;
+        // A tensor remembers its bounds, which spares each new plan the search.
+        let middle = f64::from(self.codes.packing.range().0) + f64::from(self.middle());
+        if packing.bits == 8
+            && self.zero_point_bytes.dtype() == packing.dtype()
+            && self.zero_point_bytes.bounds() == (middle, middle)
+        {
+            return true;
+        }
         (0..self.shape()[0]).all(|filter| self.zero_point(filter, 0) == self.middle())
     }
 

@@ -68,17 +68,16 @@ impl Requantization {
             Some(graph[*node].constant()?.floats(layout.offset as usize, layout.strides[0], filters))
         });
         let epilogue_scales = epilogue.scale.as_ref().map(Tensor::elements);
-        let of_filter = |numbers: Option<&[f32]>, filter: usize| numbers.map(|numbers| f64::from(numbers[filter]));
-        let factors = per_filter(filters, overhang, |filter| {
-            let image_scale = of_filter(known_scales.as_deref(), filter).unwrap_or(1.0);
-            let weight_scale = of_filter(weight_scales, filter).unwrap_or(1.0);
-            image_scale * weight_scale * of_filter(epilogue_scales, filter).unwrap_or(1.0) / first_unit
-        })?;
-        let biases = epilogue.bias.as_ref().map(Tensor::elements);
+        let mut scales = vec![1.0; filters];
+        for factors in [known_scales.as_deref(), weight_scales, epilogue_scales].into_iter().flatten() {
+            scales.iter_mut().zip(factors).for_each(|(scale, &factor)| *scale *= f64::from(factor));
+        }
+        let factors = per_filter(filters, overhang, scales.iter().map(|scale| scale / first_unit))?;
+        let biases: &[f32] = epilogue.bias.as_ref().map_or(&[], Tensor::elements);
         let residual = op.map_or(Affine::IDENTITY, |op| op.residual);
         Ok(Self {
             factors,
-            biases: per_filter(filters, overhang, |filter| of_filter(biases, filter).unwrap_or(0.0) / first_unit)?,
+            biases: per_filter(filters, overhang, biases.iter().map(|&bias| f64::from(bias) / first_unit))?,
             run_time_scales: image_scales.filter(|_| known_scales.is_none()).cloned(),
             rounding: rounding.map(|rounding| Rounding { bounds: steps(rounding), factor: (first_unit / unit) as f32 }),
             residual: Affine { scale: (f64::from(residual.scale) / unit) as f32, ..residual },
@@ -91,11 +90,11 @@ impl Requantization {
     }
 }
 
-/// Float32 numbers for the filters, followed by so many zeros.
-pub fn per_filter(filters: usize, overhang: usize, number: impl Fn(usize) -> f64) -> Result<Tensor> {
+/// Float32 numbers for the filters, or else zeros, followed by so many zeros.
+pub fn per_filter(filters: usize, overhang: usize, numbers: impl Iterator<Item = f64>) -> Result<Tensor> {
     Tensor::build(DType::F32, &[filters + overhang], |bytes| {
-        for (filter, slot) in bytes.elements_mut::<f32>()[..filters].iter_mut().enumerate() {
-            *slot = number(filter) as f32;
+        for (slot, number) in bytes.elements_mut::<f32>()[..filters].iter_mut().zip(numbers) {
+            *slot = number as f32;
         }
         Ok(())
     })

@@ -191,6 +191,9 @@ impl Tensor {
         let positions = (0..count).map(|index| start.wrapping_add_signed(stride * index as isize));
         if self.dtype == DType::F32 {
             let elements = self.unaligned_floats();
+            if stride == 1 {
+                return elements[start..start + count].iter().map(|&bytes| f32::from_ne_bytes(bytes)).collect();
+            }
             return positions.map(|position| f32::from_ne_bytes(elements[position])).collect();
         }
         positions.map(|position| self.get(position).as_f64() as f32).collect()

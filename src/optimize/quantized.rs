@@ -135,6 +135,11 @@ fn absorb(graph: &Graph, conv: &mut Node, reader: &Node, input: usize) -> Result
             let is_unscaled = graph[scales.node].constant().is_some_and(|scales| scales.bounds() == (1.0, 1.0));
             let Some(layout) = along_filters(&view.layout, filters).filter(|_| is_unscaled) else { return Ok(false) };
             *scales = View { node: view.node, layout };
+            if let Some((number, constants)) = scaled_constants(graph, scales, filters)
+                && add_constants(epilogue, BinaryOp::Mul, constants, false)?
+            {
+                *scales = number;
+            }
             Ok(true)
         }
         _ => Ok(false),
@@ -146,4 +151,25 @@ fn along_filters(layout: &Layout, filters: usize) -> Option<Layout> {
     let pixels = layout.len() / filters;
     let matrix = layout.reshaped(&[pixels, filters]).filter(|matrix| pixels == 1 || matrix.strides[0] == 0)?;
     Some(Layout { shape: smallvec![filters], strides: smallvec![matrix.strides[1]], offset: matrix.offset })
+}
+
+/// The two factors of scales that are one number of the run, as `[filters]`, times a constant for each filter.
+fn scaled_constants(graph: &Graph, scales: &View, filters: usize) -> Option<(View, Vec<f32>)> {
+    let product = &graph[scales.node];
+    let Op::Map(Map { expr, reduction: None }) = &product.op else { return None };
+    let [(first, _), (second, _), (Instr::Binary(BinaryOp::Mul, 0, 1), DType::F32)] = expr.code[..] else {
+        return None;
+    };
+    let is_all = scales.layout.offset == 0 && (product.len() == 1 || graph.is_whole(scales));
+    [(first, second), (second, first)].into_iter().filter(|_| is_all).find_map(|(number, constant)| {
+        let Instr::Load(number) = number else { return None };
+        let View { node, layout } = &product.inputs[number];
+        if layout.distinct_len() != 1 || graph[*node].dtype != DType::F32 {
+            return None;
+        }
+        let mut constants = per_filter(graph, product, constant, product.len())?;
+        constants.resize(filters, constants[0]);
+        let layout = Layout { shape: smallvec![filters], strides: smallvec![0], offset: layout.offset };
+        Some((View { node: *node, layout }, constants))
+    })
 }

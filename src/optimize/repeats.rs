@@ -3,14 +3,12 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use smallvec::SmallVec;
-
 use crate::graph::{Graph, Node, NodeId, Op};
 
 pub fn run(graph: &mut Graph) {
     let results = graph.result_indices();
-    // Describing a map is slow, so it waits until a second one reads the same nodes.
-    let mut undescribed_reader: HashMap<SmallVec<[NodeId; 4]>, Option<NodeId>> = HashMap::new();
+    // Describing a map is slow, so it waits until a second one reads the same nodes, and reduces alike.
+    let mut undescribed_reader: HashMap<_, Option<NodeId>> = HashMap::new();
     let mut first_of_kind = HashMap::new();
     let mut standing_for: Vec<NodeId> = (0..graph.nodes.len()).collect();
     let mut first_check_of_kind = HashMap::new();
@@ -21,11 +19,10 @@ pub fn run(graph: &mut Graph) {
         for input in &mut graph[id].inputs {
             input.node = standing_for[input.node];
         }
-        if !matches!(graph[id].op, Op::Map(_)) {
-            continue;
-        }
+        let Op::Map(map) = &graph[id].op else { continue };
+        let reduction = map.reduction.as_ref().map(|reduction| reduction.op);
         match result {
-            None => match undescribed_reader.entry(graph[id].sources()) {
+            None => match undescribed_reader.entry((graph[id].sources(), reduction)) {
                 Entry::Vacant(entry) => _ = entry.insert(Some(id)),
                 Entry::Occupied(mut entry) => {
                     first_of_kind.extend(entry.get_mut().take().map(|first| (kind(&graph[first]), first)));

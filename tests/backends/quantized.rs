@@ -83,6 +83,49 @@ fn depthwise_convolutions(subjects: &[Subject]) {
     });
 }
 
+/// With symmetric weights and codes for results, as in a calibrated MobileNet.
+fn three_by_three_depthwise_convolutions(subjects: &[Subject]) {
+    check(subjects, 30, 0.0, |it| {
+        let channels = it.net.pick(&[5, 16, 32, 50, 64, 96, 144]);
+        let x = it.images([it.net.between(1, 2), channels, it.net.between(5, 9), it.net.between(3, 9)])?;
+        let windows = [Window { size: 3, ..it.window() }, Window { size: 3, dilation: 1, ..it.window() }];
+        let y = it.bias(&x.conv(&it.symmetric_weights(&[channels, 1, 3, 3])?, &windows, channels)?)?;
+        Ok(it.requantize(&y.clamp(-1.25, 6.0)?)?[1].clone())
+    });
+}
+
+/// Their tiles go from sums to codes in registers.
+fn symmetric_convolutions(subjects: &[Subject]) {
+    check(subjects, 30, 0.0, |it| {
+        let groups = it.net.pick(&[1, 1, 2]);
+        let channels = it.net.pick(&[3, 16, 40]);
+        let filters = groups * it.net.pick(&[16, 24, 32, 48, 64, 112]);
+        let x = it.images([1, groups * channels, it.net.between(1, 9), it.net.between(1, 9)])?;
+        let y = x.conv(&it.symmetric_weights(&[filters, channels, 1, 1])?, &[Window::POINT; 2], groups)?;
+        let [y, codes] = it.requantize(&it.bias(&y)?)?;
+        if it.net.pick(&[true, false]) {
+            return Ok(codes);
+        }
+        Ok(it.requantize(&y.add(it.images(y.dims()?)?)?.relu()?)?[1].clone())
+    });
+}
+
+/// The scale of the activations, which only a run tells, times one for each filter or for all.
+fn products_with_dynamic_scales(subjects: &[Subject]) {
+    check(subjects, 12, 1e-5, |it| {
+        let columns = it.net.pick(&[1, 5, 70]);
+        let x = it.net.input(&[it.net.between(1, 9), 40]).add(it.net.pick(&[-2.0, 0.0, 2.0]))?;
+        let [codes, scale, zero_point] = x.quantize_by_range()?;
+        let weights = it.net.builder.constant(it.random_codes(DType::I8, &[40, columns]))?;
+        let sums = match it.is_plain {
+            true => codes.to_float()?.sub(zero_point.to_float()?)?.matmul(&weights.to_float()?)?,
+            false => codes.integer_matmul(&weights, [&zero_point, &it.net.builder.full(DType::I8, &[], 0)?])?,
+        };
+        let scales = scale.mul(it.scales(1.0 / 128.0, it.net.pick(&[&[][..], &[columns]]))?)?;
+        it.bias(&sums.to_float()?.mul(scales)?)
+    });
+}
+
 fn pooling_and_joining(subjects: &[Subject]) {
     check(subjects, 24, 0.0, |it| {
         let x = it.images([it.net.between(1, 2), it.net.pick(&[3, 16, 83]), 7, 6])?;
@@ -162,6 +205,9 @@ on_every_backend!(
     three_by_three_convolutions,
     pointwise_convolutions,
     depthwise_convolutions,
+    three_by_three_depthwise_convolutions,
+    symmetric_convolutions,
+    products_with_dynamic_scales,
     pooling_and_joining,
     integer_sums_are_exact,
     blocks_of_weights,

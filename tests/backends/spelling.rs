@@ -96,6 +96,12 @@ impl Spelling<'_> {
         self.dequantize(&codes?, &self.scales(1.0 / 128.0, &per_filter)?, &zero_points)
     }
 
+    pub fn symmetric_weights(&self, shape: &[usize]) -> Result<Value> {
+        let codes = self.net.builder.constant(self.random_codes(DType::I8, shape))?;
+        let scales = self.scales(1.0 / 128.0, &[shape[0], 1, 1, 1])?;
+        self.dequantize(&codes, &scales, &self.net.builder.full(DType::I8, &[], 0)?)
+    }
+
     pub fn bias(&self, y: &Value) -> Result<Value> {
         let eighths = |_| (self.net.between(0, 32) as f64 - 16.0) / 8.0;
         y.add(self.net.builder.tabulate(DType::F32, &[y.shape()[1]], eighths)?.along(1, y.rank())?)

@@ -4,6 +4,7 @@
 //! a lane of the dot product sums at a time.
 
 use super::SLAB;
+use super::output::Pass;
 use crate::backend::cpu::simd::integers::{Dot, DotUnit, IntegerIsa, Operands, WideWeights, Words, entered, with_dot};
 use crate::backend::cpu::simd::{Isa, prefetch};
 
@@ -64,31 +65,36 @@ impl Product {
                 unsafe { dot.isa().store_words(sum, self.sums.add(index * SLAB + strip * D::Isa::LANES)) };
             }
         }
-        self.rows = self.rows.wrapping_add(R * self.row_pitch);
-        self.sums = self.sums.wrapping_add(R * SLAB);
-        self.row_count -= R;
+        self.skip_rows(R);
+    }
+
+    #[inline(always)]
+    fn skip_rows(&mut self, rows: usize) {
+        self.rows = self.rows.wrapping_add(rows * self.row_pitch);
+        self.sums = self.sums.wrapping_add(rows * SLAB);
+        self.row_count -= rows;
     }
 }
 
-/// A unit that widens its operands takes both as int16.
+/// A unit that widens its operands takes both as int16. With a pass, any other writes results and no sums.
 ///
 /// # Safety
-/// The product describes valid memory, and its sums are this thread's.
-pub unsafe fn multiply(unit: DotUnit, product: Product) {
+/// The product describes valid memory, and its sums are this thread's. A pass suits tiles, and has whole strips.
+pub unsafe fn multiply(unit: DotUnit, product: Product, pass: Option<Pass>) {
     // SAFETY: passed on to the caller.
-    with_dot!(unit, |dot| unsafe { with_stored_weights(dot, product) });
+    with_dot!(unit, |dot| unsafe { with_stored_weights(dot, product, pass) });
 }
 
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn with_stored_weights<D: Dot>(dot: D, product: Product) {
+unsafe fn with_stored_weights<D: Dot>(dot: D, product: Product, pass: Option<Pass>) {
     // SAFETY: passed on to the caller.
     unsafe {
         if const { matches!(D::OPERANDS, Operands::Widened) } {
-            panels(WideWeights(dot), product);
+            panels(WideWeights(dot), product, None);
         } else {
-            panels(dot, product);
+            panels(dot, product, pass);
         }
     }
 }
@@ -96,19 +102,22 @@ unsafe fn with_stored_weights<D: Dot>(dot: D, product: Product) {
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn panels<D: Dot>(dot: D, mut product: Product) {
+unsafe fn panels<D: Dot>(dot: D, mut product: Product, mut pass: Option<Pass>) {
     while product.strips > 0 {
         let strips = product.strips.min(if D::HAS_MANY_REGISTERS { 4 } else { 2 });
         // SAFETY: passed on to the caller.
         unsafe {
             match strips {
-                4 if D::HAS_MANY_REGISTERS => entered!(dot, panel::<D, 4>(dot, product)),
-                3 if D::HAS_MANY_REGISTERS => entered!(dot, panel::<D, 3>(dot, product)),
-                2 => entered!(dot, panel::<D, 2>(dot, product)),
-                _ => entered!(dot, panel::<D, 1>(dot, product)),
+                4 if D::HAS_MANY_REGISTERS => entered!(dot, panel::<D, 4>(dot, product, pass)),
+                3 if D::HAS_MANY_REGISTERS => entered!(dot, panel::<D, 3>(dot, product, pass)),
+                2 => entered!(dot, panel::<D, 2>(dot, product, pass)),
+                _ => entered!(dot, panel::<D, 1>(dot, product, pass)),
             }
         }
         product.skip_strips(strips, D::Isa::LANES);
+        if let Some(pass) = &mut pass {
+            pass.skip_columns(strips * D::Isa::LANES);
+        }
     }
 }
 
@@ -138,21 +147,21 @@ impl Lookahead {
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn panel<D: Dot, const V: usize>(dot: D, mut product: Product) {
+unsafe fn panel<D: Dot, const V: usize>(dot: D, mut product: Product, mut pass: Option<Pass>) {
     let step_bytes = 4 / D::OPERANDS.depth() * D::WEIGHT_BYTES * V * D::Isa::LANES;
     let mut ahead = Lookahead::new(&product, V, step_bytes);
     // SAFETY: passed on to the caller.
     unsafe {
         while product.row_count >= TILE_ROWS {
-            tile::<D, TILE_ROWS, V>(dot, &mut product, &mut ahead);
+            tile::<D, TILE_ROWS, V>(dot, &mut product, &mut ahead, &mut pass);
         }
         match product.row_count {
-            4.. => tile::<D, 4, V>(dot, &mut product, &mut ahead),
-            2.. => tile::<D, 2, V>(dot, &mut product, &mut ahead),
+            4.. => tile::<D, 4, V>(dot, &mut product, &mut ahead, &mut pass),
+            2.. => tile::<D, 2, V>(dot, &mut product, &mut ahead, &mut pass),
             _ => {}
         }
         if product.row_count == 1 {
-            tile::<D, 1, V>(dot, &mut product, &mut ahead);
+            tile::<D, 1, V>(dot, &mut product, &mut ahead, &mut pass);
         }
     }
 }
@@ -162,7 +171,16 @@ unsafe fn panel<D: Dot, const V: usize>(dot: D, mut product: Product) {
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn tile<D: Dot, const R: usize, const V: usize>(dot: D, product: &mut Product, ahead: &mut Lookahead) {
+unsafe fn tile<D: Dot, const R: usize, const V: usize>(
+    dot: D,
+    product: &mut Product,
+    ahead: &mut Lookahead,
+    pass: &mut Option<Pass>,
+) {
+    let pass = pass.as_mut().filter(|_| const { !matches!(D::OPERANDS, Operands::Widened) });
+    if let Some(pass) = &pass {
+        pass.fetch_rows(R);
+    }
     let isa = dot.isa();
     let lanes = D::Isa::LANES;
     let mut rows = product.rows;
@@ -202,6 +220,8 @@ unsafe fn tile<D: Dot, const R: usize, const V: usize>(dot: D, product: &mut Pro
                 weights = weights.add(lanes * D::WEIGHT_BYTES);
             }
         }
-        product.finish_rows(dot, &sums);
+        let Some(pass) = pass else { return product.finish_rows(dot, &sums) };
+        pass.over_tile(isa, &sums);
+        product.skip_rows(R);
     }
 }

@@ -257,6 +257,8 @@ impl IntegerConv {
         let group_filters = self.tiling.filters;
         let pixels = self.tiling.rows(task);
         let matrix_unit = self.matrix_unit.map(MatrixUnit::ready);
+        let finishes_tiles = self.is_symmetric && matrix_unit.is_none() && self.operands() != Operands::Widened;
+        let pass = finishes_tiles.then(|| self.layer.output.pass_for_tiles(context, pixels.start)).flatten();
         for filters in self.tiling.slabs(task) {
             let first_strip = group * group_filters.div_ceil(lanes) + filters.start / lanes;
             let strips = &self.weights[first_strip * strip_bytes..][..filters.len().div_ceil(lanes) * strip_bytes];
@@ -287,6 +289,12 @@ impl IntegerConv {
             };
             let first = group * group_filters + filters.start;
             let filters = first..first + filters.len();
+            if let Some(mut pass) = pass.filter(|_| filters.len().is_multiple_of(lanes)) {
+                pass.skip_columns(first);
+                // SAFETY: passed on to the caller.
+                unsafe { gemm::multiply(self.layer.unit, product, Some(pass)) };
+                continue;
+            }
             let sums = Sums { start: workspace.sums, pitch: SLAB, are_floats: false, pixels: pixels.clone(), filters };
             // SAFETY: passed on to the caller.
             unsafe {
@@ -294,7 +302,7 @@ impl IntegerConv {
                     Some(unit) => unit.multiply(product),
                     #[cfg(target_arch = "x86_64")]
                     None if self.operands() == Operands::Widened => clipped::multiply(self.layer.unit, product),
-                    None => gemm::multiply(self.layer.unit, product),
+                    None => gemm::multiply(self.layer.unit, product, None),
                 }
                 if !self.is_symmetric {
                     with_isa!(self.layer.target.simd, |isa| add_outer_product(

@@ -23,10 +23,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::blocks::BlockProduct;
-use self::depthwise::Depthwise;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use self::depthwise::columns::ColumnDepthwise;
+use self::depthwise::floats::Depthwise;
 use self::halves::HalfProduct;
 use self::integer::IntegerConv;
-use self::output::OutputStage;
+use self::output::{OutputStage, Tables};
 use self::pooling::MaxPool;
 use self::weights::{Packer, WeightKey, Weights};
 use super::gemm::Arithmetic;
@@ -60,6 +62,7 @@ pub struct QuantizedKernels {
     #[cfg(target_arch = "x86_64")]
     algorithms: crate::backend::Algorithms,
     packed: WeightCache<WeightKey, Bytes>,
+    tables: WeightCache<u128, Tables>,
 }
 
 impl QuantizedKernels {
@@ -78,6 +81,7 @@ impl QuantizedKernels {
             #[cfg(target_arch = "x86_64")]
             algorithms: options.algorithms,
             packed: WeightCache::with_disk(disk, &format!("codes {unit:?}")),
+            tables: WeightCache::default(),
         }
     }
 
@@ -113,7 +117,7 @@ impl QuantizedKernels {
         let packer = Packer { weights: &weights, cache: &self.packed, team };
         let layer = |scales_apply_to_sums: bool| -> Result<Layer> {
             let sum_scales = scales_apply_to_sums.then_some(&weights);
-            let output = OutputStage::new(graph, node, &geometry, sum_scales, self.target.simd)?;
+            let output = OutputStage::new(graph, node, &geometry, sum_scales, self.target.simd, &self.tables)?;
             let image_offset = node.inputs[0].layout.offset as usize;
             Ok(Layer { target: self.target, unit: self.unit, geometry, image_offset, output })
         };
@@ -131,7 +135,12 @@ impl QuantizedKernels {
         let zero_point_offset = node.inputs[QuantizedConv::IMAGE_ZERO_POINT].layout.offset as usize;
         let images = ImageCodes { flip: flip_to_unsigned(dtype), zero_point_offset };
         if node.dtype != DType::I32 && Depthwise::suits(&geometry, op.conv.groups) {
-            return Ok(Box::new(Depthwise::new(layer(true)?, images, &packer)?));
+            let layer = layer(true)?;
+            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+            if ColumnDepthwise::suits(&layer, &packer) {
+                return Ok(Box::new(ColumnDepthwise::new(layer, images, &packer)?));
+            }
+            return Ok(Box::new(Depthwise::new(layer, images, &packer)?));
         }
         #[cfg(target_arch = "x86_64")]
         if self.algorithms == crate::backend::Algorithms::Fast

@@ -140,6 +140,8 @@ pub enum Arrangement {
         run: usize,
     },
     Depthwise,
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    Columns,
     Halves,
     #[cfg(target_arch = "x86_64")]
     Winograd,

@@ -162,7 +162,7 @@ impl Winograd {
                         initial: const { &[0; SLAB] }.as_ptr(),
                         sums: workspace.products.add(point * MOST_TILES * SLAB),
                     };
-                    gemm::multiply(self.layer.unit, product);
+                    gemm::multiply(self.layer.unit, product, None);
                 }
                 self.finish(context, tiles.clone(), filters, &workspace);
             }

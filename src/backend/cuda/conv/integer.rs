@@ -76,7 +76,10 @@ impl Convolution {
         }
 
         let numbers = Requantization::new(graph, node, Some(&weights.first_scales()), OVERHANG)?;
-        let slopes = numbers.slopes.as_ref().map(|slopes| per_filter(filters, OVERHANG, |at| slopes.get(at).as_f64()));
+        let slopes = numbers
+            .slopes
+            .as_ref()
+            .map(|slopes| per_filter(filters, OVERHANG, slopes.scalars().map(|slope| slope.as_f64())));
         let slopes = slopes.transpose()?.map(|slopes| constants.add(Constant::Plain(slopes)));
         let zero_point = &node.inputs[QuantizedConv::IMAGE_ZERO_POINT];
         let known = graph[zero_point.node].constant().map(|tensor| tensor.get(zero_point.layout.offset as usize));

@@ -37,7 +37,7 @@ impl Convolution {
         let shape = four(weights.shape());
         let (method, packing) = packing_for(target.path, target.passes, &op.conv, shape, &operands, None);
         let Requantization { factors, biases, slopes, .. } = Requantization::new(graph, node, None, OVERHANG)?;
-        let slopes = slopes.map(|slopes| per_filter(shape[0], OVERHANG, |filter| slopes.get(filter).as_f64()));
+        let slopes = slopes.map(|slopes| per_filter(shape[0], OVERHANG, slopes.scalars().map(|slope| slope.as_f64())));
         let slopes = slopes.transpose()?.map(|slopes| constants.add(Constant::Plain(slopes)));
         let epilogue = FloatEpilogue {
             bias: constants.add(Constant::Plain(biases)),

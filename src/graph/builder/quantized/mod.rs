@@ -4,6 +4,7 @@
 mod definition;
 mod integer;
 mod narrow;
+mod range;
 
 use super::map::LoopNest;
 use super::{Builder, Value};

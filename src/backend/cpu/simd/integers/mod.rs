@@ -2,6 +2,8 @@
 //!
 //! No form saturates: `pmaddubsw` meets only operands that are small enough for its sums of 16 bits.
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub mod columns;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;

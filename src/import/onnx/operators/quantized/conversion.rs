@@ -5,13 +5,13 @@ use super::super::Table;
 use super::{Scales, checked_scale, per_axis, zero_point};
 use crate::Result;
 use crate::graph::quantized::is_bytes;
-use crate::graph::{DType, ReduceOp, UnaryOp, Value};
+use crate::graph::{DType, Value};
 use crate::import::onnx::call::Call;
 use crate::import::onnx::tensors::packing;
 
 pub const OPERATORS: Table = &[
     ("DequantizeLinear", One(dequantize)),
-    ("DynamicQuantizeLinear", Many(|call| Ok(quantize_by_range(call.input(0)?)?.into()))),
+    ("DynamicQuantizeLinear", Many(|call| Ok(call.input(0)?.quantize_by_range()?.into()))),
     ("QuantizeLinear", One(quantize)),
     ("com.microsoft.DequantizeLinear", One(dequantize)),
     ("com.microsoft.QuantizeLinear", One(quantize)),
@@ -105,18 +105,4 @@ fn quantize(call: &Call) -> Result<Value> {
     let (dtype, range) = code_type(call)?;
     let scale = checked_scale(call, 1, Scales::Positive)?;
     convert(call, &scale, &zero_point(call, 2, dtype)?, &|x, scale, zero_point| x.quantize(scale, zero_point, range))
-}
-
-/// The uint8 codes, the scale and the zero point that span a tensor's values and 0.
-pub fn quantize_by_range(x: &Value) -> Result<[Value; 3]> {
-    ensure!(x.dtype().widened() == DType::F32, InvalidModel, "expected float32, found {}", x.dtype());
-    let x = x.convert(DType::F32)?;
-    let range = DType::U8.range();
-    let low = x.reduce(ReduceOp::Min, &x.all_axes(), false)?.min(0.0)?;
-    let high = x.reduce(ReduceOp::Max, &x.all_axes(), false)?.max(0.0)?;
-    let scale = high.sub(&low)?.div(range.1)?;
-    let scale = scale.replace_where(&scale.equal(0.0)?, 1.0)?;
-    let zero_point =
-        low.neg()?.div(&scale)?.clamp(range.0, range.1)?.unary(UnaryOp::RoundHalfEven)?.convert(DType::U8)?;
-    Ok([x.quantize(&scale, &zero_point, range)?, scale, zero_point])
 }

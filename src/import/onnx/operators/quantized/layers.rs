@@ -2,7 +2,6 @@
 
 use super::super::Lowering::{Many, One};
 use super::super::Table;
-use super::conversion::quantize_by_range;
 use super::{Scales, as_operator, checked_scale, dequantized, dynamic_scale, per_axis, quantized, single, zero_point};
 use crate::Result;
 use crate::graph::Value;
@@ -84,7 +83,7 @@ fn lstm(call: &Call) -> Result<Vec<Value>> {
         let zero_points = per_column(&zero_point(call, scale + 1, codes.dtype())?)?;
         Ok(Item::Tensor(codes.dequantize(&scales, &zero_points)?.transposed()?))
     };
-    let [codes, scale, zero_point] = quantize_by_range(call.input(0)?)?;
+    let [codes, scale, zero_point] = call.input(0)?.quantize_by_range()?;
     let mut inputs = vec![Item::Tensor(codes.dequantize(&scale, &zero_point)?), weights(1, 8)?, weights(2, 10)?];
     inputs.extend((3..8).map(|index| call.item(index).clone()));
     as_operator(call, "LSTM", inputs)

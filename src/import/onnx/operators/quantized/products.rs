@@ -3,7 +3,6 @@
 use super::super::Lowering::One;
 use super::super::Table;
 use super::super::windows::{sliding_windows, spatial_sizes, with_bias};
-use super::conversion::quantize_by_range;
 use super::{Scales, checked_scale, dynamic_scale, per_axis, quantized, single, zero_point};
 use crate::Result;
 use crate::graph::{DType, Value};
@@ -113,7 +112,7 @@ fn matmul_to_float(call: &Call) -> Result<Value> {
 }
 
 fn dynamic_matmul(call: &Call) -> Result<Value> {
-    let [codes, scale, zero_point] = quantize_by_range(call.input(0)?)?;
+    let [codes, scale, zero_point] = call.input(0)?.quantize_by_range()?;
     let sums = Factor { codes, zero_point }.sums_with(&Factor::read(call, 1, 3)?)?;
     plus_bias(rescaled(&sums, &scale, &float_scale(call, 2)?)?, call.optional_input(4)?)
 }

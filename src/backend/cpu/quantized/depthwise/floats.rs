@@ -1,12 +1,12 @@
-//! A depthwise convolution of codes. It has no sum over channels for a dot product to form, so each row of the image is
+//! A depthwise convolution of codes with any window and any epilogue. Each row of the image is
 //! converted once to floats, sixteen channels at a time, and multiplied as such. The sums are whole, and exact.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::output::{Sums, load_bytes_up_to};
-use super::weights::{Arrangement, Packer};
-use super::{ImageCodes, Layer};
+use super::super::output::{Sums, load_bytes_up_to};
+use super::super::weights::{Arrangement, Packer};
+use super::super::{ImageCodes, Layer};
 use crate::Result;
 use crate::backend::cpu::image::Geometry;
 use crate::backend::cpu::kernel::{Context, Kernel, even_range};
