@@ -1,6 +1,7 @@
 //! Element types and single values.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use half::f16;
 
@@ -88,6 +89,16 @@ impl fmt::Display for DType {
 pub enum Scalar {
     Float(f64),
     Int(i64),
+}
+
+/// By its bits, which tells 0 from -0.
+impl Hash for Scalar {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match *self {
+            Self::Float(number) => (true, number.to_bits()).hash(state),
+            Self::Int(number) => (false, number).hash(state),
+        }
+    }
 }
 
 impl Scalar {

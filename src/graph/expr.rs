@@ -1,5 +1,7 @@
 //! The element-wise programs that [`Map`](super::Map) runs. `eval::scalar` gives each operation its exact meaning.
 
+use std::hash::{Hash, Hasher};
+
 use super::{DType, Scalar};
 
 /// The index of an earlier instruction, standing for its result.
@@ -98,11 +100,23 @@ pub enum Activation {
     GeluTanh,
 }
 
+/// By the bits of its numbers, which tells 0 from -0.
+impl Hash for Activation {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let numbers = match *self {
+            Self::Clamp { low, high } => [low, high],
+            Self::LeakyRelu { slope } => [slope, 0.0],
+            _ => [0.0; 2],
+        };
+        (std::mem::discriminant(self), numbers.map(f32::to_bits)).hash(state);
+    }
+}
+
 impl Activation {
     pub const RELU: Self = Self::Clamp { low: 0.0, high: f32::INFINITY };
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Instr {
     /// The current element of the node's input with this index.
     Load(usize),
@@ -159,7 +173,7 @@ impl Instr {
 
 /// Instructions with the types of their results; the last one is the expression's value.
 /// No result is float16: loads widen it, and a node of that type rounds when it stores.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Expr {
     pub code: Vec<(Instr, DType)>,
 }

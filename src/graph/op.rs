@@ -113,7 +113,7 @@ impl Op {
 
 /// An expression over a loop nest. Every input has the nest's shape: the node's own, then the reduced axes.
 /// What is reduced is float32, float64 or int64, and booleans meet no arithmetic but `Max`, `Min` and comparisons.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Map {
     pub expr: Expr,
     pub reduction: Option<Reduction>,
@@ -125,7 +125,7 @@ impl Map {
     pub const MOST_INPUTS: usize = 16;
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Reduction {
     pub op: ReduceOp,
     /// The sizes of the reduced axes, none of them 0.

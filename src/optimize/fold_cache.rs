@@ -14,6 +14,8 @@ use crate::lock::lock;
 
 /// Below this many elements, folding again is as quick as finding the result.
 const FEWEST_ELEMENTS: usize = 4096;
+/// Fewer take less memory than an entry does.
+const FEWEST_SHARED_ELEMENTS: usize = 64;
 
 /// Constants by a hash of how they are computed, each kept only while some plan holds it.
 #[derive(Default)]
@@ -26,7 +28,7 @@ pub struct FoldCache {
 /// The constants that a graph's plan is to hold.
 #[derive(Default)]
 pub struct KeptConstants {
-    _tensors: Vec<Arc<Tensor>>,
+    tensors: Vec<Arc<Tensor>>,
     /// Of those that no other plan had.
     pub new_bytes: usize,
 }
@@ -67,7 +69,7 @@ pub(super) fn hashes(graph: &Graph, wanted: &[NodeId]) -> Vec<u128> {
         (node.dtype, &node.shape).hash(&mut hasher);
         match &node.op {
             Op::Constant(tensor) => tensor.fingerprint().hash(&mut hasher),
-            // As text, since floats do not hash.
+            Op::Map(map) => map.hash(&mut hasher),
             op => format!("{op:?}").hash(&mut hasher),
         }
         for input in &node.inputs {
@@ -106,18 +108,41 @@ impl FoldCache {
         {
             graph.fold(id, evaluate)?;
         }
-        let mut new_bytes = 0;
-        let mut constants = lock(&self.constants);
+        let mut kept = KeptConstants { tensors, new_bytes: 0 };
         for id in missing {
-            let tensor = Arc::new(graph[id].constant().expect("it has just been folded").clone());
-            // Sweeping only when the table would grow keeps insertion constant on average.
-            if constants.len() == constants.capacity() {
-                constants.retain(|_, tensor| tensor.strong_count() > 0);
-            }
-            constants.insert(hashes[id], Arc::downgrade(&tensor));
-            new_bytes += tensor.unaligned_bytes().len();
-            tensors.push(tensor);
+            self.keep(hashes[id], graph[id].constant().expect("it has just been folded"), &mut kept);
         }
-        Ok(KeptConstants { _tensors: tensors, new_bytes })
+        Ok(kept)
+    }
+
+    /// Replaces the rows of numbers that the optimiser has made, such as a normalisation's, by equal ones of other plans.
+    pub fn share_rows(&self, graph: &mut Graph, kept: &mut KeptConstants) {
+        for node in &mut graph.nodes {
+            let Op::Constant(tensor) = &mut node.op else { continue };
+            if tensor.is_shared() || !(FEWEST_SHARED_ELEMENTS..=FEWEST_ELEMENTS).contains(&tensor.len()) {
+                continue;
+            }
+            let hash = tensor.fingerprint();
+            let known = lock(&self.constants).get(&hash).and_then(Weak::upgrade);
+            match known.filter(|known| (known.dtype(), known.shape()) == (tensor.dtype(), tensor.shape())) {
+                Some(known) => {
+                    *tensor = (*known).clone();
+                    kept.tensors.push(known);
+                }
+                None => self.keep(hash, tensor, kept),
+            }
+        }
+    }
+
+    fn keep(&self, hash: u128, tensor: &Tensor, kept: &mut KeptConstants) {
+        let tensor = Arc::new(tensor.clone());
+        let mut constants = lock(&self.constants);
+        // Sweeping only when the table would grow keeps insertion constant on average.
+        if constants.len() == constants.capacity() {
+            constants.retain(|_, tensor| tensor.strong_count() > 0);
+        }
+        constants.insert(hash, Arc::downgrade(&tensor));
+        kept.new_bytes += tensor.unaligned_bytes().len();
+        kept.tensors.push(tensor);
     }
 }

@@ -2,19 +2,27 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::hash::Hash;
+
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::graph::{Graph, Node, NodeId, Op};
 
 pub fn run(graph: &mut Graph) {
     let results = graph.result_indices();
-    // Describing a map is slow, so it waits until a second one reads the same nodes, and reduces alike.
-    let mut undescribed_reader: HashMap<_, Option<NodeId>> = HashMap::new();
+    // Hashing a map is slow, so it waits until a second one reads the same nodes, and reduces alike.
+    let mut unhashed_reader: HashMap<_, Option<NodeId>> = HashMap::new();
     let mut first_of_kind = HashMap::new();
     let mut standing_for: Vec<NodeId> = (0..graph.nodes.len()).collect();
     let mut first_check_of_kind = HashMap::new();
     let mut is_repeated_check = vec![false; graph.nodes.len()];
-    // As text, since floats do not hash, and 0 and -0 compare equal.
-    let kind = |node: &Node| (format!("{:?}", node.op), node.dtype, node.shape.clone(), node.inputs.clone());
+    let kind = |node: &Node| {
+        let mut hasher = Xxh3Default::new();
+        if let Op::Map(map) = &node.op {
+            (map, node.dtype, &node.shape, &node.inputs).hash(&mut hasher);
+        }
+        hasher.digest128()
+    };
     for (id, result) in results.into_iter().enumerate() {
         for input in &mut graph[id].inputs {
             input.node = standing_for[input.node];
@@ -22,7 +30,7 @@ pub fn run(graph: &mut Graph) {
         let Op::Map(map) = &graph[id].op else { continue };
         let reduction = map.reduction.as_ref().map(|reduction| reduction.op);
         match result {
-            None => match undescribed_reader.entry((graph[id].sources(), reduction)) {
+            None => match unhashed_reader.entry((graph[id].sources(), reduction)) {
                 Entry::Vacant(entry) => _ = entry.insert(Some(id)),
                 Entry::Occupied(mut entry) => {
                     first_of_kind.extend(entry.get_mut().take().map(|first| (kind(&graph[first]), first)));

@@ -22,7 +22,7 @@ const MOST_STAGES: usize = 1024;
 /// These many stay whatever their size, so that a run's stages do not push each other out.
 const FEWEST_STAGES: usize = 16;
 /// An estimate of a step's kernel, places and names.
-const BYTES_PER_NODE: usize = 1024;
+const BYTES_PER_STEP: usize = 1024;
 
 /// The working memory of a plan for a range of lengths, beyond which it is not used for runs that are mostly padding.
 const MOST_PADDED_BYTES: usize = 64 << 20;
@@ -66,11 +66,12 @@ impl CompiledStage {
 
     fn padded(origin: &Origin, stage: Stage, padding: &dyn Fn(&Graph) -> Result<Option<Padding>>) -> Result<Self> {
         let Stage { mut graph, layer_count, sequel } = stage;
-        let folded = origin.fold_cache.fold(&mut graph, backend::evaluate_constant)?;
-        let graph = optimize(graph, backend::evaluate_constant)?;
+        let mut folded = origin.fold_cache.fold(&mut graph, backend::evaluate_constant)?;
+        let mut graph = optimize(graph, backend::evaluate_constant)?;
+        origin.fold_cache.share_rows(&mut graph, &mut folded);
         let own_constants = graph.nodes.iter().filter_map(Node::constant).filter(|tensor| !tensor.is_shared());
         let bytes = own_constants.map(|tensor| tensor.unaligned_bytes().len()).sum::<usize>()
-            + BYTES_PER_NODE * graph.nodes.len();
+            + BYTES_PER_STEP * graph.nodes.iter().filter(|node| node.is_computed()).count();
         let computed_last = (0..graph.outputs.len()).max_by_key(|&index| graph.outputs[index].node);
         Ok(Self {
             padding: padding(&graph)?,

@@ -1,6 +1,7 @@
 //! What a plan's steps have in common.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::simd::Simd;
 use super::threads::Team;
@@ -60,6 +61,29 @@ pub trait Kernel: Send + Sync {
     /// The context's buffers are those of the node that the kernel was prepared for, nothing else writes to them
     /// meanwhile, and its scratch space is as large as the kernel asked.
     unsafe fn run(&self, context: &Context<'_>);
+}
+
+impl<K: Kernel> Kernel for Arc<K> {
+    fn name(&self) -> String {
+        K::name(self)
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        K::scratch_bytes(self)
+    }
+
+    fn shared_bytes(&self) -> usize {
+        K::shared_bytes(self)
+    }
+
+    fn flushes_denormals(&self) -> bool {
+        K::flushes_denormals(self)
+    }
+
+    unsafe fn run(&self, context: &Context<'_>) {
+        // SAFETY: passed on to the caller.
+        unsafe { K::run(self, context) }
+    }
 }
 
 /// The memory and the threads of one step of one run.

@@ -147,8 +147,8 @@ impl CpuPlan {
     ) -> Result<Self> {
         let (places, activation_bytes) = assign_places(graph, &prepared_steps, concat_slots)?;
         let results = graph.result_indices();
-        let mut steps = Vec::new();
-        let mut instructions = Vec::<Instruction>::new();
+        let mut steps = Vec::with_capacity(prepared_steps.len());
+        let mut instructions = Vec::<Instruction>::with_capacity(prepared_steps.len());
         let forks = forks_of(&prepared_steps);
         for PreparedStep { kernel, inputs, output, layers, .. } in prepared_steps {
             if let Some(kernel) = kernel {

@@ -8,7 +8,7 @@ use super::image::conv::{Compiler, CostModel, Problem, Rescaling};
 use super::image::{Chain, Geometry, Layer, Link, Pooling};
 use super::kernel::{Kernel, Target};
 use super::quantized::QuantizedKernels;
-use super::{append, attention, concat, contraction, irregular, map, matmul, recurrent, rows};
+use super::{append, attention, concat, contraction, irregular, matmul, recurrent, rows};
 use crate::Result;
 use crate::backend::RowFunction;
 use crate::backend::memory_plan::{ConcatSlot, assign_concat_slots};
@@ -201,7 +201,7 @@ impl StepList<'_> {
             }
             Op::Map(_) => match contraction::prepare(node, target) {
                 Some(kernel) => Some(kernel),
-                None => Some(map::prepare(graph, node, target)?),
+                None => Some(self.compiler.packed.maps.prepare(graph, node, target)?),
             },
             _ => Some(irregular::prepare(graph, node, target)?),
         };

@@ -16,6 +16,15 @@ pub struct NormalizeMatch {
 pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<NormalizeMatch> {
     let Op::Map(map) = &patterns.graph[id].op else { return None };
     let Some((Instr::Binary(BinaryOp::Mul | BinaryOp::Div, ..), _)) = map.expr.code.last() else { return None };
+    // Opening a node is slow, and few products have a root for a factor.
+    let may_be_root = |view: &View| {
+        let Op::Map(map) = &patterns.graph[view.node].op else { return false };
+        let last = map.expr.code[map.expr.code.len() - 1].0;
+        matches!(last, Instr::Unary(UnaryOp::Sqrt, _) | Instr::Binary(BinaryOp::Pow | BinaryOp::Div, ..))
+    };
+    if !patterns.graph[id].inputs.iter().any(may_be_root) {
+        return None;
+    }
     let (numerator, radicand) = match patterns.open(&patterns.root(id))? {
         Operation::Binary(BinaryOp::Div, numerator, root) => (numerator, under_root(patterns, &root)?),
         Operation::Binary(BinaryOp::Mul, a, b) => match under_inverse_root(patterns, &b) {

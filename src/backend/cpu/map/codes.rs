@@ -79,7 +79,7 @@ pub unsafe fn load(simd: Simd, operand: &Operand<'_>, tile: &Tile, target: Regis
     let first = operand.buffer.wrapping_offset(operand.start);
     let target = target.data.cast::<f32>();
     let flip = if operand.source.dtype == DType::I8 { 0x80 } else { 0 };
-    let convert = |byte: u8| (i32::from(byte ^ flip) - i32::from(flip)) as f32;
+    let convert = move |byte: u8| (i32::from(byte ^ flip) - i32::from(flip)) as f32;
     let (starts, columns) = operand.access.runs(tile);
     let stride = operand.access.column_stride;
     // SAFETY: passed on to the caller.
@@ -88,9 +88,11 @@ pub unsafe fn load(simd: Simd, operand: &Operand<'_>, tile: &Tile, target: Regis
             return each_element(starts, stride, columns, |index, at| *target.add(index) = convert(*first.offset(at)));
         }
         with_isa!(simd, |_isa| for (row, &start) in starts.iter().enumerate() {
+            // A copy, which the compiler can tell from the floats, and so keeps in a register.
+            let own_convert = convert;
             let floats = slice::from_raw_parts_mut(target.add(row * columns), columns);
             for (float, &byte) in floats.iter_mut().zip(slice::from_raw_parts(first.offset(start), columns)) {
-                *float = convert(byte);
+                *float = own_convert(byte);
             }
         });
     }

@@ -13,11 +13,15 @@ mod wide;
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::kernel::{Context, Kernel, Target};
 use super::simd::Simd;
 use crate::Result;
+use crate::backend::WeightCache;
+use crate::backend::weight_cache::wide_hash;
 use crate::graph::quantized::is_bytes;
-use crate::graph::{DType, Graph, Map, Node, Op, ReduceOp};
+use crate::graph::{DType, Graph, Map, Node, Op, ReduceOp, View};
 use bytecode::{Bytecode, Operation, Timing};
 use reduce::Reducer;
 pub(super) use registers::Class;
@@ -25,14 +29,23 @@ use registers::{Register, SLOT_BYTES};
 use tiling::{Tile, Tiling};
 pub(super) use wide::{Held, for_class};
 
-pub fn prepare(graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Kernel>> {
-    let buffers =
-        node.inputs.iter().map(|view| InputBuffer { dtype: graph[view.node].dtype, len: graph[view.node].len() });
-    Ok(Box::new(MapKernel::new(node, buffers.collect(), target)?))
+/// The layers of a transformer have the same maps, and so have its plans for other lengths, if they are of single numbers.
+#[derive(Default)]
+pub struct SharedMaps(WeightCache<u128, MapKernel>);
+
+impl SharedMaps {
+    pub fn prepare(&self, graph: &Graph, node: &Node, target: Target) -> Result<Box<dyn Kernel>> {
+        let Op::Map(map) = &node.op else { bail!(Internal, "a {} is not a map", node.op.name()) };
+        let buffer = |view: &View| InputBuffer { dtype: graph[view.node].dtype, len: graph[view.node].len() };
+        let inputs: SmallVec<[_; 4]> = node.inputs.iter().map(|view| (buffer(view), &view.layout)).collect();
+        let key = wide_hash(&(map, inputs, &node.shape, node.dtype, target.threads));
+        let kernel = || MapKernel::new(node, node.inputs.iter().map(buffer).collect(), target);
+        Ok(Box::new(self.0.get_or_pack(key, kernel)?))
+    }
 }
 
 /// The buffer behind an input.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(super) struct InputBuffer {
     pub dtype: DType,
     pub len: usize,

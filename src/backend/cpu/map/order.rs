@@ -2,6 +2,7 @@
 
 use super::access::SHORT_ROW;
 use super::tiling::TILE;
+use crate::graph::quantized::is_bytes;
 use crate::graph::{Expr, Instr, Layout, Node, Op};
 
 /// The fewest columns of a tile that transposes: its rows then still use the whole of each cache line.
@@ -31,7 +32,13 @@ pub fn choose(node: &Node, shape: &[usize], layouts: &[&Layout], threads: usize)
         return (order, TILE);
     }
 
-    let cost = |position: &usize| cycles(&map.expr, layouts, order[*position], shape, order[*position] == last);
+    // The planes of a colour image become bytes by shuffles.
+    let joins_planes = |axis: usize| is_bytes(node.dtype) && step(layouts[node.inputs.len()], axis) == 3;
+    let cost = |&position: &usize| {
+        let axis = order[position];
+        let saved = if joins_planes(axis) { SCALAR_CYCLES / 2.0 } else { 0.0 };
+        cycles(&map.expr, layouts, axis, shape, axis == last) - saved
+    };
     let best = (0..order.len()).rev().min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or(0);
     let columns = order.remove(best);
     // Rows run along the axis on which an operand that is strided in the columns is not.

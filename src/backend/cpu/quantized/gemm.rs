@@ -79,7 +79,7 @@ impl Product {
 /// A unit that widens its operands takes both as int16. With a pass, any other writes results and no sums.
 ///
 /// # Safety
-/// The product describes valid memory, and its sums are this thread's. A pass suits tiles, and has whole strips.
+/// The product describes valid memory, and its sums are this thread's. A pass suits tiles.
 pub unsafe fn multiply(unit: DotUnit, product: Product, pass: Option<Pass>) {
     // SAFETY: passed on to the caller.
     with_dot!(unit, |dot| unsafe { with_stored_weights(dot, product, pass) });

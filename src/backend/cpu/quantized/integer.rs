@@ -24,6 +24,8 @@ use crate::graph::Bytes;
 
 /// The most rows of a block, whose sums stay in the first-level cache beside a panel of weights.
 const MOST_ROWS: usize = 64;
+/// Without such sums, short rows come in blocks of this size, which spreads the cost of starting one.
+const SHALLOW_BLOCK_BYTES: usize = 12 << 10;
 /// About the products of one cycle, for sharing out work.
 const PRODUCTS_PER_CYCLE: usize = 64;
 
@@ -38,6 +40,8 @@ pub struct IntegerConv {
     weights: Arc<Bytes>,
     strip_bytes: usize,
     is_symmetric: bool,
+    /// Whether the microkernel writes results, so that no sums lie in memory.
+    finishes_tiles: bool,
     tiling: Tiling,
     matrix_unit: Option<MatrixUnit>,
 }
@@ -91,6 +95,10 @@ impl IntegerConv {
         })?;
         let cycles = (pixels * filters).saturating_mul(depth + 16) / PRODUCTS_PER_CYCLE;
         let tasks = layer.target.tasks_for(cycles.saturating_mul(groups)).div_ceil(groups);
+        let is_symmetric = weights.is_symmetric();
+        let multiplies_bytes = matrix_unit.is_none() && layer.unit.operands() != Operands::Widened;
+        let finishes_tiles = is_symmetric && multiplies_bytes && layer.output.suits_tiles(filters);
+        let most_rows = if finishes_tiles { MOST_ROWS.max(SHALLOW_BLOCK_BYTES / padded_depth) } else { MOST_ROWS };
         Ok(Self {
             images,
             groups,
@@ -99,8 +107,9 @@ impl IntegerConv {
             lanes,
             weights: packed,
             strip_bytes,
-            is_symmetric: weights.is_symmetric(),
-            tiling: Tiling::new(pixels, row_step, MOST_ROWS - MOST_ROWS % row_step, filters, tasks),
+            is_symmetric,
+            finishes_tiles,
+            tiling: Tiling::new(pixels, row_step, most_rows - most_rows % row_step, filters, tasks),
             matrix_unit,
             layer,
         })
@@ -257,25 +266,21 @@ impl IntegerConv {
         let group_filters = self.tiling.filters;
         let pixels = self.tiling.rows(task);
         let matrix_unit = self.matrix_unit.map(MatrixUnit::ready);
-        let finishes_tiles = self.is_symmetric && matrix_unit.is_none() && self.operands() != Operands::Widened;
-        let pass = finishes_tiles.then(|| self.layer.output.pass_for_tiles(context, pixels.start)).flatten();
+        let pass = self.finishes_tiles.then(|| self.layer.output.pass(context, pixels.start, 0));
+        let mut initial = [0; SLAB];
+        let mut weight_zero_points = [0; SLAB];
         for filters in self.tiling.slabs(task) {
             let first_strip = group * group_filters.div_ceil(lanes) + filters.start / lanes;
             let strips = &self.weights[first_strip * strip_bytes..][..filters.len().div_ceil(lanes) * strip_bytes];
-            let mut initial = [0; SLAB];
-            let mut weight_zero_points = [0; SLAB];
-            with_isa!(
-                self.layer.target.simd,
-                |_isa| for (index, strip) in strips.chunks_exact(strip_bytes).enumerate() {
-                    let (totals, zero_points) = bytemuck::cast_slice::<u8, i32>(&strip[..8 * lanes]).split_at(lanes);
-                    for (sum, total) in initial[index * lanes..].iter_mut().zip(totals) {
-                        *sum = total.wrapping_mul(-zero_point);
-                    }
-                    if !self.is_symmetric {
-                        weight_zero_points[index * lanes..][..lanes].copy_from_slice(zero_points);
-                    }
+            with_isa!(self.layer.target.simd, |isa| for first in (0..filters.len()).step_by(lanes) {
+                // SAFETY: a header has two vectors, and a slab whole ones.
+                unsafe {
+                    let header = strips.as_ptr().add(first / lanes * strip_bytes).cast::<i32>();
+                    let taken = isa.multiply_words(isa.load_words(header), isa.splat_word(-zero_point));
+                    isa.store_words(taken, initial.as_mut_ptr().add(first));
+                    isa.store_words(isa.load_words(header.add(lanes)), weight_zero_points.as_mut_ptr().add(first));
                 }
-            );
+            });
             let product = Product {
                 rows,
                 row_pitch: self.padded_depth,
@@ -289,8 +294,9 @@ impl IntegerConv {
             };
             let first = group * group_filters + filters.start;
             let filters = first..first + filters.len();
-            if let Some(mut pass) = pass.filter(|_| filters.len().is_multiple_of(lanes)) {
+            if let Some(mut pass) = pass {
                 pass.skip_columns(first);
+                pass.columns = filters.len();
                 // SAFETY: passed on to the caller.
                 unsafe { gemm::multiply(self.layer.unit, product, Some(pass)) };
                 continue;

@@ -125,7 +125,7 @@ impl F32x16 {
 }
 
 #[inline(always)]
-fn first_lanes(count: usize) -> __mmask16 {
+pub(super) fn first_lanes(count: usize) -> __mmask16 {
     ((1u32 << count.min(16)) - 1) as __mmask16
 }
 

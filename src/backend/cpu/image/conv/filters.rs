@@ -6,6 +6,7 @@ use super::{Algorithm, Compiler, ConvDims, Problem};
 use crate::Result;
 use crate::backend::WeightCache;
 use crate::backend::cpu::gemm::{PANEL, PackedMatrices, PackedShape, Packer};
+use crate::backend::cpu::map::SharedMaps;
 use crate::backend::cpu::recurrent;
 use crate::backend::cpu::simd::Simd;
 use crate::backend::disk_cache::DiskCache;
@@ -31,6 +32,7 @@ pub struct PackedWeights {
     /// The algorithms that some plan has chosen for weights with this fingerprint.
     pub(super) in_use: WeightCache<(u128, Algorithm), ()>,
     pub recurrent: recurrent::Cache,
+    pub maps: SharedMaps,
 }
 
 impl PackedWeights {

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::super::output::{Sums, load_bytes_up_to};
+use super::super::output::Sums;
 use super::super::weights::{Arrangement, Packer};
 use super::super::{ImageCodes, Layer};
 use crate::Result;
@@ -185,8 +185,7 @@ impl Depthwise {
                     for pixel in 0..inside {
                         for vector in 0..BLOCK / I::LANES {
                             let lane = vector * I::LANES;
-                            let $codes = load_bytes_up_to(
-                                isa,
+                            let $codes = isa.load_bytes_up_to(
                                 source.wrapping_add(pixel * pitch + lane),
                                 $count.saturating_sub(lane),
                             );

@@ -5,8 +5,8 @@ mod pass;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use self::pass::Pass;
 use self::pass::{Format, Numbers, Steps};
-pub use self::pass::{Pass, load_bytes_up_to};
 use super::weights::Weights;
 use super::{SLAB, flip_to_unsigned};
 use crate::Result;
@@ -128,12 +128,13 @@ impl OutputStage {
         })
     }
 
-    /// From the first pixel and filter on, if a microkernel can write the results of its integer sums itself.
-    pub fn pass_for_tiles(&self, context: &Context<'_>, pixel: usize) -> Option<Pass> {
-        self.is_one_pass().then(|| self.pass(context, pixel, 0)).filter(Pass::suits_tiles)
+    /// Whether a microkernel can write the results of its integer sums itself, for groups of so many filters.
+    pub fn suits_tiles(&self, filters: usize) -> bool {
+        self.is_one_pass() && with_isa!(self.simd, |isa| Pass::suits_tiles(isa, self.steps, filters % SLAB))
     }
 
-    fn pass(&self, context: &Context<'_>, pixel: usize, filter: usize) -> Pass {
+    /// From this pixel and this filter on.
+    pub fn pass(&self, context: &Context<'_>, pixel: usize, filter: usize) -> Pass {
         let residual_size = self.steps.residual.map_or(0, Format::size);
         let residuals = self.residual.map_or(std::ptr::null(), |(input, offset)| {
             context.input::<u8>(input).wrapping_add((offset + pixel * self.filters + filter) * residual_size)
@@ -141,6 +142,7 @@ impl OutputStage {
         Pass {
             steps: self.steps,
             numbers: self.numbers,
+            columns: self.filters - filter,
             factors: self.tables.factors.elements::<f32>()[filter..].as_ptr(),
             biases: self.tables.biases.elements::<f32>()[filter..].as_ptr(),
             residuals,
@@ -157,6 +159,7 @@ impl OutputStage {
     pub unsafe fn write(&self, context: &Context<'_>, sums: &Sums) {
         let mut whole = self.pass(context, sums.pixels.start, sums.filters.start);
         whole.steps.converts = !sums.are_floats;
+        whole.columns = sums.filters.len();
         if self.dtype == DType::I32 {
             for row in 0..sums.pixels.len() {
                 // SAFETY: passed on to the caller.
@@ -225,15 +228,15 @@ impl OutputStage {
     #[inline(never)]
     unsafe fn run(&self, pass: &Pass, sums: &Sums) {
         let matrix = (sums.start.cast_const(), sums.pitch);
-        let shape = [sums.pixels.len(), sums.filters.len()];
+        let rows = sums.pixels.len();
         // SAFETY: passed on to the caller.
         with_isa!(self.simd, |isa| unsafe {
             match pass.steps {
-                Steps::PLAIN => pass.over_matrix(isa, Steps::PLAIN, matrix, shape),
-                Steps::FROM_FLOATS => pass.over_matrix(isa, Steps::FROM_FLOATS, matrix, shape),
-                Steps::TO_FLOATS => pass.over_matrix(isa, Steps::TO_FLOATS, matrix, shape),
-                Steps::WITH_RESIDUAL => pass.over_matrix(isa, Steps::WITH_RESIDUAL, matrix, shape),
-                steps => pass.over_matrix(isa, steps, matrix, shape),
+                Steps::PLAIN => pass.over_matrix(isa, Steps::PLAIN, matrix, rows),
+                Steps::FROM_FLOATS => pass.over_matrix(isa, Steps::FROM_FLOATS, matrix, rows),
+                Steps::TO_FLOATS => pass.over_matrix(isa, Steps::TO_FLOATS, matrix, rows),
+                Steps::WITH_RESIDUAL => pass.over_matrix(isa, Steps::WITH_RESIDUAL, matrix, rows),
+                steps => pass.over_matrix(isa, steps, matrix, rows),
             }
         });
     }

@@ -1,7 +1,7 @@
 //! The arithmetic from sums to results: over a matrix in memory, or over a microkernel's tile in its registers.
 
 use crate::backend::cpu::simd::integers::IntegerIsa;
-use crate::backend::cpu::simd::{MAX_LANES, Vector, prefetch};
+use crate::backend::cpu::simd::{Vector, prefetch};
 use crate::backend::requantization::Rounding;
 use crate::graph::DType;
 
@@ -57,6 +57,7 @@ pub struct Numbers {
 pub struct Pass {
     pub steps: Steps,
     pub numbers: Numbers,
+    pub columns: usize,
     /// Padded to whole vectors.
     pub factors: *const f32,
     pub biases: *const f32,
@@ -70,15 +71,16 @@ impl Pass {
     /// `steps` are its own.
     ///
     /// # Safety
-    /// The pass has so many rows and columns, whose results are this thread's. Rows of sums are whole vectors.
+    /// The pass has so many rows, whose results are this thread's. Rows of sums are whole vectors.
     #[inline(always)]
     pub unsafe fn over_matrix<I: IntegerIsa>(
         mut self,
         isa: I,
         steps: Steps,
         (mut sums, pitch): (*const i32, usize),
-        [rows, columns]: [usize; 2],
+        rows: usize,
     ) {
+        let columns = self.columns;
         let whole = columns - columns % I::LANES;
         for _ in 0..rows {
             // SAFETY: passed on to the caller.
@@ -105,9 +107,10 @@ impl Pass {
         }
     }
 
-    /// Whether [`Self::over_tile`] can do it.
-    pub fn suits_tiles(&self) -> bool {
-        matches!(self.steps, Steps::PLAIN | Steps::WITH_RESIDUAL)
+    /// Whether [`Self::over_tile`] can take these steps for so many columns.
+    pub fn suits_tiles<I: IntegerIsa>(_: I, steps: Steps, columns: usize) -> bool {
+        let has_whole_stores = columns.is_multiple_of(I::LANES) || I::MASKS_BYTES && columns < 3 * I::LANES;
+        has_whole_stores && matches!(steps, Steps::PLAIN | Steps::WITH_RESIDUAL)
     }
 
     /// Asks for the lines that the next rows will touch, which then arrive while their sums are formed.
@@ -124,7 +127,7 @@ impl Pass {
     /// Writes the results of the first rows, and takes those off.
     ///
     /// # Safety
-    /// It [suits tiles](Self::suits_tiles), and has so many rows and whole vectors, whose results are this thread's.
+    /// It [suits tiles](Self::suits_tiles), and has so many rows and vectors, whose results are this thread's.
     #[inline(always)]
     pub unsafe fn over_tile<I: IntegerIsa, const R: usize, const V: usize>(
         &mut self,
@@ -142,6 +145,7 @@ impl Pass {
 
     #[inline(always)]
     pub fn skip_columns(&mut self, columns: usize) {
+        self.columns = self.columns.saturating_sub(columns);
         self.factors = self.factors.wrapping_add(columns);
         self.biases = self.biases.wrapping_add(columns);
         self.residuals = self.residuals.wrapping_add(columns * self.steps.residual.map_or(0, Format::size));
@@ -191,7 +195,10 @@ impl Pass {
                 );
             } else {
                 for (index, &sums) in sums.iter().enumerate() {
-                    self.write(isa, steps, isa.to_floats(sums), index * I::LANES, I::LANES);
+                    let column = index * I::LANES;
+                    let may_be_short = I::MASKS_BYTES && index + 1 == V;
+                    let count = if may_be_short { I::LANES.min(self.columns - column) } else { I::LANES };
+                    self.write(isa, steps, isa.to_floats(sums), column, count);
                 }
             }
         }
@@ -226,7 +233,7 @@ impl Pass {
                 let residual = match format {
                     Format::Floats => isa.load_up_to(source.cast(), count),
                     Format::Bytes => {
-                        let codes = load_bytes_up_to(isa, source, count);
+                        let codes = isa.load_bytes_up_to(source, count);
                         isa.to_floats(isa.xor_words(codes, isa.splat_word(residual_flip.into())))
                     }
                 };
@@ -250,12 +257,7 @@ impl Pass {
                 return y.store_up_to(target.cast(), count);
             }
             let codes = isa.add_words(isa.to_words(y), isa.splat_word(self.numbers.zero_point));
-            if count == I::LANES {
-                return isa.store_bytes(codes, target);
-            }
-            let mut bytes = [0; MAX_LANES];
-            isa.store_bytes(codes, bytes.as_mut_ptr());
-            copy_few(bytes.as_ptr(), target, count);
+            isa.store_bytes_up_to(codes, target, count);
         }
     }
 
@@ -284,36 +286,4 @@ impl Pass {
 unsafe fn load_sums<I: IntegerIsa>(isa: I, steps: Steps, sums: *const i32) -> I::Vector {
     // SAFETY: passed on to the caller.
     unsafe { if steps.converts { isa.to_floats(isa.load_words(sums)) } else { isa.load(sums.cast()) } }
-}
-
-/// As [`IntegerIsa::load_bytes`], with zeros after the first `count`.
-///
-/// # Safety
-/// The lesser of `count` and a vector's lanes of bytes are readable at `source`.
-#[inline(always)]
-pub unsafe fn load_bytes_up_to<I: IntegerIsa>(isa: I, source: *const u8, count: usize) -> I::Words {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        if count >= I::LANES {
-            return isa.load_bytes(source);
-        }
-        let mut codes = [0; MAX_LANES];
-        copy_few(source, codes.as_mut_ptr(), count);
-        isa.load_bytes(codes.as_ptr())
-    }
-}
-
-/// Copies fewer than 16 bytes without a call, which would empty the vector registers.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-#[inline(always)]
-unsafe fn copy_few(source: *const u8, target: *mut u8, count: usize) {
-    for piece in [8, 4, 2, 1] {
-        if count & piece != 0 {
-            let done = count & !(2 * piece - 1);
-            // SAFETY: the pieces add up to `count`.
-            unsafe { target.add(done).copy_from_nonoverlapping(source.add(done), piece) };
-        }
-    }
 }

@@ -10,12 +10,14 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use super::{Isa, Simd};
+use super::{Isa, MAX_LANES, Simd};
 use crate::backend::CpuInt8;
 
 /// A family's vectors as words: lanes of int32, which wrap.
 pub trait IntegerIsa: Isa {
     type Words: Copy;
+    /// Whether a few bytes are loaded or stored as quickly as a whole vector's.
+    const MASKS_BYTES: bool = false;
 
     fn splat_word(self, word: i32) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
@@ -48,6 +50,40 @@ pub trait IntegerIsa: Isa {
     /// `LANES` bytes are writable at `target`.
     unsafe fn store_bytes(self, words: Self::Words, target: *mut u8);
 
+    /// As [`Self::load_bytes`], with zeros after the first `count`.
+    ///
+    /// # Safety
+    /// The lesser of `count` and `LANES` bytes are readable at `source`.
+    #[inline(always)]
+    unsafe fn load_bytes_up_to(self, source: *const u8, count: usize) -> Self::Words {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if count >= Self::LANES {
+                return self.load_bytes(source);
+            }
+            let mut bytes = [0; MAX_LANES];
+            copy_few(source, bytes.as_mut_ptr(), count);
+            self.load_bytes(bytes.as_ptr())
+        }
+    }
+
+    /// The first `count` of what [`Self::store_bytes`] stores.
+    ///
+    /// # Safety
+    /// The lesser of `count` and `LANES` bytes are writable at `target`.
+    #[inline(always)]
+    unsafe fn store_bytes_up_to(self, words: Self::Words, target: *mut u8, count: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if count >= Self::LANES {
+                return self.store_bytes(words, target);
+            }
+            let mut bytes = [0; MAX_LANES];
+            self.store_bytes(words, bytes.as_mut_ptr());
+            copy_few(bytes.as_ptr(), target, count);
+        }
+    }
+
     /// The lowest byte of each word plus `zero_point`, for four vectors of words that fit 16 bits.
     ///
     /// # Safety
@@ -70,6 +106,21 @@ pub trait IntegerIsa: Isa {
     unsafe fn broadcast_word(self, source: *const u8) -> Self::Words {
         // SAFETY: passed on to the caller.
         self.splat_word(unsafe { source.cast::<i32>().read_unaligned() })
+    }
+}
+
+/// Copies fewer than 16 bytes without a call, which would empty the vector registers.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy_few(source: *const u8, target: *mut u8, count: usize) {
+    for piece in [8, 4, 2, 1] {
+        if count & piece != 0 {
+            let done = count & !(2 * piece - 1);
+            // SAFETY: the pieces add up to `count`.
+            unsafe { target.add(done).copy_from_nonoverlapping(source.add(done), piece) };
+        }
     }
 }
 

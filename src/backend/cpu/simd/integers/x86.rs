@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use super::{Dot, IntegerIsa, Operands, PlainDot};
 use crate::backend::cpu::simd::avx2::{Avx2, F32x8};
-use crate::backend::cpu::simd::avx512::{Avx512, F32x16};
+use crate::backend::cpu::simd::avx512::{Avx512, F32x16, first_lanes};
 use crate::backend::cpu::simd::intrinsics;
 
 impl IntegerIsa for Avx2 {
@@ -101,6 +101,7 @@ impl PlainDot for Avx2 {
 
 impl IntegerIsa for Avx512 {
     type Words = __m512i;
+    const MASKS_BYTES: bool = true;
 
     intrinsics! {
         fn splat_word(self, word: i32) -> __m512i { _mm512_set1_epi32(word) }
@@ -135,6 +136,18 @@ impl IntegerIsa for Avx512 {
     unsafe fn store_bytes(self, words: __m512i, target: *mut u8) {
         // SAFETY: the caller vouches for the memory.
         unsafe { _mm_storeu_si128(target.cast(), _mm512_cvtepi32_epi8(words)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes_up_to(self, source: *const u8, count: usize) -> __m512i {
+        // SAFETY: the caller vouches for the bytes that the mask lets through.
+        unsafe { _mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first_lanes(count), source.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes_up_to(self, words: __m512i, target: *mut u8, count: usize) {
+        // SAFETY: the caller vouches for the bytes that the mask lets through.
+        unsafe { _mm_mask_storeu_epi8(target.cast(), first_lanes(count), _mm512_cvtepi32_epi8(words)) }
     }
 
     #[inline(always)]
