@@ -61,10 +61,25 @@ fn convolutions(subjects: &[Subject]) {
 /// Large enough for Winograd's algorithm, where that is used.
 fn three_by_three_convolutions(subjects: &[Subject]) {
     check(subjects, 12, 1e-5, |it| {
-        let x =
-            it.images([it.net.between(1, 2), it.net.pick(&[16, 32]), it.net.between(12, 13), it.net.between(12, 15)])?;
+        let x = it.images([it.net.between(1, 2), 32, it.net.between(13, 16), it.net.between(13, 22)])?;
         let windows = [(); 2].map(|()| Window { size: 3, stride: 1, dilation: 1, ..it.window() });
-        it.tail(it.conv(&x, it.net.pick(&[5, 24, 67]), windows, 1)?)
+        it.tail(it.conv(&x, it.net.pick(&[32, 40, 67]), windows, 1)?)
+    });
+}
+
+/// Winograd's algorithm has 26 bits for a sum. These filters reach just short of that, or past it.
+fn three_by_three_sums_are_exact(subjects: &[Subject]) {
+    check(subjects, 2, 0.0, |it| {
+        let builder = &it.net.builder;
+        let weight = |index: usize| [114, 115, -114][index / (9 * 128) % 3];
+        let heaviest = it.net.pick(&[114, 115]);
+        let weights = builder.tabulate(DType::I8, &[32, 128, 3, 3], |index| weight(index).min(heaviest))?;
+        let x = it.net.fed(Tensor::from_fn(DType::U8, &[1, 128, 14, 14], |index| 255 - i64::from(index % 997 == 0))?);
+        let windows = [Window { size: 3, ..Window::POINT }; 2];
+        if it.is_plain {
+            return x.convert(DType::I32)?.conv(&weights.convert(DType::I32)?, &windows, 1);
+        }
+        x.integer_conv(&weights, [&builder.full(DType::U8, &[], 0)?, &builder.full(DType::I8, &[], 0)?], &windows, 1)
     });
 }
 
@@ -118,11 +133,11 @@ fn products_with_dynamic_scales(subjects: &[Subject]) {
         let [codes, scale, zero_point] = x.quantize_by_range()?;
         let weights = it.net.builder.constant(it.random_codes(DType::I8, &[40, columns]))?;
         let sums = match it.is_plain {
-            true => codes.to_float()?.sub(zero_point.to_float()?)?.matmul(&weights.to_float()?)?,
+            true => codes.convert(DType::F32)?.sub(zero_point.convert(DType::F32)?)?.matmul(&weights.convert(DType::F32)?)?,
             false => codes.integer_matmul(&weights, [&zero_point, &it.net.builder.full(DType::I8, &[], 0)?])?,
         };
         let scales = scale.mul(it.scales(1.0 / 128.0, it.net.pick(&[&[][..], &[columns]]))?)?;
-        it.bias(&sums.to_float()?.mul(scales)?)
+        it.bias(&sums.convert(DType::F32)?.mul(scales)?)
     });
 }
 
@@ -203,6 +218,7 @@ on_every_backend!(
     maps_between_codes,
     convolutions,
     three_by_three_convolutions,
+    three_by_three_sums_are_exact,
     pointwise_convolutions,
     depthwise_convolutions,
     three_by_three_depthwise_convolutions,

@@ -5,7 +5,7 @@
 
 use super::SLAB;
 use super::output::Pass;
-use crate::backend::cpu::simd::integers::{Dot, DotUnit, IntegerIsa, Operands, WideWeights, Words, entered, with_dot};
+use crate::backend::cpu::simd::integers::{Dot, DotUnit, IntegerIsa, Operands, Words, entered, with_dot};
 use crate::backend::cpu::simd::{Isa, prefetch};
 
 /// 6 rows by 2 strips fill 16 registers, with the weights, a broadcast and a product; by 4 strips they fill 32.
@@ -76,27 +76,33 @@ impl Product {
     }
 }
 
-/// A unit that widens its operands takes both as int16. With a pass, any other writes results and no sums.
+/// For a unit that multiplies bytes. With a pass, it writes results and no sums.
 ///
 /// # Safety
 /// The product describes valid memory, and its sums are this thread's. A pass suits tiles.
 pub unsafe fn multiply(unit: DotUnit, product: Product, pass: Option<Pass>) {
     // SAFETY: passed on to the caller.
-    with_dot!(unit, |dot| unsafe { with_stored_weights(dot, product, pass) });
+    with_dot!(unit, |dot| unsafe { multiply_bytes(dot, product, pass) });
 }
 
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn with_stored_weights<D: Dot>(dot: D, product: Product, pass: Option<Pass>) {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        if const { matches!(D::OPERANDS, Operands::Widened) } {
-            panels(WideWeights(dot), product, None);
-        } else {
-            panels(dot, product, pass);
-        }
+unsafe fn multiply_bytes<D: Dot>(dot: D, product: Product, pass: Option<Pass>) {
+    if const { !matches!(D::OPERANDS, Operands::Widened) } {
+        // SAFETY: passed on to the caller.
+        unsafe { panels(dot, product, pass) };
     }
+}
+
+/// Both operands are int16.
+///
+/// # Safety
+/// As for [`multiply`].
+#[cfg(target_arch = "x86_64")]
+pub unsafe fn multiply_shorts<D: Dot>(dot: D, product: Product) {
+    // SAFETY: passed on to the caller.
+    unsafe { panels(crate::backend::cpu::simd::integers::WideWeights(dot), product, None) };
 }
 
 /// # Safety
@@ -148,7 +154,7 @@ impl Lookahead {
 /// As for [`multiply`].
 #[inline(always)]
 unsafe fn panel<D: Dot, const V: usize>(dot: D, mut product: Product, mut pass: Option<Pass>) {
-    let step_bytes = 4 / D::OPERANDS.depth() * D::WEIGHT_BYTES * V * D::Isa::LANES;
+    let step_bytes = D::WEIGHT_BYTES * V * D::Isa::LANES;
     let mut ahead = Lookahead::new(&product, V, step_bytes);
     // SAFETY: passed on to the caller.
     unsafe {
@@ -204,8 +210,8 @@ unsafe fn tile<D: Dot, const R: usize, const V: usize>(
             steps -= 4;
         }
         for _ in 0..steps {
-            ahead.fetch();
             for _ in 0..4 / D::OPERANDS.depth() {
+                ahead.fetch();
                 let mut operands = [isa.splat_word(0); V];
                 for (strip, operand) in operands.iter_mut().enumerate() {
                     *operand = dot.load_weights(weights.add(strip * product.strip_bytes));

@@ -16,7 +16,6 @@ use super::output::Sums;
 use super::weights::{Arrangement, Packer};
 use super::{ImageCodes, Layer, SLAB, Tiling};
 use crate::Result;
-use crate::backend::CpuInt8;
 use crate::backend::cpu::kernel::{Context, Kernel, Scratch};
 use crate::backend::cpu::simd::integers::{IntegerIsa, Operands};
 use crate::backend::cpu::simd::with_isa;
@@ -62,15 +61,13 @@ impl IntegerConv {
         images: ImageCodes,
         groups: usize,
         packer: &Packer<'_>,
-        highest: Option<CpuInt8>,
+        matrix_unit: Option<MatrixUnit>,
     ) -> Result<Self> {
         let weights = packer.weights;
         let depth = weights.depth();
         let lanes = layer.unit.lanes();
         let filters = layer.geometry.filters / groups;
         let pixels = layer.geometry.pixels();
-        let may_use_matrices = highest.is_none_or(|highest| highest == CpuInt8::Matrix);
-        let matrix_unit = may_use_matrices.then(|| MatrixUnit::detect(layer.unit, depth)).flatten();
         // The weights are the same for every count of rows, so that all plans share them.
         let depth_step = matrix_unit.map_or(4, |unit| unit.demands().depth_step);
         let run = matrix_unit.map_or(4, |unit| unit.demands().run);

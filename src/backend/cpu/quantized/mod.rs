@@ -28,6 +28,7 @@ use self::depthwise::columns::ColumnDepthwise;
 use self::depthwise::floats::Depthwise;
 use self::halves::HalfProduct;
 use self::integer::IntegerConv;
+use self::matrix_unit::MatrixUnit;
 use self::output::{OutputStage, Tables};
 use self::pooling::MaxPool;
 use self::weights::{Packer, WeightKey, Weights};
@@ -134,21 +135,26 @@ impl QuantizedKernels {
         }
         let zero_point_offset = node.inputs[QuantizedConv::IMAGE_ZERO_POINT].layout.offset as usize;
         let images = ImageCodes { flip: flip_to_unsigned(dtype), zero_point_offset };
-        if node.dtype != DType::I32 && Depthwise::suits(&geometry, op.conv.groups) {
-            let layer = layer(true)?;
+        let layer = layer(true)?;
+        let groups = op.conv.groups;
+        if node.dtype != DType::I32 && Depthwise::suits(&geometry, groups) {
             #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
             if ColumnDepthwise::suits(&layer, &packer) {
                 return Ok(Box::new(ColumnDepthwise::new(layer, images, &packer)?));
             }
             return Ok(Box::new(Depthwise::new(layer, images, &packer)?));
         }
+        let may_use_matrices = self.highest.is_none_or(|highest| highest == CpuInt8::Matrix);
+        let matrix_unit = may_use_matrices.then(|| MatrixUnit::detect(self.unit, weights.depth())).flatten();
         #[cfg(target_arch = "x86_64")]
         if self.algorithms == crate::backend::Algorithms::Fast
-            && winograd::Winograd::suits(&geometry, op.conv.groups, self.unit)
+            && groups == 1
+            && matrix_unit.is_none()
+            && let Some(filters) = winograd::Filters::pack(&layer, &packer)?
         {
-            return Ok(Box::new(winograd::Winograd::new(layer(true)?, images, &packer)?));
+            return Ok(Box::new(winograd::Winograd::new(layer, images, filters)));
         }
-        Ok(Box::new(IntegerConv::new(layer(true)?, images, op.conv.groups, &packer, self.highest)?))
+        Ok(Box::new(IntegerConv::new(layer, images, groups, &packer, matrix_unit)?))
     }
 }
 

@@ -7,9 +7,9 @@
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 pub mod amx;
 #[cfg(target_arch = "x86_64")]
-mod avx2;
+pub(super) mod avx2;
 #[cfg(target_arch = "x86_64")]
-mod avx512;
+pub(super) mod avx512;
 pub mod integers;
 #[cfg(target_arch = "aarch64")]
 mod lane_steps;
@@ -412,4 +412,4 @@ macro_rules! intrinsics {
     )+};
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-use intrinsics;
+pub(super) use intrinsics;

@@ -173,6 +173,13 @@ pub trait Dot: Copy {
 
     fn add_products(self, sums: Words<Self>, first: Words<Self>, second: Words<Self>) -> Words<Self>;
 
+    /// The same for two int16 in each word, on a unit of x86.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn add_short_products(self, sums: Words<Self>, first: Words<Self>, second: Words<Self>) -> Words<Self> {
+        self.add_products(sums, first, second)
+    }
+
     /// Adds the products of four bytes below 16 and four signed ones to sums that have taken at most seven such steps
     /// from zero. They need [`Dot::complete_nibble_sums`] afterwards.
     #[inline(always)]
@@ -187,9 +194,11 @@ pub trait Dot: Copy {
 }
 
 /// A dot product of int16 whose weights are stored as such.
+#[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy)]
 pub struct WideWeights<D>(pub D);
 
+#[cfg(target_arch = "x86_64")]
 impl<D: Dot> Dot for WideWeights<D> {
     type Isa = D::Isa;
     const OPERANDS: Operands = Operands::Widened;
@@ -203,7 +212,12 @@ impl<D: Dot> Dot for WideWeights<D> {
 
     #[inline(always)]
     fn add_products(self, sums: Words<D>, first: Words<D>, second: Words<D>) -> Words<D> {
-        self.0.add_products(sums, first, second)
+        self.0.add_short_products(sums, first, second)
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        self.0.enter(body)
     }
 }
 

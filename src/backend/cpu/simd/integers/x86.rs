@@ -1,5 +1,6 @@
 //! Words with AVX2 and AVX-512, with and without VNNI.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Dot, IntegerIsa, Operands, PlainDot};
@@ -200,6 +201,34 @@ impl PlainDot for Avx512 {
     }
 }
 
+/// Written out, since the compiler splits the intrinsic into two instructions.
+///
+/// # Safety
+/// The CPU has these features.
+#[inline]
+#[target_feature(enable = "avxvnni")]
+fn avx_dpwssd(mut sums: __m256i, first: __m256i, second: __m256i) -> __m256i {
+    // SAFETY: the function has the instruction, which touches only these registers.
+    unsafe {
+        asm!("{{vex}} vpdpwssd {0}, {1}, {2}", inout(ymm_reg) sums, in(ymm_reg) first, in(ymm_reg) second,
+            options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
+/// # Safety
+/// As for [`avx_dpwssd`].
+#[inline]
+#[target_feature(enable = "avx512vnni")]
+fn avx512_dpwssd(mut sums: __m512i, first: __m512i, second: __m512i) -> __m512i {
+    // SAFETY: the function has the instruction, which touches only these registers.
+    unsafe {
+        asm!("vpdpwssd {0}, {1}, {2}", inout(zmm_reg) sums, in(zmm_reg) first, in(zmm_reg) second,
+            options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct AvxVnni(Avx2);
 
@@ -233,6 +262,7 @@ impl Dot for AvxVnni {
 
     intrinsics! {
         fn add_products(self, sums: __m256i, first: __m256i, second: __m256i) -> __m256i { _mm256_dpbusd_avx_epi32(sums, first, second) }
+        fn add_short_products(self, sums: __m256i, first: __m256i, second: __m256i) -> __m256i { avx_dpwssd(sums, first, second) }
     }
 }
 
@@ -269,5 +299,6 @@ impl Dot for Avx512Vnni {
 
     intrinsics! {
         fn add_products(self, sums: __m512i, first: __m512i, second: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, first, second) }
+        fn add_short_products(self, sums: __m512i, first: __m512i, second: __m512i) -> __m512i { avx512_dpwssd(sums, first, second) }
     }
 }
