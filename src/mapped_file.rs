@@ -26,11 +26,21 @@ impl Memory for MappedFile {
 
     #[cfg(unix)]
     fn set_aside(&self, bytes: &[u8]) {
+        /// Linux maps a whole folio of the page cache at once.
+        const MOST_BYTES_A_FAULT: usize = 2 << 20;
+        /// Fewer bytes are read sooner than a folio is mapped again.
+        const LEAST_WIDENED_BYTES: usize = 64 << 10;
+
         let start = bytes.as_ptr().addr().wrapping_sub(self.0.as_ptr().addr());
-        if !bytes.is_empty() && start < self.0.len() && bytes.len() <= self.0.len() - start {
-            // SAFETY: the range is within the mapping, which is never written, so the file brings back the same bytes.
-            let _ = unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, bytes.len()) };
+        if bytes.is_empty() || start >= self.0.len() || bytes.len() > self.0.len() - start {
+            return;
         }
+        // Reading these bytes has also brought back neighbours that were set aside before.
+        let unit = if bytes.len() >= LEAST_WIDENED_BYTES { MOST_BYTES_A_FAULT } else { 1 };
+        let end = (start + bytes.len()).next_multiple_of(unit).min(self.0.len());
+        let start = start - start % unit;
+        // SAFETY: the range is within the mapping, which is never written, so the file brings back the same bytes.
+        let _ = unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
     }
 }
 

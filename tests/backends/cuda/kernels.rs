@@ -74,7 +74,7 @@ on_path!(wgmma_tf32, Wgmma, Tf32:
     stems * 4, inverted_residuals * 3, branches * 2);
 on_path!(wgmma_f16, Wgmma, F16:
     wide_layers * 14, narrow_layers * 10, grouped_layers * 8, many_tiles * 2, sliced_batch * 1, stems * 6,
-    inverted_residuals * 8, extreme_weights * 1, branches * 2, transformer * 3);
+    inverted_residuals * 8, extreme_weights * 1, faint_spectrum * 1, branches * 2, transformer * 3);
 on_path!(wgmma_bf16, Wgmma, Bf16: wide_layers * 2, stems * 1, inverted_residuals * 1, branches * 1, transformer * 1);
 
 on_path!(plain_blocks, Plain, F32: attention * 4, patches * 8, large_depthwise * 8);

@@ -86,6 +86,13 @@ pub fn extreme_weights(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![pointwise(net, &pointwise(net, &huge, 32)?.mul(1e-9)?.relu()?, 8)?])
 }
 
+/// Energies far below the range of half floats, under a logarithm.
+pub fn faint_spectrum(net: &Net) -> Result<Vec<Value>> {
+    let energies = net.fed(net.uniform(DType::F32, &[40, 64], 1e-10, 1e-9));
+    let filters = net.builder.constant(net.uniform(DType::F32, &[64, 16], 0.1, 1.0))?;
+    Ok(vec![energies.matmul(&filters)?.unary(UnaryOp::Log)?])
+}
+
 pub fn stems(net: &Net) -> Result<Vec<Value>> {
     let window = Window { stride: net.between(1, 2), ..same(net.pick(&[3, 7])) };
     let x = net.input(&[net.between(1, 2), net.pick(&[1, 3, 3]), net.between(20, 40), net.between(20, 70)]);

@@ -1,7 +1,7 @@
 //! The end of a product: what happens to sums on their way from registers to memory.
 
 use super::{PANEL, Rows, each_of_tile};
-use crate::backend::cpu::simd::{Isa, Vector, outlined, prefetch};
+use crate::backend::cpu::simd::{Isa, Vector, outlined, prefetch, prefetch_for_writing};
 
 /// Where results go, and what happens to them on the way: `clamp(sum + bias + residual)`.
 #[derive(Clone, Copy)]
@@ -55,9 +55,9 @@ impl Sink {
         if self.is_cached {
             return;
         }
-        prefetch_tile(self.output, self.pitch, rows, columns);
+        each_line(self.output, self.pitch, rows, columns, prefetch_for_writing);
         if !self.residual.is_null() && self.residual != self.output {
-            prefetch_tile(self.residual, self.residual_pitch, rows, columns);
+            each_line(self.residual, self.residual_pitch, rows, columns, prefetch);
         }
     }
 
@@ -182,10 +182,10 @@ impl Sink {
 }
 
 #[inline(always)]
-fn prefetch_tile(mut start: *const f32, pitch: usize, rows: usize, columns: usize) {
+fn each_line(mut start: *const f32, pitch: usize, rows: usize, columns: usize, fetch: impl Fn(*const f32)) {
     for _ in 0..rows {
         for line in 0..columns.div_ceil(PANEL) {
-            prefetch(start.wrapping_add(line * PANEL));
+            fetch(start.wrapping_add(line * PANEL));
         }
         start = start.wrapping_add(pitch);
     }

@@ -236,6 +236,22 @@ pub fn prefetch(address: *const f32) {
     let _ = address;
 }
 
+/// As [`prefetch`], for a line that is about to be written. Other cores give their copies up now, not at the store.
+#[inline(always)]
+pub fn prefetch_for_writing(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and CPUs without this one pass over it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pstl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
 /// The same address, in a register of its own. Intel's cores split an instruction in two if its address adds an index.
 #[inline(always)]
 #[allow(clippy::pointers_in_nomem_asm_block, unused_mut, reason = "nothing is read, and only x86-64 needs it")]

@@ -8,7 +8,7 @@ use super::{codes, flash};
 use crate::backend::cuda::element::Element;
 use crate::backend::cuda::filters::Weights;
 use crate::graph::quantized::QuantizedConv;
-use crate::graph::{DType, Graph, Instr, Map, Node, Op, Tensor};
+use crate::graph::{DType, Graph, Instr, Map, Node, Op, Tensor, UnaryOp};
 
 /// What a reader says to its input being narrow. The greatest of all readers' votes decides.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,6 +76,14 @@ fn greatest_weight(graph: &Graph, node: &Node, op: &QuantizedConv) -> f32 {
     bounds.map(|(least, greatest)| greatest.max(-least) as f32).product::<f32>() * (1 << op.codes.packing.bits) as f32
 }
 
+/// As of a mel spectrogram, whose smallest energies then count as much as its largest. Half floats would lose them.
+/// The logarithm in a softplus undoes an exponential.
+fn takes_logarithm(node: &Node) -> bool {
+    let Op::Map(map) = &node.op else { return false };
+    let has = |op: UnaryOp| map.expr.code.iter().any(|(instr, _)| matches!(*instr, Instr::Unary(own, _) if own == op));
+    has(UnaryOp::Log) && !has(UnaryOp::Exp)
+}
+
 /// What each node is stored as, and what it may multiply in.
 pub struct Storage {
     pub elements: Vec<Element>,
@@ -83,7 +91,12 @@ pub struct Storage {
 }
 
 pub fn choose(graph: &Graph, narrow: Element) -> Storage {
-    let multiplied: Vec<_> = graph.nodes.iter().map(|node| multiplied_in(graph, node, narrow)).collect();
+    let mut multiplied: Vec<_> = graph.nodes.iter().map(|node| multiplied_in(graph, node, narrow)).collect();
+    for input in graph.nodes.iter().filter(|node| takes_logarithm(node)).flat_map(|node| &node.inputs) {
+        if narrow == Element::HALF && matches!(graph[input.node].op, Op::Conv(_)) {
+            multiplied[input.node] = Element::FLOAT;
+        }
+    }
     // Attention reads narrow operands only if all three can be. One that cannot may take others with it.
     let mut is_flash: Vec<bool> = graph.nodes.iter().map(flash::suits).collect();
     loop {

@@ -1,7 +1,7 @@
 //! The arithmetic from sums to results: over a matrix in memory, or over a microkernel's tile in its registers.
 
 use crate::backend::cpu::simd::integers::IntegerIsa;
-use crate::backend::cpu::simd::{Vector, prefetch};
+use crate::backend::cpu::simd::{Vector, prefetch, prefetch_for_writing};
 use crate::backend::requantization::Rounding;
 use crate::graph::DType;
 
@@ -117,7 +117,7 @@ impl Pass {
     #[inline(always)]
     pub fn fetch_rows(&self, rows: usize) {
         for row in 0..rows {
-            prefetch(self.target.wrapping_add(row * self.target_pitch).cast());
+            prefetch_for_writing(self.target.wrapping_add(row * self.target_pitch).cast());
             if self.steps.residual.is_some() {
                 prefetch(self.residuals.wrapping_add(row * self.residual_pitch).cast());
             }
