@@ -2,7 +2,7 @@
 
 use mxpred::Result;
 use mxpred::graph::{
-    Activation, BinaryOp, DType, Nms, PoolKind, ReduceOp, RegionMode, ScatterOp, Tensor, Value, Window,
+    Activation, BinaryOp, DType, Nms, PoolKind, ReduceOp, RegionMode, ScatterOp, Tensor, UnaryOp, Value, Window,
 };
 
 use crate::harness::Net;
