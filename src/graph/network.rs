@@ -211,6 +211,20 @@ impl Graph {
         Ok(())
     }
 
+    /// The buffer of a node that no input reaches. What has to be computed for it becomes [`Op::Constant`] on the way.
+    pub fn evaluate(&mut self, root: NodeId, evaluate: Evaluator) -> Result<Tensor> {
+        let mut pending = vec![root];
+        while let Some(&id) = pending.last() {
+            let waiting = pending.len();
+            pending.extend(self[id].inputs.iter().map(|input| input.node).filter(|&input| self[input].is_computed()));
+            if pending.len() == waiting {
+                self.fold(id, evaluate)?;
+                pending.pop();
+            }
+        }
+        self[root].constant().cloned().ok_or_else(|| error!(Internal, "a constant depends on an input"))
+    }
+
     /// Whether the view is all of its node's buffer, in order.
     pub fn is_whole(&self, view: &View) -> bool {
         view.layout.offset == 0 && view.layout.is_dense() && view.layout.len() == self[view.node].len()

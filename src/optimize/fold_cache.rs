@@ -93,24 +93,18 @@ impl FoldCache {
         let wanted: Vec<NodeId> = wanted.collect();
         let hashes = hashes(graph, &wanted);
 
-        let mut tensors = Vec::new();
-        let mut missing = Vec::new();
+        let mut kept = KeptConstants::default();
+        // One at a time, since each layer of a transformer may ask for the same table.
         for id in wanted {
-            let Some(tensor) = lock(&self.constants).get(&hashes[id]).and_then(Weak::upgrade) else {
-                missing.push(id);
-                continue;
-            };
-            graph[id].op = Op::Constant((*tensor).clone());
-            graph[id].inputs.clear();
-            tensors.push(tensor);
-        }
-        for (id, _) in ancestors(graph, missing.iter().copied(), |_| true).into_iter().enumerate().filter(|&(_, is)| is)
-        {
-            graph.fold(id, evaluate)?;
-        }
-        let mut kept = KeptConstants { tensors, new_bytes: 0 };
-        for id in missing {
-            self.keep(hashes[id], graph[id].constant().expect("it has just been folded"), &mut kept);
+            let known = lock(&self.constants).get(&hashes[id]).and_then(Weak::upgrade);
+            if let Some(tensor) = known {
+                graph[id].op = Op::Constant((*tensor).clone());
+                graph[id].inputs.clear();
+                kept.tensors.push(tensor);
+            } else {
+                let tensor = graph.evaluate(id, evaluate)?;
+                self.keep(hashes[id], &tensor, &mut kept);
+            }
         }
         Ok(kept)
     }

@@ -83,3 +83,19 @@ fn a_long_chain_needs_no_stack() {
     let count = std::thread::Builder::new().stack_size(128 << 10).spawn(chain).unwrap().join().unwrap();
     assert!(count < 500, "{count} steps");
 }
+
+#[test]
+fn equal_folded_constants_take_memory_once() {
+    const LEN: usize = 5000;
+    let graph = || {
+        let net = Net::new(0);
+        let table = net.weights(&[LEN]);
+        let x = net.input(&[LEN]);
+        let layer = |x: &Value| x.mul(table.add(1.0).unwrap()).unwrap();
+        net.finish(&[layer(&layer(&x))]).0
+    };
+    let cache = mxpred::optimize::FoldCache::default();
+    let plans = [(); 3].map(|()| cache.fold(&mut graph(), mxpred::backend::evaluate_constant).unwrap());
+    // A model's first plan keeps nothing.
+    assert_eq!(plans.each_ref().map(|plan| plan.new_bytes), [0, 4 * LEN, 0]);
+}

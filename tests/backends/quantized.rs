@@ -133,7 +133,10 @@ fn products_with_dynamic_scales(subjects: &[Subject]) {
         let [codes, scale, zero_point] = x.quantize_by_range()?;
         let weights = it.net.builder.constant(it.random_codes(DType::I8, &[40, columns]))?;
         let sums = match it.is_plain {
-            true => codes.convert(DType::F32)?.sub(zero_point.convert(DType::F32)?)?.matmul(&weights.convert(DType::F32)?)?,
+            true => codes
+                .convert(DType::F32)?
+                .sub(zero_point.convert(DType::F32)?)?
+                .matmul(&weights.convert(DType::F32)?)?,
             false => codes.integer_matmul(&weights, [&zero_point, &it.net.builder.full(DType::I8, &[], 0)?])?,
         };
         let scales = scale.mul(it.scales(1.0 / 128.0, it.net.pick(&[&[][..], &[columns]]))?)?;

@@ -176,18 +176,7 @@ impl Builder {
         Ok(self.push(op, inputs, dtype.widened(), shape)?.labelled(dtype))
     }
 
-    /// The buffer of a constant node. What has to be computed for it becomes [`Op::Constant`] on the way.
     fn evaluate(&self, root: NodeId) -> Result<Tensor> {
-        let graph = &mut self.0.borrow_mut().graph;
-        let mut pending = vec![root];
-        while let Some(&id) = pending.last() {
-            let waiting = pending.len();
-            pending.extend(graph[id].inputs.iter().map(|input| input.node).filter(|&input| graph[input].is_computed()));
-            if pending.len() == waiting {
-                graph.fold(id, eval::evaluate)?;
-                pending.pop();
-            }
-        }
-        graph[root].constant().cloned().ok_or_else(|| error!(Internal, "a constant depends on an input"))
+        self.0.borrow_mut().graph.evaluate(root, eval::evaluate)
     }
 }
