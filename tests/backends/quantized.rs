@@ -69,18 +69,27 @@ fn three_by_three_convolutions(subjects: &[Subject]) {
 
 /// Winograd's algorithm has 26 bits for a sum. These filters reach just short of that, or past it.
 fn three_by_three_sums_are_exact(subjects: &[Subject]) {
-    check(subjects, 2, 0.0, |it| {
-        let builder = &it.net.builder;
-        let weight = |index: usize| [114, 115, -114][index / (9 * 128) % 3];
-        let heaviest = it.net.pick(&[114, 115]);
-        let weights = builder.tabulate(DType::I8, &[32, 128, 3, 3], |index| weight(index).min(heaviest))?;
-        let x = it.net.fed(Tensor::from_fn(DType::U8, &[1, 128, 14, 14], |index| 255 - i64::from(index % 997 == 0))?);
-        let windows = [Window { size: 3, ..Window::POINT }; 2];
-        if it.is_plain {
-            return x.convert(DType::I32)?.conv(&weights.convert(DType::I32)?, &windows, 1);
-        }
-        x.integer_conv(&weights, [&builder.full(DType::U8, &[], 0)?, &builder.full(DType::I8, &[], 0)?], &windows, 1)
-    });
+    let alone = |subject: &Subject| Subject { options: Options { threads: 1, ..subject.options.clone() }, ..*subject };
+    let subjects: Vec<Subject> = subjects.iter().map(alone).collect();
+    for heaviest in [114, 115] {
+        check(&subjects, 1, 0.0, |it| {
+            let builder = &it.net.builder;
+            let weight = |index: usize| [114, 115, -114][index / (9 * 128) % 3];
+            let weights = builder.tabulate(DType::I8, &[32, 128, 3, 3], |index| weight(index).min(heaviest))?;
+            let x =
+                it.net.fed(Tensor::from_fn(DType::U8, &[1, 128, 14, 14], |index| 255 - i64::from(index % 997 == 0))?);
+            let windows = [Window { size: 3, ..Window::POINT }; 2];
+            if it.is_plain {
+                return x.convert(DType::I32)?.conv(&weights.convert(DType::I32)?, &windows, 1);
+            }
+            x.integer_conv(
+                &weights,
+                [&builder.full(DType::U8, &[], 0)?, &builder.full(DType::I8, &[], 0)?],
+                &windows,
+                1,
+            )
+        });
+    }
 }
 
 fn pointwise_convolutions(subjects: &[Subject]) {
@@ -338,4 +347,20 @@ fn one_weight_that_needs_more_bits_keeps_all_wide() {
     ] {
         assert_eq!(format(odd).unwrap().half_format(), expected, "{odd}");
     }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn three_by_three_layers_get_their_own_kernels() {
+    let (graph, _) = built(0, false, |it| {
+        let windows = [Window { size: 3, ..Window::POINT }; 2];
+        let x = it.images([1, 64, 16, 16])?.conv(&it.symmetric_weights(&[64, 1, 3, 3])?, &windows, 64)?;
+        it.requantize(&x)?[0].conv(&it.symmetric_weights(&[32, 64, 3, 3])?, &windows, 1)
+    });
+    let options = Options { threads: 1, cpu_int8: Some(CpuInt8::Dot), ..Options::default() };
+    let plan = backend::open(Device::Cpu, &options).unwrap().compile(&optimized(graph)).unwrap();
+    let has = |name: &str| plan.steps().iter().any(|step| step.kernel == name);
+    assert_eq!(has("conv int8 winograd 4x4"), is_x86_feature_detected!("avx2"));
+    let vnni_kinds = [is_x86_feature_detected!("avxvnni"), is_x86_feature_detected!("avx512vnni")];
+    assert_eq!(has("depthwise int8 vnni"), vnni_kinds.contains(&true));
 }

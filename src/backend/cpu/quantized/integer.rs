@@ -51,6 +51,7 @@ struct Workspace {
     /// Minus the sum of each row.
     row_totals: *mut i32,
     /// Where the dot product widens its operands.
+    #[cfg(target_arch = "x86_64")]
     clipped: *mut u8,
     rows: *mut u8,
 }
@@ -142,7 +143,13 @@ impl IntegerConv {
         let sums = scratch.start::<i32>();
         let row_totals = sums.wrapping_add(MOST_ROWS * SLAB);
         let clipped = row_totals.wrapping_add(MOST_ROWS).cast::<u8>();
-        Workspace { sums, row_totals, clipped, rows: clipped.wrapping_add(self.clipped_bytes()) }
+        Workspace {
+            sums,
+            row_totals,
+            #[cfg(target_arch = "x86_64")]
+            clipped,
+            rows: clipped.wrapping_add(self.clipped_bytes()),
+        }
     }
 
     /// # Safety

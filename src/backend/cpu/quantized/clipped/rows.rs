@@ -48,6 +48,8 @@ impl Window {
         Self { lowest, highest: lowest + (span - 1) }
     }
 
+    /// # Safety
+    /// The CPU has AVX2.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn clip(self, codes: __m256i) -> __m256i {
@@ -57,6 +59,9 @@ impl Window {
 }
 
 /// A bit for each code that clipping has changed.
+///
+/// # Safety
+/// The CPU has AVX2.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn changed(codes: __m256i, clipped: __m256i) -> u32 {
@@ -82,6 +87,9 @@ impl<'a> Chunks<'a> {
     }
 
     /// `visit` also gets each chunk's offset.
+    ///
+    /// # Safety
+    /// The CPU has AVX2.
     #[inline]
     #[target_feature(enable = "avx2,popcnt")]
     fn each(&self, mut visit: impl FnMut(usize, __m256i)) {
@@ -94,6 +102,9 @@ impl<'a> Chunks<'a> {
     }
 
     /// How many codes lie outside each window.
+    ///
+    /// # Safety
+    /// The CPU has AVX2.
     #[target_feature(enable = "avx2,popcnt")]
     fn outside(&self, windows: [Window; 2]) -> [usize; 2] {
         let mut counts = [0; 2];

@@ -188,9 +188,10 @@ struct Sweep<D: Dot> {
     target_pitch: usize,
 }
 
-/// Every `unsafe` method needs the sweep's pointers to be valid for the row, and its results to be this thread's.
 #[allow(clippy::needless_range_loop, reason = "the vectors of several arrays belong together")]
 impl<D: Dot<Isa: Columns>> Sweep<D> {
+    /// # Safety
+    /// The block's weights lie there.
     #[inline(always)]
     unsafe fn load_weights(&mut self, weights: *const i32) {
         let isa = self.dot.isa();
@@ -207,6 +208,8 @@ impl<D: Dot<Isa: Columns>> Sweep<D> {
         }
     }
 
+    /// # Safety
+    /// The sources are lines of the image, or of padding.
     #[inline(always)]
     unsafe fn next_column(&mut self) -> Block<D> {
         let isa = self.dot.isa();
@@ -231,6 +234,8 @@ impl<D: Dot<Isa: Columns>> Sweep<D> {
         sums
     }
 
+    /// # Safety
+    /// The numbers are the block's, and the target is a pixel that is this thread's.
     #[inline(always)]
     unsafe fn write(&mut self, mut sums: Block<D>) {
         let isa = self.dot.isa();
@@ -247,6 +252,8 @@ impl<D: Dot<Isa: Columns>> Sweep<D> {
         self.target = self.target.wrapping_add(self.target_pitch);
     }
 
+    /// # Safety
+    /// As for [`Self::next_column`], and for [`Self::write`] of so many pixels.
     #[inline(always)]
     unsafe fn every_column(&mut self, pixels: usize) {
         // SAFETY: passed on to the caller.
@@ -264,6 +271,8 @@ impl<D: Dot<Isa: Columns>> Sweep<D> {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::next_column`], and for [`Self::write`] of so many pixels.
     #[inline(always)]
     unsafe fn every_other_column(&mut self, pixels: usize) {
         // SAFETY: passed on to the caller.
