@@ -18,7 +18,7 @@ pub struct Rounding {
 
 impl Rounding {
     /// The numbers for a kernel that will not round.
-    pub const UNUSED: Self = Self { bounds: UNBOUNDED, factor: 1.0 };
+    pub(super) const UNUSED: Self = Self { bounds: UNBOUNDED, factor: 1.0 };
 }
 
 pub struct Requantization {
