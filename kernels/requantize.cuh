@@ -135,9 +135,12 @@ struct Epilogue {
                 const i32* own = sums[row] + first;
                 UNROLL for (int i = 0; i < 4; i++)
                     values[i] = complete(fmaf(float(own[i]), factor[i], bias[i]), residuals[row], first + i, slope[i]);
-                if constexpr (sizeof(OUT) == 1) results[row].elements[first / 4] = pack_codes(values);
-                else UNROLL for (int i = 0; i < 4; i++)
-                    results[row].elements[first + i] = KEEPS_SUMS ? u32(own[i]) : __float_as_uint(values[i]);
+                if constexpr (sizeof(OUT) == 1) {
+                    results[row].elements[first / 4] = pack_codes(values);
+                } else {
+                    UNROLL for (int i = 0; i < 4; i++)
+                        results[row].elements[first + i] = KEEPS_SUMS ? u32(own[i]) : __float_as_uint(values[i]);
+                }
             }
         }
         UNROLL for (int row = 0; row < ROWS; row++) write(results[row], pixels[row], filter, count);
