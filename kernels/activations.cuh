@@ -22,7 +22,7 @@ INLINE double reciprocal(double x) { return 1 / x; }
 template <class T> INLINE T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
 template <class T> INLINE T leaky_relu(T x, T slope) { return x > 0 ? x : x * slope; }
 template <class T> INLINE T sigmoid(T x) { return reciprocal(1 + exp(-x)); }
-template <class T> INLINE T silu(T x) { return x * sigmoid(x); }
+template <class T> INLINE T swish(T x, T slope) { return x * sigmoid(slope * x); }
 template <class T> INLINE T hard_swish(T x) { return x * clamp(x * T(1.0 / 6) + T(0.5), T(0), T(1)); }
 template <class T> INLINE T gelu(T x) { return x * T(0.5) * (1 + erf(x * T(0.70710678118654752))); }
 // (1 + tanh(u)) / 2 is sigmoid(2u).
@@ -38,7 +38,7 @@ INLINE float gated(float x, float u) {
     const float half = 0.5f * x;
     return fmaf(half, u, half);
 }
-INLINE float quick_silu(float x) { return gated(x, 0.5f * x); }
+INLINE float quick_swish(float x, float slope) { return gated(x, 0.5f * slope * x); }
 INLINE float quick_gelu_tanh(float x) { return gated(x, x * fmaf(x * x, 0.0356774081f, 0.7978845608f)); }
 // The polynomial is fitted to the exact GELU, within 3e-5. Past the cap on the square, tanh is 1 or -1.
 INLINE float quick_gelu(float x) {

@@ -62,7 +62,10 @@ KERNEL(THREADS) {
     const Index key_count = a.key_count();
     const Matrix values{a.values.of(batch, key_head) + left, 1, a.values.row_stride, a.columns - left, key_count};
 
-    for (Index key = 0; key < key_count; key += TILE) {
+    Index key = MASKED ? a.mask_tiles.first_key<TILE>(top, a.query_count, key_count) : 0;
+    for (Index walked = 0; walked < key_count; walked += TILE, key = next_key<TILE>(key, key_count)) {
+        const TileKind kind = MASKED ? a.mask_tiles.kind<TILE>(batch, head, top, key) : TileKind{0};
+        if (kind.is_hidden() && __syncthreads_and(fminf(peaks[0], peaks[1]) > LEAST_OPEN_PEAK)) continue;
         const Matrix keys{a.keys.of(batch, key_head) + key * a.keys.row_stride, a.keys.row_stride, 1,
                           key_count - key, a.depth};
         // The scores start as the mask, so that its loads overlap the others.
@@ -71,14 +74,14 @@ KERNEL(THREADS) {
             const Index query = min(top + first_row + i / 2 % 2 * 8, a.query_count - 1);
             const Index at = key + i / 4 * 8 + first_column + i % 2;
             const float* mask = a.mask.of(batch, head) + query * a.mask.row_stride;
-            const float bias = MASKED ? mask[min(at, key_count - 1) * a.mask.column_stride] : 0;
+            const float bias = kind.is_open() ? 0 : mask[min(at, key_count - 1) * a.mask.column_stride];
             scores[0].sums[i] = at < key_count ? bias : -INFINITE;
         }
         Panel<COLUMNS, TILE> value_panel(values, key);
         Slab<TILE> products[1] = {};
         for (Index k = 0; k < a.depth; k += COLUMNS) {
             Panel<TILE, COLUMNS> key_panel(keys, k);
-            if (key == 0 || a.depth > COLUMNS) Panel<TILE, COLUMNS>(queries, k).put(query_tiles, queries);
+            if (walked == 0 || a.depth > COLUMNS) Panel<TILE, COLUMNS>(queries, k).put(query_tiles, queries);
             key_panel.put(key_tiles, keys);
             if (k == 0) value_panel.put(value_tiles, values);
             __syncthreads();
@@ -114,12 +117,13 @@ KERNEL(THREADS) {
 
     UNROLL for (int row = 0; row < 2; row++) {
         const Index query = top + first_row + row * 8;
-        const float share = 1 / row_sum(totals[row]);
-        OUT* out = a.out + ((batch * a.query_count + query) * Index(p.heads.value) + head) * a.columns;
+        const float total = row_sum(totals[row]), share = 1 / total;
+        const bool gives_zeros = a.gives_zeros(total);
+        OUT* out = a.out_row((batch * a.query_count + query) * Index(p.heads.value) + head);
         UNROLL for (int i = 0; i < COLUMNS / 8; i++) {
             const Index column = left + i * 8 + first_column;
             const float* sums = results[0].sums + i * 4 + row * 2;
-            const float pair[2] = {sums[0] * share, sums[1] * share};
+            const float pair[2] = {gives_zeros ? 0 : sums[0] * share, gives_zeros ? 0 : sums[1] * share};
             if (query < a.query_count) store_partial(out + column, pair, 1, min(a.columns - column, Index(2)));
         }
     }

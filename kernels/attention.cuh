@@ -1,6 +1,7 @@
 // The operands of attention on floats. MASKED says whether there is a mask.
 #pragma once
-#include "common.cuh"
+#include "mask_tiles.cuh"
+#include "row_order.cuh"
 
 struct Operand {
     const float* start;
@@ -12,9 +13,16 @@ struct Problem {
     OUT* out;
     const i64* slack;  // null, or how many of the last keys are padding
     Operand queries, keys, values, mask;
+    MaskTiles mask_tiles;
     Index query_count, most_keys, depth, columns;
     Index group;  // the heads of queries that one head of keys serves
     float scale;
+    u32 zeroes_empty_rows;
+    RowOrder order;
+
+    // Rows count heads, then queries, then the batch.
+    INLINE OUT* out_row(Index row) const { return out + order.place(row) * columns; }
+    INLINE bool gives_zeros(float total) const { return zeroes_empty_rows && !(total > 0); }
 
     // Before the turn has begun it may be that of the run before.
     INLINE Index key_count() const {

@@ -93,7 +93,7 @@ KERNEL(THREADS, 3) {
     total = 0;
     UNROLL for (int warp = 0; warp < WARPS; warp++) total += totals[warp];
 
-    OUT* out = a.out + row * a.columns;
+    OUT* out = a.out_row(row);
     const i64 partial_length = 2 + a.columns;
     float* partials = p.partials + i64(row) * p.stretches.value * partial_length;
     float* own = partials + stretch * partial_length;
@@ -106,7 +106,7 @@ KERNEL(THREADS, 3) {
         __syncthreads();
         if (thread < COLUMNS && column < a.columns) {
             UNROLL for (int part = 1; part < PARTS; part++) sum += sums[part][thread];
-            if (stretches == 1) narrow(out[column], sum / total);
+            if (stretches == 1) narrow(out[column], a.gives_zeros(total) ? 0 : sum / total);
             else own[2 + column] = sum;
         }
         __syncthreads();
@@ -133,7 +133,7 @@ KERNEL(THREADS, 3) {
         __syncthreads();
         if (thread < COLUMNS && left + thread < a.columns) {
             UNROLL for (int part = 1; part < PARTS; part++) whole.add(shares[part][thread]);
-            narrow(out[column], whole.sum / whole.total);
+            narrow(out[column], a.gives_zeros(whole.total) ? 0 : whole.sum / whole.total);
         }
         __syncthreads();
     }

@@ -25,7 +25,7 @@ constexpr int STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * 128;
 struct Params {
     Epilogue epilogue;
     const IN* images;
-    const u8* weights;
+    const u8* weights[FACTORS];
     Sum* partial_sums;
     u32* counters;
     i64 image_stride;
@@ -161,9 +161,14 @@ INLINE i32 pixel_of(const Params& p, u32 row) {
 }
 
 INLINE void copy_weights(const Params& p, u8* tile, u32 column, u32 step) {
-    const u8* from = p.weights + ((u64(blockIdx.z) * p.steps + step) * p.padded_filters + column) * 128;
-    UNROLL for (int at = 0; at < TILE_COLUMNS * 128; at += THREADS * 16)
-        copy_chunk(tile + at + threadIdx.x * 16, from + at + threadIdx.x * 16, true);
+    // Each warp's columns are a part from each factor.
+    constexpr u32 PART_BYTES = COLUMNS / FACTORS * 128;
+    const u64 start = ((u64(blockIdx.z) * p.steps + step) * p.padded_filters + column) * 128;
+    UNROLL for (int first = 0; first < TILE_COLUMNS * 128; first += THREADS * 16) {
+        const u32 at = first + threadIdx.x * 16, part = at / PART_BYTES;
+        const u8* from = p.weights[part % FACTORS] + start;
+        copy_chunk(tile + at, from + (FACTORS == 1 ? at : part / FACTORS * PART_BYTES + at % PART_BYTES), true);
+    }
 }
 
 // Leaves the whole sum with the last block of a tile, and returns whether that is this one.
@@ -187,11 +192,11 @@ KERNEL(THREADS) {
     extern __shared__ __align__(128) u8 memory[];
     const Turn turn{cue};
     u32 tile_row = blockIdx.x;
-    const u32 tile_column = p.column_tiles.split(tile_row) * TILE_COLUMNS, warp = threadIdx.x / 32;
+    const u32 tile_column = p.column_tiles.split(tile_row) * (TILE_COLUMNS / FACTORS), warp = threadIdx.x / 32;
     const u32 row = warp / WARP_COLUMNS * 16 * SLABS, column = warp % WARP_COLUMNS * COLUMNS;
     const u32 first = blockIdx.y * p.steps_per_split, steps = min(p.steps - first, p.steps_per_split);
-    const u32 filter = blockIdx.z * p.filters + tile_column + column;
-    const int count = p.filters - tile_column - column;
+    const u32 filter = blockIdx.z * p.filters + tile_column + column / FACTORS;
+    const int count = p.filters - tile_column - column / FACTORS;
     const Pixels source(p, tile_row * TILE_ROWS);
     const auto stage = [&](u32 step) { return memory + step % STAGES * STAGE_BYTES; };
 

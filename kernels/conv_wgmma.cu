@@ -21,7 +21,8 @@
 // Of one tile.
 constexpr int WARPS = 4 * WARPGROUPS, ROWS = 64 * SLABS * WARPGROUPS;
 constexpr int SIDES = PING_PONG ? 2 : 1, THREADS = PING_PONG ? 384 : 32 * WARPS + 32;
-constexpr int WEIGHT_BYTES = COLUMNS * ROW_BYTES, CHUNK = ROW_BYTES / sizeof(OPERAND);
+constexpr int WEIGHT_BYTES = COLUMNS * ROW_BYTES, FACTOR_BYTES = WEIGHT_BYTES / FACTORS;
+constexpr int CHUNK = ROW_BYTES / sizeof(OPERAND);
 constexpr int MAX_STAGES = 16;
 typedef Fragment<COLUMNS> Slab;
 // Under split-K, a partial is the partial sums that one warp stores at once. Each has a block that adds it up.
@@ -30,7 +31,7 @@ constexpr int PARTIALS = WARPS * SLABS * 2 * Slab::PIECES, PARTIAL_BYTES = 32 * 
 struct Params {
     TensorMap images;
     Epilogue epilogue;
-    const u8* weights;
+    const u8* weights[FACTORS];
     Window y, x;        // x.outputs counts the widened row
     u32 width;          // of the result
     u32 positions;      // images * y.outputs * x.outputs
@@ -64,20 +65,22 @@ struct Ring {
 struct Tile {
     u32 row, column;
     INLINE Tile(const Params& p, u32 index) {
-        column = p.column_tiles.split(index) * COLUMNS;
+        column = p.column_tiles.split(index) * (COLUMNS / FACTORS);
         row = index * ROWS;
     }
 };
 
-INLINE const u8* weights_of(const Params& p, Tile tile, u32 step) {
-    return p.weights + ((u64(blockIdx.z) * p.steps + step) * p.padded_filters + tile.column) * ROW_BYTES;
+INLINE const u8* weights_of(const Params& p, Tile tile, u32 step, int factor) {
+    return p.weights[factor] + ((u64(blockIdx.z) * p.steps + step) * p.padded_filters + tile.column) * ROW_BYTES;
 }
 
 INLINE void request_weights(const Params& p, const Ring& ring, u32 stage, Tile tile, u32 step) {
     ring.full(stage).arrive_expecting(p.copied_bytes);
     const u32 to = ring.base + stage * p.stage_bytes + p.pixel_bytes;
     ROLLED for (u32 i = 0; i < p.shifts; i++)
-        copy_bulk(to + i * WEIGHT_BYTES, weights_of(p, tile, step + i), WEIGHT_BYTES, ring.full(stage));
+        UNROLL for (int factor = 0; factor < FACTORS; factor++)
+            copy_bulk(to + i * WEIGHT_BYTES + factor * FACTOR_BYTES, weights_of(p, tile, step + i, factor), FACTOR_BYTES,
+                      ring.full(stage));
 }
 
 INLINE void produce(const Params& p, Ring ring, const Turn& turn, u32 first, u32 end) {
@@ -90,7 +93,8 @@ INLINE void produce(const Params& p, Ring ring, const Turn& turn, u32 first, u32
         request_weights(p, ring, stage++, opening, step);
     if (opening.row == 0)
         ROLLED for (u32 step = preloaded_end; step < min(end, preloaded_end + 32); step++)
-            prefetch_bulk(weights_of(p, opening, step), WEIGHT_BYTES);
+            UNROLL for (int factor = 0; factor < FACTORS; factor++)
+                prefetch_bulk(weights_of(p, opening, step, factor), FACTOR_BYTES);
     ROLLED for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) {
         const Tile tile(p, index);
         i32 image = tile.row;

@@ -1,6 +1,7 @@
 // What surrounds a convolution's sum: it starts from the bias and the residual, and ends activated and stored.
 // Macros: OUT and RESIDUAL, the element types; ACTIVATE, an expression of x, first, second and slope; SLOPES;
-// ALIGNED, if filters and addresses are whole vectors; GAIN, a power of two by which the weights and bias were raised.
+// ALIGNED, if filters and addresses are whole vectors; GAIN, a power of two by which the weights and bias were raised;
+// GATED, if the result is one activated sum times another.
 #pragma once
 #include "activations.cuh"
 #include "row_order.cuh"
@@ -14,6 +15,9 @@ struct Epilogue {
     OUT* out;
     const RESIDUAL* residual;  // or null
     const float* bias;         // padded, as are the slopes
+#if GATED
+    const float* linear_bias;
+#endif
     const float* slopes;
     u32 out_pitch, residual_pitch;
     float first, second;  // the activation's arguments
@@ -40,16 +44,24 @@ struct Epilogue {
         else UNROLL for (int i = 0; i < N; i++) values[i] = all[filter + i];
     }
 
-    template <int N> INLINE void finish(float (&sums)[N], u32 pixel, u32 filter, int count) const {
+    template <int N> INLINE void activate(float (&sums)[N], u32 filter) const {
         float factors[N] = {};
         if (SLOPES) load_filters(factors, slopes, filter);
         UNROLL for (int i = 0; i < N; i++) {
             const float x = GAIN == 1 ? sums[i] : sums[i] * (1.0f / GAIN), slope = factors[i];
             sums[i] = ACTIVATE;
         }
+    }
+
+    template <int N> INLINE void write(const float (&sums)[N], u32 pixel, u32 filter, int count) const {
         OUT* to = out + u64(pixel) * out_pitch + filter;
         if (!ALIGNED) store_partial(to, sums, 1, count);
         else if (count > 0) store(to, sums);
+    }
+
+    template <int N> INLINE void finish(float (&sums)[N], u32 pixel, u32 filter, int count) const {
+        activate(sums, filter);
+        write(sums, pixel, filter, count);
     }
 };
 
@@ -100,6 +112,37 @@ template <int WIDTH> struct Fragment : Sums<WIDTH> {
     }
 };
 
+#if GATED
+// A gated product has no residual and no gain.
+template <int WIDTH, int COUNT, class Wait>
+INLINE void start_sums(const Epilogue& epilogue, Fragment<WIDTH> (&slabs)[COUNT], const i32 (&)[COUNT][2], u32 filter,
+                       int, bool leads, Wait wait) {
+    constexpr int GATES = Fragment<WIDTH>::PIECES / 2;
+    UNROLL for (int piece = 0; piece < 2 * GATES; piece++) {
+        float bias[VECTOR] = {};
+        const float* all = piece < GATES ? epilogue.bias : epilogue.linear_bias;
+        if (leads) epilogue.load_filters(bias, all, filter + Fragment<WIDTH>::column(piece % GATES));
+        UNROLL for (Fragment<WIDTH>& slab : slabs)
+            UNROLL for (int i = 0; i < VECTOR; i++) slab.at(0, piece, i) = slab.at(1, piece, i) = bias[i];
+    }
+    wait();
+}
+
+template <int WIDTH, int COUNT>
+INLINE void finish_sums(const Epilogue& epilogue, Fragment<WIDTH> (&slabs)[COUNT], const i32 (&pixels)[COUNT][2],
+                        u32 filter, int count) {
+    constexpr int GATES = Fragment<WIDTH>::PIECES / 2;
+    UNROLL for (int i = 0; i < 2 * COUNT * GATES; i++) {
+        const int slab = i / GATES / 2, row = i / GATES % 2, piece = i % GATES;
+        const i32 pixel = pixels[slab][row], column = Fragment<WIDTH>::column(piece);
+        float gates[VECTOR];
+        slabs[slab].read(gates, row, piece);
+        epilogue.activate(gates, filter + column);
+        UNROLL for (int j = 0; j < VECTOR; j++) gates[j] *= slabs[slab].at(row, GATES + piece, j);
+        epilogue.write(gates, pixel, filter + column, pixel < 0 ? 0 : count - column);
+    }
+}
+#else
 // Under split-K only one block `leads`. Calls `wait` before it reads what earlier kernels wrote.
 template <int WIDTH, int COUNT, class Wait>
 INLINE void start_sums(const Epilogue& epilogue, Fragment<WIDTH> (&slabs)[COUNT], const i32 (&pixels)[COUNT][2],
@@ -123,3 +166,4 @@ INLINE void finish_sums(const Epilogue& epilogue, Fragment<WIDTH> (&slabs)[COUNT
                         u32 filter, int count) {
     UNROLL for (int slab = 0; slab < COUNT; slab++) slabs[slab].finish(epilogue, pixels[slab], filter, count);
 }
+#endif

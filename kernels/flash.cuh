@@ -4,6 +4,8 @@
 // Macros: OPERAND and OUT, the types; DEPTH and COLUMNS, the head sizes of keys and values; KEYS; MASKED.
 #pragma once
 #include "activations.cuh"
+#include "mask_tiles.cuh"
+#include "row_order.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f;
 // The products take head sizes in steps of 16, padded with zeros.
@@ -13,10 +15,15 @@ struct Problem {
     OUT* out;
     const float* mask;
     i64 mask_batch_stride, mask_head_stride, mask_row_stride;
+    MaskTiles mask_tiles;
     i32 mask_column_stride;
+    u32 mask_has_pairs;  // whether each two columns are an aligned vector
     Divisor query_tiles, heads;
+    Divisor group;  // the heads of queries that one head of keys serves
     i32 query_count, key_count;
     float scale;  // positive
+    u32 zeroes_empty_rows;
+    RowOrder order;
 };
 
 // Grid: x counts the tiles of queries, then the heads, then the batch. A block takes 16 queries for each of its warps.
@@ -30,6 +37,16 @@ struct Place {
     }
 
     INLINE i32 query(int row) const { return top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + row * 8; }
+    INLINE i32 key_head(const Problem& p) const { return p.group.quotient(head); }
+
+    INLINE i32 first_key(const Problem& p) const {
+        return MASKED ? p.mask_tiles.first_key<KEYS>(top, p.query_count, p.key_count) : 0;
+    }
+
+    // The same in all threads of a warpgroup.
+    INLINE TileKind tile_kind(const Problem& p, i32 key) const {
+        return MASKED ? p.mask_tiles.kind<KEYS>(batch, head, top + threadIdx.x / 128 * 64, key) : TileKind{0};
+    }
 };
 
 INLINE int row_of(int i) { return i / 2 % 2; }
@@ -48,73 +65,84 @@ INLINE u32 packed(float a, float b) {
     return pair.units[0];
 }
 
+// Gives `use` the number of each of a thread's scores in the tile from `key` on, and what the mask adds to it.
+template <class Use> INLINE void read_mask(const Problem& p, const Place& place, i32 key, Use use) {
+    const float* rows[2];
+    UNROLL for (int row = 0; row < 2; row++)
+        rows[row] = p.mask + place.batch * p.mask_batch_stride + place.head * p.mask_head_stride +
+                    min(place.query(row), p.query_count - 1) * p.mask_row_stride +
+                    i64(key + first_column()) * p.mask_column_stride;
+    const i32 left = p.key_count - key - first_column();
+    const auto read_each = [&](i32 stride) {
+        UNROLL for (int i = 0; i < KEYS / 2; i++)
+            use(i, column_of(i) < left ? rows[row_of(i)][column_of(i) * stride] : -INFINITE);
+    };
+    if (p.mask_has_pairs) {
+        UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
+            const float2* from = (const float2*)(rows[row_of(i)] + column_of(i));
+            const float2 pair = column_of(i) < left ? *from : float2{-INFINITE, -INFINITE};
+            use(i, pair.x), use(i + 1, pair.y);
+        }
+    } else if (p.mask_column_stride == 1) {
+        read_each(1);
+    } else {
+        read_each(p.mask_column_stride);
+    }
+}
+
 // WIDTH is COLUMNS, padded as the kernel's products need it.
 template <int WIDTH> struct OnlineSoftmax {
+    // A short tile leaves registers for its mask to arrive in during the first product.
+    static constexpr bool FETCHES_AHEAD = MASKED && KEYS <= 64;
+
     float results[WIDTH / 2] = {};
     float peaks[2] = {-INFINITE, -INFINITE};
     float totals[2] = {};
-    float biases[MASKED ? KEYS / 2 : 1];
+    float biases[FETCHES_AHEAD ? KEYS / 2 : 1];
 
-    // Reads the mask of the tile from `key` on.
-    INLINE void fetch_mask(const Problem& p, const Place& place, i32 key) {
-        if constexpr (MASKED) {
-            const float* rows[2];
-            UNROLL for (int row = 0; row < 2; row++)
-                rows[row] = p.mask + place.batch * p.mask_batch_stride + place.head * p.mask_head_stride +
-                            min(place.query(row), p.query_count - 1) * p.mask_row_stride +
-                            i64(key + first_column()) * p.mask_column_stride;
-            const i32 left = p.key_count - key - first_column();
-            if (p.mask_column_stride == 1)
-                UNROLL for (int i = 0; i < KEYS / 2; i++)
-                    biases[i] = column_of(i) < left ? rows[row_of(i)][column_of(i)] : -INFINITE;
-            else
-                UNROLL for (int i = 0; i < KEYS / 2; i++)
-                    biases[i] = column_of(i) < left ? rows[row_of(i)][column_of(i) * p.mask_column_stride] : -INFINITE;
-        }
+    INLINE void fetch_mask(const Problem& p, const Place& place, i32 key, TileKind kind) {
+        if constexpr (FETCHES_AHEAD)
+            if (!kind.is_open()) read_mask(p, place, key, [&](int i, float bias) { biases[i] = bias; });
     }
 
-    // Whether the mask gives this thread's scores no weight, whatever they are. A finite fill does that only in a row
-    // that has already met an open key: in one that is all masked, the keys share the weight.
-    INLINE bool is_hidden() const {
-        constexpr float FILL = -1e30f, OPEN = -1e20f;
-        float greatest[2] = {-INFINITE, -INFINITE};
-        if constexpr (MASKED)
-            UNROLL for (int i = 0; i < KEYS / 2; i++) greatest[row_of(i)] = maximum(greatest[row_of(i)], biases[i]);
-        const auto hides = [&](int row) { return greatest[row] <= (peaks[row] > OPEN ? FILL : -INFINITE); };
-        return MASKED && hides(0) && hides(1);
-    }
+    INLINE bool has_met_open_keys() const { return fminf(peaks[0], peaks[1]) > LEAST_OPEN_PEAK; }
 
     // Turns the products of a tile into weights, as the left operands of the second product, and fades the results.
-    INLINE void weigh(const Problem& p, i32 key, float (&scores)[KEYS / 2], u32 (&weights)[KEYS / 16][4]) {
-        if constexpr (MASKED) {
-            UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = fmaf(scores[i], p.scale, biases[i]);
+    INLINE void weigh(const Problem& p, const Place& place, i32 key, TileKind kind, float (&scores)[KEYS / 2],
+                      u32 (&weights)[KEYS / 16][4]) {
+        // In an open tile the scale waits for the exponent, which saves an instruction a score.
+        float scale = p.scale;
+        if (!kind.is_open()) {
+            const auto add = [&](int i, float bias) { scores[i] = fmaf(scores[i], p.scale, bias); };
+            if constexpr (FETCHES_AHEAD) UNROLL for (int i = 0; i < KEYS / 2; i++) add(i, biases[i]);
+            else read_mask(p, place, key, add);
+            scale = 1;
         } else if (key + KEYS > p.key_count) {
             const i32 left = p.key_count - key - first_column();
             UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = column_of(i) < left ? scores[i] : -INFINITE;
         }
-        // Without a mask the scale waits for the exponent, which saves an instruction a score.
-        const float rate = MASKED ? LOG2_E : p.scale * LOG2_E;
-        float greatest[4] = {peaks[0], peaks[0], peaks[1], peaks[1]};
-        UNROLL for (int i = 0; i < KEYS / 2; i++) greatest[i % 4] = fmaxf(greatest[i % 4], scores[i]);
+        float greatest[4] = {scores[0], scores[1], scores[2], scores[3]};
+        UNROLL for (int i = 4; i < KEYS / 2; i++) greatest[i % 4] = fmaxf(greatest[i % 4], scores[i]);
         float bases[2], fades[2];
         UNROLL for (int row = 0; row < 2; row++) {
-            float peak = fmaxf(greatest[2 * row], greatest[2 * row + 1]);
+            float peak = fmaxf(fmaxf(greatest[2 * row], greatest[2 * row + 1]) * scale, peaks[row]);
             peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
             peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
             // While every key so far is masked out there is nothing to subtract.
             bases[row] = peak == -INFINITE ? 0 : peak;
-            fades[row] = power_of_two((peaks[row] - bases[row]) * rate);
+            fades[row] = power_of_two((peaks[row] - bases[row]) * LOG2_E);
             peaks[row] = peak;
             totals[row] *= fades[row];
         }
         // A fused multiply-add would leave the rounding of a huge base in the exponent.
-        constexpr float MODERATE = 1024;
-        const bool is_moderate = !MASKED && __all_sync(~0u, fmaxf(fabsf(bases[0]), fabsf(bases[1])) * rate < MODERATE);
-        if (!is_moderate) {
-            UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] -= bases[row_of(i)];
+        constexpr float MODERATE = 700;
+        if (!__all_sync(~0u, fmaxf(fabsf(bases[0]), fabsf(bases[1])) < MODERATE)) {
+            UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = scores[i] * scale - bases[row_of(i)];
             bases[0] = bases[1] = 0;
+            scale = 1;
         }
-        const float offsets[2] = {-bases[0] * rate, -bases[1] * rate};
+        const float rate = scale * LOG2_E;
+        const float offsets[2] = {-bases[0] * LOG2_E, -bases[1] * LOG2_E};
         UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
             const float a = power_of_two(fmaf(scores[i], rate, offsets[row_of(i)]));
             const float b = power_of_two(fmaf(scores[i + 1], rate, offsets[row_of(i)]));
@@ -130,9 +158,10 @@ template <int WIDTH> struct OnlineSoftmax {
             total += __shfl_xor_sync(~0u, total, 2);
             const float share = reciprocal(total);
             const i32 query = place.query(row);
-            OUT* out = p.out + ((i64(place.batch) * p.query_count + query) * p.heads.value + place.head) * COLUMNS;
+            const bool gives_zeros = p.zeroes_empty_rows && !(total > 0);
+            OUT* out = p.out + p.order.place((i64(place.batch) * p.query_count + query) * p.heads.value + place.head) * COLUMNS;
             UNROLL for (int i = 2 * row; i < COLUMNS / 2; i += 4) {
-                const float pair[2] = {results[i] * share, results[i + 1] * share};
+                const float pair[2] = {gives_zeros ? 0 : results[i] * share, gives_zeros ? 0 : results[i + 1] * share};
                 if (query < p.query_count) store(out + first_column() + column_of(i), pair);
             }
         }

@@ -31,12 +31,12 @@ struct Ring {
 INLINE void request_tile(const Params& p, const Ring& ring, const Place& place, u32 stage, i32 key) {
     const Barrier full = ring.full(stage);
     const u32 to = ring.base + stage * STAGE_BYTES;
+    const i32 head = place.key_head(p.problem);
     full.arrive_expecting(STAGE_BYTES);
     UNROLL for (int i = 0; i < KEY_PANELS; i++)
-        copy_box(to + i * PANEL_BYTES, p.keys, i * PANEL, key, place.head * p.steps[1][0], place.batch * p.steps[1][1],
-                 full);
+        copy_box(to + i * PANEL_BYTES, p.keys, i * PANEL, key, head * p.steps[1][0], place.batch * p.steps[1][1], full);
     UNROLL for (int i = 0; i < VALUE_PANELS; i++)
-        copy_box(to + (KEY_PANELS + i) * PANEL_BYTES, p.values, i * PANEL, key, place.head * p.steps[2][0],
+        copy_box(to + (KEY_PANELS + i) * PANEL_BYTES, p.values, i * PANEL, key, head * p.steps[2][0],
                  place.batch * p.steps[2][1], full);
 }
 
@@ -63,11 +63,16 @@ KERNEL(THREADS, RESIDENT) {
         UNROLL for (int stage = 0; stage < STAGES; stage++) *ring.departures(stage) = 0;
         publish_barriers();
     }
+    // The first key of the tile that is so many keys into the block's round.
+    const auto key_after = [&](i32 walked) {
+        const i32 key = place.first_key(p.problem) + walked;
+        return !MASKED || key < key_count ? key : key - (key_count + KEYS - 1) / KEYS * KEYS;
+    };
     __syncthreads();
     turn.begin();
     if (threadIdx.x == 0) {
         request_queries(p, ring, place);
-        ROLLED for (u32 stage = 0; stage < p.stages; stage++) request_tile(p, ring, place, stage, stage * KEYS);
+        ROLLED for (u32 stage = 0; stage < p.stages; stage++) request_tile(p, ring, place, stage, key_after(stage * KEYS));
     }
     // A warpgroup past the last query has nothing to do, and the stages do not wait for it.
     const u32 warps = min(blockDim.x / 128, u32(p.problem.query_count - place.top + 63) / 64) * 4;
@@ -76,13 +81,15 @@ KERNEL(THREADS, RESIDENT) {
     OnlineSoftmax<VALUE_PANELS * PANEL> softmax;
     const u64 queries = matrix_at<ROW_BYTES>(ring.queries + warpgroup * QUERY_BYTES);
     u32 stage = 0, parity = 0;
-    i32 key = 0;
+    i32 walked = 0;
     ROLLED do {
-        softmax.fetch_mask(p.problem, place, key);
-        if (key == 0) ring.queries_full().wait(0);
+        const i32 key = key_after(walked);
+        const TileKind kind = place.tile_kind(p.problem, key);
+        const bool is_skipped = kind.is_hidden() && all_in_warpgroup(softmax.has_met_open_keys(), warpgroup);
+        if (!is_skipped) softmax.fetch_mask(p.problem, place, key, kind);
+        if (walked == 0) ring.queries_full().wait(0);
         ring.full(stage).wait(parity);
-        // The first tile is never skipped, so that its products need not wait for the mask.
-        if (!MASKED || key == 0 || !all_in_warpgroup(softmax.is_hidden(), warpgroup)) {
+        if (!is_skipped) {
             const u64 keys = matrix_at<ROW_BYTES>(ring.base + stage * STAGE_BYTES);
             float scores[KEYS / 2];
             wgmma_begin();
@@ -98,7 +105,7 @@ KERNEL(THREADS, RESIDENT) {
             pin(scores);
 
             u32 weights[KEYS / 16][4];
-            softmax.weigh(p.problem, key, scores, weights);
+            softmax.weigh(p.problem, place, key, kind, scores, weights);
             pin(softmax.results);
             UNROLL for (int step = 0; step < KEYS / 16; step++) pin(weights[step]);
             wgmma_begin();
@@ -112,11 +119,11 @@ KERNEL(THREADS, RESIDENT) {
             wgmma_wait<0>();
             pin(softmax.results);
         }
-        const i32 refill = key + STAGES * KEYS;
+        const i32 refill = walked + STAGES * KEYS;
         if (refill < key_count && elected() && atomicInc(ring.departures(stage), warps - 1) == warps - 1)
-            request_tile(p, ring, place, stage, refill);
+            request_tile(p, ring, place, stage, key_after(refill));
         __syncwarp();
         if (++stage == STAGES) stage = 0, parity ^= 1;
-    } while ((key += KEYS) < key_count);
+    } while ((walked += KEYS) < key_count);
     softmax.finish(p.problem, place);
 }

@@ -4,6 +4,13 @@
 #pragma once
 #include "common.cuh"
 
+// In a GATED product, the first half of the columns are gates, and the second half what those multiply.
+#if GATED
+constexpr int FACTORS = 2;
+#else
+constexpr int FACTORS = 1;
+#endif
+
 template <int WIDTH> struct Sums {
     static constexpr int PIECES = WIDTH / (4 * VECTOR);  // in a row
     Sum sums[WIDTH / 2];

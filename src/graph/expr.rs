@@ -90,8 +90,10 @@ pub enum Activation {
     },
     Sigmoid,
     Tanh,
-    /// `x * sigmoid(x)`
-    Silu,
+    /// `x * sigmoid(slope * x)`: SiLU at a slope of 1, and CLIP's QuickGELU at 1.702.
+    Swish {
+        slope: f32,
+    },
     /// `x * clamp(x / 6 + 0.5, 0, 1)`
     HardSwish,
     /// `x / 2 * (1 + erf(x / sqrt(2)))`
@@ -105,7 +107,7 @@ impl Hash for Activation {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let numbers = match *self {
             Self::Clamp { low, high } => [low, high],
-            Self::LeakyRelu { slope } => [slope, 0.0],
+            Self::LeakyRelu { slope } | Self::Swish { slope } => [slope, 0.0],
             _ => [0.0; 2],
         };
         (std::mem::discriminant(self), numbers.map(f32::to_bits)).hash(state);
@@ -114,6 +116,7 @@ impl Hash for Activation {
 
 impl Activation {
     pub const RELU: Self = Self::Clamp { low: 0.0, high: f32::INFINITY };
+    pub const SILU: Self = Self::Swish { slope: 1.0 };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]

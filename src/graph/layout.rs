@@ -134,6 +134,20 @@ impl Layout {
         Self { offset: self.offset + distance, ..self.clone() }
     }
 
+    /// With size 1 along each axis that is broadcast.
+    #[must_use]
+    pub fn without_repeats(&self) -> Self {
+        let shape = self.axes().map(|(size, stride)| if stride == 0 { size.min(1) } else { size }).collect();
+        Self { shape, ..self.clone() }
+    }
+
+    /// Broadcast to a shape of the same rank, with stride 0 along each of its own axes of size 1.
+    #[must_use]
+    pub fn repeated_to(&self, shape: &[usize]) -> Self {
+        let strides = self.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
+        Self { shape: Axes::from_slice(shape), strides, offset: self.offset }
+    }
+
     /// Axis `i` of the result is axis `order[i]` of this layout.
     #[must_use]
     pub fn permuted(&self, order: &[usize]) -> Self {

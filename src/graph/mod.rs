@@ -27,6 +27,8 @@ pub use expr::{Activation, BinaryOp, Expr, Instr, Reg, UnaryOp};
 pub use layout::{Axes, Layout, coalesce, element_count};
 pub use memory::{Bytes, ensure_fits};
 pub use network::{Check, Graph, Input, Node, NodeId, Output, Port, View};
-pub use op::{Conv, Epilogue, Map, Nms, Op, Pool, PoolKind, ReduceOp, Reduction, RegionMode, ScatterOp, Window};
+pub use op::{
+    Attention, Conv, Epilogue, Map, Nms, Op, Pool, PoolKind, ReduceOp, Reduction, RegionMode, ScatterOp, Window,
+};
 pub use recurrence::{Cell, GateActivation, GateFunction, MemoryClip, Recurrence, RecurrenceInputs, RecurrenceSizes};
 pub use tensor::{HalfFormat, Memory, Storage, Tensor};

@@ -38,16 +38,10 @@ pub enum Op {
         epsilon: f32,
         center: bool,
     },
-    /// Float32. Inputs: queries `[b, heads, t, d]`, keys `[b, heads, s, d]` and values `[b, heads, s, e]`, each with a
-    /// last stride of 1, and optionally a mask `[b, heads, t, s]`.
+    /// Float32. Inputs: queries `[b, heads, t, d]`, keys `[b, groups, s, d]` and values `[b, groups, s, e]`, each with
+    /// a last stride of 1, and optionally a mask `[b, heads, t, s]`. A group serves a run of heads.
     /// Result: `softmax(scale * queries x keys^T + mask) x values`, stored as `[b, t, heads, e]`.
-    Attention {
-        scale: f32,
-        /// Whether keys and values are a cache, which only happens in a graph with an `Append`. They may then have
-        /// fewer heads, each for a run of query heads. A last input, one int64, is the slack: so many of the last
-        /// keys, but never all, are left out.
-        is_padded: bool,
-    },
+    Attention(Attention),
     /// Only for a back end that `grows_caches`. Inputs: a whole cache of the node's type and shape; dense new elements,
     /// which differ in shape only along `axis`; and one int64, the slack. Result: the cache, with the new elements in
     /// the places that end at `end - slack`, or else start at 0. It may be given the cache's own memory.
@@ -98,7 +92,7 @@ impl Op {
             Self::MatMul => "matmul",
             Self::Softmax { .. } => "softmax",
             Self::Normalize { .. } => "normalize",
-            Self::Attention { .. } => "attention",
+            Self::Attention(_) => "attention",
             Self::Append { .. } => "append",
             Self::Sort { .. } => "sort",
             Self::Scatter(_) => "scatter",
@@ -221,6 +215,16 @@ pub struct Epilogue {
     /// Multiplies results that are not positive.
     pub slopes: Option<Tensor>,
     pub activation: Option<Activation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attention {
+    pub scale: f32,
+    /// Whether keys and values are a cache, which only happens in a graph with an `Append`. A last input, one int64, is
+    /// then the slack: so many of the last keys, but never all, are left out.
+    pub is_padded: bool,
+    /// Whether a query whose softmax is NaN, as when all its keys are masked, gives zeros.
+    pub zeroes_empty_rows: bool,
 }
 
 /// The node's shape gives the number of windows; the last may reach past the padding, and taps there never count.

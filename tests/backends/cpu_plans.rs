@@ -120,7 +120,7 @@ fn many_threads_share_out_the_channels_of_a_small_image() {
     check(&with_threads(16), 6, |net| {
         let channels = net.pick(&[200, 256, 331]);
         let y = conv(net, &channels_last_input(net, 7, channels)?, channels, net.pick(&[3, 4, 5]), channels)?;
-        let y = y.add(net.weights(&[channels]).along(1, 4)?)?.activate(Activation::Silu)?;
+        let y = y.add(net.weights(&[channels]).along(1, 4)?)?.activate(Activation::SILU)?;
         Ok(vec![y.mean(&[2, 3], false)?])
     });
 }

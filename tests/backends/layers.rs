@@ -36,7 +36,7 @@ fn epilogue(net: &Net, mut y: Value) -> Result<Value> {
             3 => y.binary(BinaryOp::PRelu, per_channel(&y)?)?,
             4 => y.clamp(-0.5, 1.5)?,
             _ => {
-                y.activate(net.pick(&[Activation::RELU, Activation::Silu, Activation::HardSwish, Activation::Gelu]))?
+                y.activate(net.pick(&[Activation::RELU, Activation::SILU, Activation::HardSwish, Activation::Gelu]))?
             }
         };
     }

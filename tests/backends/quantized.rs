@@ -323,7 +323,7 @@ fn floats_of_sixteen_bits_stay_narrow() {
                     _ => halves(net, &[filters, depth], is_bfloat)?.transposed()?,
                 };
                 let scaled = net.input(&[rows, depth]).matmul(&weights)?.mul(0.3)?.add(net.weights(&[filters]))?;
-                Ok(vec![scaled.add(net.input(&[rows, filters]))?.activate(Activation::Silu)?])
+                Ok(vec![scaled.add(net.input(&[rows, filters]))?.activate(Activation::SILU)?])
             };
             crate::harness::check(&Subject::cpus(), 1, network);
             let net = Net::new(0);

@@ -6,7 +6,7 @@ use mxpred::Result;
 use mxpred::graph::{DType, Tensor, UnaryOp, Value};
 
 use crate::fusion::steps;
-use crate::harness::{Net, Subject, check};
+use crate::harness::{Net, Subject, check, optimized};
 
 on_every_backend!(
     activations_keep_their_answers,
@@ -18,12 +18,13 @@ on_every_backend!(
 
 type Formula = fn(&Value) -> Result<Value>;
 
-const ACTIVATIONS: [Formula; 8] = [
+const ACTIVATIONS: [Formula; 9] = [
     |x| x.mul(x.div(SQRT_2)?.unary(UnaryOp::Erf)?.add(1.0)?)?.mul(0.5),
     |x| x.mul(0.5)?.mul(x.mul(SQRT_2.recip())?.unary(UnaryOp::Erf)?.add(1.0)?),
     |x| x.mul(0.5)?.mul(x.add(x.pow(3.0)?.mul(0.044715)?)?.mul(0.7978846)?.tanh()?.add(1.0)?),
     |x| x.mul(0.7978846)?.mul(x.mul(x)?.mul(0.044715)?.add(1.0)?)?.tanh()?.add(1.0)?.mul(0.5)?.mul(x),
     |x| x.sigmoid()?.mul(x),
+    |x| x.mul(1.702)?.sigmoid()?.mul(x),
     |x| x.mul(x.mul(1.0 / 6.0)?.add(0.5)?.clamp(0.0, 1.0)?),
     |x| x.mul(x.add(3.0)?.clamp(0.0, 6.0)?)?.div(6.0),
     |x| x.add(3.0)?.clamp(0.0, 6.0)?.div(6.0)?.mul(x),
@@ -32,7 +33,7 @@ const ACTIVATIONS: [Formula; 8] = [
 const LOOKALIKES: [Formula; 7] = [
     |x| x.mul(x.div(1.4)?.unary(UnaryOp::Erf)?.add(1.0)?)?.mul(0.5),
     |x| x.mul(x.div(SQRT_2)?.unary(UnaryOp::Erf)?.add(1.0)?),
-    |x| x.mul(1.702)?.sigmoid()?.mul(x),
+    |x| x.mul(1.702)?.add(0.1)?.sigmoid()?.mul(x),
     |x| x.sigmoid()?.mul(x.flip(1)?),
     |x| x.mul(x.mul(0.2)?.add(0.5)?.clamp(0.0, 1.0)?),
     |x| x.mul(x.add(3.0)?.relu()?)?.div(6.0),
@@ -124,16 +125,21 @@ fn causal(net: &Net, scores: &Value) -> Result<Value> {
     net.builder.tabulate(DType::Bool, &[queries, keys], |index| i64::from(index % keys <= index / keys))
 }
 
+/// As transformers spells a mask of padding.
+fn for_every_query(net: &Net, scores: &Value, allowed: &Value) -> Result<Value> {
+    net.builder.iota(DType::I64, scores.shape()[2], 2, 4)?.greater_equal(0)?.and(allowed)
+}
+
 const LOWEST: f64 = f32::MIN as f64;
 
 /// Each with the number of maps that it leaves around the primitive.
-const ATTENTIONS: [(Weights, usize); 10] = [
+const ATTENTIONS: [(Weights, usize); 12] = [
     (|_, q, k, _| q.matmul(k)?.softmax(3, false), 0),
     (|_, q, k, mask| q.matmul(k)?.div(2.0)?.add(additive(mask, LOWEST)?)?.softmax(3, false), 1),
     (|_, q, k, mask| guarded(q.mul(0.7)?.matmul(&k.mul(0.7)?)?.add(additive(mask, LOWEST)?)?.softmax(3, false)?), 1),
-    (|_, q, k, mask| guarded(additive(mask, f64::NEG_INFINITY)?.add(q.matmul(k)?)?.softmax(3, false)?), 2),
+    (|_, q, k, mask| guarded(additive(mask, f64::NEG_INFINITY)?.add(q.matmul(k)?)?.softmax(3, false)?), 1),
     (|_, q, k, mask| q.matmul(k)?.replace_where(&mask.not()?, LOWEST)?.mul(0.5)?.softmax(3, false), 1),
-    (|_, q, k, mask| q.matmul(k)?.keep_where(mask, -1e18)?.softmax(3, false)?.keep_where(mask, 0.0), 2),
+    (|_, q, k, mask| q.matmul(k)?.keep_where(mask, -1e18)?.softmax(3, false)?.keep_where(mask, 0.0), 1),
     (
         |net, q, k, _| {
             q.matmul(k).and_then(|s| guarded(s.keep_where(&causal(net, &s)?, f64::NEG_INFINITY)?.softmax(3, false)?))
@@ -147,7 +153,15 @@ const ATTENTIONS: [(Weights, usize); 10] = [
         },
         2,
     ),
-    (|_, q, k, mask| multiplied(q, k, &mask.cast(DType::F32)?), 2),
+    (|_, q, k, mask| multiplied(q, k, &mask.cast(DType::F32)?), 1),
+    // A temperature for each head, as Swin v2 has.
+    (|net, q, k, _| q.matmul(k)?.mul(0.5)?.mul(net.weights(&[q.shape()[1], 1, 1]))?.softmax(3, false), 1),
+    (
+        |net, q, k, mask| {
+            q.matmul(k).and_then(|s| s.add(additive(&for_every_query(net, &s, mask)?, LOWEST)?)?.softmax(3, false))
+        },
+        1,
+    ),
     // A bias for each head, then a mask for each of two windows, as Swin has.
     (
         |net, q, k, _| {
@@ -160,7 +174,10 @@ const ATTENTIONS: [(Weights, usize); 10] = [
     ),
 ];
 
-const NOT_ATTENTION: [Weights; 5] = [
+const NOT_ATTENTION: [Weights; 6] = [
+    |net, q, k, mask| {
+        q.matmul(k)?.add(additive(mask, -4.0)?)?.mul(net.weights(&[q.shape()[1], 1, 1]))?.softmax(3, false)
+    },
     |_, q, k, mask| multiplied(q, k, &mask.cast(DType::F32)?.mul(2.0)?),
     |_, q, k, _| q.matmul(k)?.softmax(2, false),
     |_, q, k, _| q.matmul(k)?.tanh()?.softmax(3, false),
@@ -212,6 +229,26 @@ fn weights_that_are_read_elsewhere_are_not_computed_twice() {
         Ok(vec![weights.matmul(&net.input(&[2, 4, 8]))?, weights])
     };
     assert_eq!(steps(both), ["matmul", "softmax", "matmul"]);
+}
+
+#[test]
+fn a_mask_of_padding_does_not_grow_with_the_queries() {
+    let net = Net::new(0);
+    let output = attend(&net, [2, 1, 50, 60, 1], ATTENTIONS[10].0).unwrap();
+    let graph = optimized(net.finish(&[output]).0);
+    assert_eq!(graph.nodes.iter().map(|node| node.len()).max(), Some(2 * 60));
+}
+
+/// Each head of keys and values serves two of queries.
+fn grouped_queries(net: &Net) -> Result<Vec<Value>> {
+    let heads = |count, length| net.input(&[2, length, count, 16]).swap_axes(1, 2);
+    let scores = heads(6, net.pick(&[1, 30]))?.matmul(&heads(3, 20)?.repeat(1, 2)?.transposed()?)?;
+    Ok(vec![scores.softmax(3, false)?.matmul(&heads(3, 20)?.repeat(1, 2)?)?.swap_axes(1, 2)?])
+}
+
+#[test]
+fn heads_that_queries_share_are_not_copied() {
+    assert_eq!(steps(grouped_queries), ["attention"]);
 }
 
 #[test]
@@ -275,11 +312,12 @@ fn attention_keeps_its_answers(subjects: &[Subject]) {
     for weights in ATTENTIONS.map(|(weights, _)| weights).into_iter().chain(NOT_ATTENTION) {
         check(subjects, 8, |net| {
             let sizes =
-                [net.pick(&[2, 4]), net.pick(&[1, 3]), net.pick(&[1, 5]), net.pick(&[1, 5, 19]), net.pick(&[1, 8])];
+                [net.pick(&[2, 4]), net.pick(&[1, 3]), net.pick(&[1, 5]), net.pick(&[1, 5, 19]), net.pick(&[1, 8, 16])];
             Ok(vec![attend(net, sizes, weights)?])
         });
     }
     check(subjects, 1, channels_first);
+    check(subjects, 4, grouped_queries);
     // No batch axes, or three, with keys and values that are shared or lie transposed.
     check(subjects, 24, |net| {
         let batch = net.pick(&[&[][..], &[3], &[2, 2, 3]]);

@@ -111,7 +111,7 @@ pub fn permitted_algorithms(graph: &Graph, algorithms: Algorithms) -> Vec<Permit
             }
             Op::Map(map) => trace_map(graph, node, map, pixels, demand, &mut require),
             Op::Softmax { .. } => require(0, demand.before_exponential()),
-            Op::Attention { .. } => require(2, demand.before_mixing()),
+            Op::Attention(_) => require(2, demand.before_mixing()),
             Op::Normalize { epsilon, .. } if *epsilon >= LEAST_EPSILON && node.shape[1].is_multiple_of(pixels) => {}
             Op::Normalize { .. } => require(0, Demand::ZERO_PIXELS),
             Op::Recurrence(_) => require(0, demand.before_mixing()),

@@ -190,7 +190,7 @@ impl StepList<'_> {
             _ if node.is_empty() => None,
             Op::Concat { .. } => concat::prepare(graph, id, self.concat_slots),
             Op::MatMul => Some(matmul::prepare(node, target)),
-            Op::Attention { scale, is_padded } => Some(attention::prepare(node, scale, is_padded, target)),
+            Op::Attention(op) => Some(attention::prepare(node, op, target)),
             Op::Append { axis, end } => Some(append::prepare(node, axis, end)),
             Op::Softmax { log } => Some(rows::prepare(node, RowFunction::Softmax { log }, target)),
             Op::Normalize { epsilon, center } => {

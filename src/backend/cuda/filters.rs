@@ -14,7 +14,7 @@ use crate::graph::{Bytes, DType, Epilogue, Layout, Tensor};
 /// A tile may reach this many filters past the last, so that much follows the weights, the bias and the slopes.
 pub const OVERHANG: usize = 256;
 /// The filters of a group are padded to a multiple of this, the narrowest tile.
-const FILTER_BLOCK: usize = 32;
+pub const FILTER_BLOCK: usize = 32;
 
 /// The weights of a matrix kernel: `[group][step][filter][row_bytes]`, each step's rows swizzled as in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -144,11 +144,7 @@ impl Value {
 
     /// The same value with size 1 along each axis that is broadcast.
     pub(super) fn without_repeats(&self) -> Value {
-        let mut layout = self.layout().clone();
-        for (size, _) in layout.shape.iter_mut().zip(&layout.strides).filter(|&(_, &stride)| stride == 0) {
-            *size = (*size).min(1);
-        }
-        self.viewed(layout)
+        self.viewed(self.layout().without_repeats())
     }
 
     /// `count` elements along an axis: `start`, `start + step`, and so on. All must exist.

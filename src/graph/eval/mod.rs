@@ -32,7 +32,7 @@ pub fn evaluate(node: &Node, buffers: &[Tensor]) -> Result<Tensor> {
         Op::MatMul => sums::matmul(&inputs[0], &inputs[1], shape),
         Op::Softmax { log } => sums::softmax(&inputs[0], *log),
         Op::Normalize { epsilon, center } => sums::normalize(&inputs, *epsilon, *center),
-        Op::Attention { scale, is_padded } => sums::attention(&inputs, *scale, *is_padded, shape),
+        Op::Attention(op) => sums::attention(&inputs, *op, shape),
         Op::Append { axis, end } => append(node, *axis, *end, &inputs),
         Op::Sort { descending } => ordering::sort(&inputs[0], *descending, shape),
         Op::Scatter(op) => ordering::scatter(*op, &inputs),

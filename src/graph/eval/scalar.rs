@@ -143,7 +143,7 @@ pub fn activate(activation: Activation, x: f64) -> f64 {
         Activation::LeakyRelu { slope } => binary_float(BinaryOp::PRelu, x, slope.into()),
         Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Tanh => x.tanh(),
-        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Swish { slope } => x / (1.0 + (-x * f64::from(slope)).exp()),
         Activation::HardSwish => x * (x / 6.0 + 0.5).clamp(0.0, 1.0),
         Activation::Gelu => x / 2.0 * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
         Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),

@@ -2,7 +2,7 @@
 
 use super::{Floats, scalar, unravel};
 use crate::Result;
-use crate::graph::{BinaryOp, Conv, DType, Pool, PoolKind, Tensor, Window};
+use crate::graph::{Attention, BinaryOp, Conv, DType, Pool, PoolKind, Tensor, Window};
 
 fn dot(left: &[f32], right: &[f32], len: usize) -> f64 {
     left[..len].iter().zip(right).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
@@ -112,7 +112,8 @@ pub fn normalize(inputs: &[Tensor], epsilon: f32, center: bool) -> Result<Tensor
     })
 }
 
-pub fn attention(inputs: &[Tensor], scale: f32, is_padded: bool, shape: &[usize]) -> Result<Tensor> {
+pub fn attention(inputs: &[Tensor], op: Attention, shape: &[usize]) -> Result<Tensor> {
+    let Attention { scale, is_padded, zeroes_empty_rows } = op;
     let [queries, keys, values] = [0, 1, 2].map(|input| Floats::of(&inputs[input]));
     let (inputs, slack) = inputs.split_at(inputs.len() - usize::from(is_padded));
     let slack = slack.first().map_or(0, |slack| slack.get(0).as_i64().clamp(0, keys.size(2) as i64 - 1));
@@ -129,6 +130,9 @@ pub fn attention(inputs: &[Tensor], scale: f32, is_padded: bool, shape: &[usize]
         };
         let mut shares: Vec<f64> = (0..keys.size(2) - slack as usize).map(score).collect();
         softmax_row(&mut shares, false);
+        if zeroes_empty_rows && shares[0].is_nan() {
+            shares.clear();
+        }
         let mixed = |column| (0..shares.len()).map(|s| shares[s] * values.at(&[batch, key_head, s, column])).sum();
         (0..shape[3]).map(mixed).collect()
     })

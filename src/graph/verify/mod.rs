@@ -138,7 +138,7 @@ impl Operands<'_> {
                 self.expect(2, DType::F32, &[len])?;
                 self.expect_result(DType::F32, &[rows, len])
             }
-            Op::Attention { is_padded, .. } => self.attention(*is_padded),
+            Op::Attention(op) => self.attention(op.is_padded),
             Op::Append { axis, end } => self.append(*axis, *end),
             Op::Sort { .. } => {
                 self.expect_count(1, 1)?;
@@ -324,8 +324,7 @@ impl Operands<'_> {
         self.expect_count(3 + slacks, 4 + slacks)?;
         let [batch, heads, queries, depth] = self.shape(0, DType::F32)?;
         let [_, key_heads, keys, width] = self.shape(2, DType::F32)?;
-        let shares_evenly = if is_padded { heads.is_multiple_of(key_heads) } else { heads == key_heads };
-        ensure!(shares_evenly, Internal, "{heads} heads cannot share {key_heads}");
+        ensure!(heads.is_multiple_of(key_heads), Internal, "{heads} heads cannot share {key_heads}");
         self.expect(1, DType::F32, &[batch, key_heads, keys, depth])?;
         self.expect(2, DType::F32, &[batch, key_heads, keys, width])?;
         if is_padded {

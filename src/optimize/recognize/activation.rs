@@ -1,4 +1,4 @@
-//! GELU, SiLU and HardSwish. Exporters order and group their factors in many ways, so a formula is first multiplied
+//! GELU, Swish and HardSwish. Exporters order and group their factors in many ways, so a formula is first multiplied
 //! out to `p(x) + q(x) * gate(r(x))`, with polynomials `p`, `q` and `r`, and compared in that form.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
@@ -41,7 +41,7 @@ const fn gated_half(gate: Gate, argument: Polynomial) -> Form {
 const KNOWN: [(Activation, Form); 4] = [
     (Activation::Gelu, gated_half(Gate::Erf, linear(FRAC_1_SQRT_2))),
     (Activation::GeluTanh, gated_half(Gate::Tanh, [0.0, SQRT_2_OVER_PI, 0.0, 0.044715 * SQRT_2_OVER_PI])),
-    (Activation::Silu, gated_half(Gate::Tanh, linear(0.5))),
+    (Activation::SILU, gated_half(Gate::Tanh, linear(0.5))),
     (
         Activation::HardSwish,
         Form { plain: [0.0; 4], gated: linear(1.0), gate: Some((Gate::Clamp, [0.5, 1.0 / 6.0, 0.0, 0.0])) },
@@ -157,7 +157,9 @@ pub fn find(patterns: &Patterns<'_>, id: NodeId) -> Option<ActivationMatch> {
     let Some((Instr::Binary(BinaryOp::Mul | BinaryOp::Div, ..), _)) = map.expr.code.last() else { return None };
     let mut expansion = Expansion { patterns, variable: None, operations_left: MOST_OPERATIONS };
     let form = expansion.operation(&patterns.root(id))?;
-    let &(activation, _) = KNOWN.iter().find(|(_, known)| form.is_close_to(known))?;
+    let half_slope = form.gate?.1[1];
+    let swish = (Activation::Swish { slope: 2.0 * half_slope as f32 }, gated_half(Gate::Tanh, linear(half_slope)));
+    let &(activation, _) = KNOWN.iter().chain([&swish]).find(|(_, known)| form.is_close_to(known))?;
     Some(ActivationMatch { activation, input: expansion.variable? })
 }
 

@@ -48,7 +48,7 @@ fn account_for(graph: &mut Graph, readers: &mut Vec<usize>, id: NodeId, mut rele
     for source in added.clone().chain([id]).flat_map(|id| graph[id].sources()) {
         readers[source] += 1;
     }
-    let heir = added.last().filter(|&last| matches!(graph[last].op, Op::Attention { .. })).unwrap_or(id);
+    let heir = added.last().filter(|&last| matches!(graph[last].op, Op::Attention(_))).unwrap_or(id);
     let mut pieces = Vec::new();
     while let Some(piece) = released.pop() {
         readers[piece] -= 1;

@@ -254,7 +254,7 @@ fn works_apart_along(node: &Node, axis: usize) -> bool {
         Op::MatMul => true,
         Op::CumulativeSum => axis != 1,
         Op::Recurrence(_) => axis == 1,
-        Op::Softmax { .. } | Op::Normalize { .. } | Op::Attention { .. } | Op::Sort { .. } | Op::Nms(_) => axis == 0,
+        Op::Softmax { .. } | Op::Normalize { .. } | Op::Attention(_) | Op::Sort { .. } | Op::Nms(_) => axis == 0,
         _ => false,
     }
 }

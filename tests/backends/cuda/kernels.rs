@@ -3,6 +3,7 @@
 use mxpred::backend::Precision;
 use mxpred::backend::cuda::{self, Path, Tuning};
 
+use super::attention::*;
 use super::narrow_networks::*;
 use super::networks::*;
 use super::steps::*;
@@ -83,6 +84,17 @@ on_path!(mma_bf16_blocks, Mma, Bf16: attention * 5);
 on_path!(wgmma_f16_blocks, Wgmma, F16: attention * 40, many_heads * 1, patches * 12, large_depthwise * 10);
 on_path!(wgmma_bf16_blocks, Wgmma, Bf16: attention * 8, patches * 2, large_depthwise * 2);
 
+on_path!(plain_masks, Plain, F32: long_masks * 3, positions_first * 6);
+on_path!(mma_f16_masks, Mma, F16: long_masks * 5, positions_first * 3, prompt * 1);
+on_path!(wgmma_tf32_masks, Wgmma, Tf32: long_masks * 3, normalized * 3);
+on_path!(mma_tf32_masks, Mma, Tf32: normalized * 2);
+on_path!(wgmma_f16_masks, Wgmma, F16: long_masks * 8, positions_first * 6, prompt * 2);
+
+on_path!(plain_gates, Plain, F32: gates * 6);
+on_path!(mma_f16_gates, Mma, F16: gates * 8);
+on_path!(wgmma_tf32_gates, Wgmma, Tf32: gates * 6);
+on_path!(wgmma_f16_gates, Wgmma, F16: gates * 14);
+
 on_path!(plain_fusions, Plain, F32: shifted_windows * 6, sliced_tokens * 2);
 on_path!(mma_f16_fusions, Mma, F16: shifted_windows * 3, layer_scale * 2);
 on_path!(wgmma_f16_fusions, Wgmma, F16: shifted_windows * 8, layer_scale * 4, sliced_tokens * 2);
@@ -104,4 +116,10 @@ fn every_variant_of_a_tall_product() {
     for precision in [Precision::F16, Precision::Tf32] {
         check_variants(Path::Wgmma, precision, 1, tall_product, |_| (0..36).collect());
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_variant_of_a_tall_gate() {
+    check_variants(Path::Wgmma, Precision::F16, 1, tall_gate, |_| (0..24).collect());
 }

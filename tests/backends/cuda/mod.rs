@@ -1,5 +1,6 @@
 //! What only the CUDA back end has: its paths and precisions, its planning, and its handling of buffers.
 
+mod attention;
 mod kernels;
 mod narrow_networks;
 mod networks;

@@ -71,5 +71,5 @@ pub fn coded_weights(net: &Net) -> Result<Vec<Value>> {
     let filters = net.pick(&[5, 72, 264]);
     let y = dense(net, &net.input(&[rows, 16]), depth)?.matmul(&coded_matrix(net, depth, filters)?)?;
     let y = y.mul(0.5)?.add(net.weights(&[filters]))?.add(dense(net, &net.input(&[rows, 16]), filters)?)?;
-    Ok(vec![dense(net, &y.activate(Activation::Silu)?, 8)?])
+    Ok(vec![dense(net, &y.activate(Activation::SILU)?, 8)?])
 }

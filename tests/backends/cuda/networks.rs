@@ -2,7 +2,7 @@
 
 use mxpred::Result;
 use mxpred::graph::{
-    Activation, BinaryOp, DType, Nms, PoolKind, ReduceOp, RegionMode, ScatterOp, Tensor, UnaryOp, Value, Window,
+    Activation, BinaryOp, DType, Nms, PoolKind, ReduceOp, RegionMode, ScatterOp, UnaryOp, Value, Window,
 };
 
 use crate::harness::Net;
@@ -122,7 +122,7 @@ pub fn branches(net: &Net) -> Result<Vec<Value>> {
     let deep = conv(net, &pointwise(net, &x, 16)?, 24, [same(3); 2], 1)?;
     let joined = Value::concat(&[pointwise(net, &x, 40)?, deep, pooled], 1)?;
     let gate = pointwise(net, &joined.mean(&[2, 3], true)?, 96)?.sigmoid()?;
-    let y = pointwise(net, &joined.mul(&gate)?, 16)?.activate(Activation::Silu)?;
+    let y = pointwise(net, &joined.mul(&gate)?, 16)?.activate(Activation::SILU)?;
     Ok(vec![y.pool(PoolKind::Max, &[9, 11].map(|size| Window { size, ..Window::POINT }), &[1, 1])?])
 }
 
@@ -151,80 +151,32 @@ pub fn dense(net: &Net, x: &Value, columns: usize) -> Result<Value> {
         .add(net.weights(&[columns]))
 }
 
-#[derive(Clone, Copy)]
-pub enum Mask {
-    None,
-    /// Learnt, as in Swin, and not stored along the keys.
-    Bias,
-    Causal,
-    /// The lowest float over the end of one sample, and over all of the next.
-    Padding,
+/// A gated layer of many rows: two products, or the halves of one.
+pub fn gated_layer(net: &Net, x: &Value, hidden: usize, is_one_product: bool) -> Result<Value> {
+    let [mut gate, mut linear] = if is_one_product {
+        let both = dense(net, x, 2 * hidden)?;
+        [both.slice(1, 0..hidden)?, both.slice(1, hidden..2 * hidden)?]
+    } else {
+        [dense(net, x, hidden)?, dense(net, x, hidden)?]
+    };
+    if net.pick(&[true, false]) {
+        (gate, linear) = (linear, gate);
+    }
+    let gate = gate.activate(net.pick(&[Activation::SILU, Activation::GeluTanh, Activation::Sigmoid]))?;
+    if net.pick(&[true, false]) { gate.mul(linear) } else { linear.mul(gate) }
 }
 
-/// The sizes of a layer of attention.
-#[derive(Clone, Copy)]
-pub struct Heads {
-    pub depth: usize,
-    pub columns: usize,
-    pub queries: usize,
-    /// `None` for self-attention.
-    pub keys: Option<usize>,
-    /// Whether one head of keys and values serves all queries.
-    pub shares_keys: bool,
-    pub mask: Mask,
+pub fn gates(net: &Net) -> Result<Vec<Value>> {
+    let x = dense(net, &net.input(&[net.pick(&[5, 130, 700]), 3]), net.pick(&[5, 24, 200]))?;
+    let (hidden, is_one_product) = net.pick(&[(37, false), (200, false), (264, false), (64, true), (160, true)]);
+    let y = gated_layer(net, &x, hidden, is_one_product)?;
+    Ok(vec![if net.between(0, 3) == 0 { y } else { dense(net, &y, 8)? }])
 }
 
-pub fn attend(net: &Net, batch: usize, sizes: Heads) -> Result<Value> {
-    let heads = 3;
-    let key_heads = if sizes.shares_keys { 1 } else { heads };
-    let x = net.input(&[batch, sizes.queries, 40]);
-    let memory = sizes.keys.map_or(x.clone(), |keys| net.input(&[batch, keys, 40]));
-    let length = memory.shape()[1];
-    let project = |x: &Value, heads: usize, size: usize| {
-        dense(net, x, heads * size)?.reshape(&[batch, x.shape()[1], heads, size])?.swap_axes(1, 2)
-    };
-    let queries = project(&x, heads, sizes.depth)?;
-    let keys = project(&memory, key_heads, sizes.depth)?;
-    let scores = queries.matmul(&keys.transposed()?)?.mul(4.0 / (sizes.depth as f64).sqrt())?;
-    let hiding = |shape: &[usize], fill: f64, hides: &dyn Fn(usize) -> bool| {
-        Tensor::from_fn(DType::F32, shape, |at| if hides(at) { fill } else { 0.0 }).map(|mask| net.fed(mask))
-    };
-    let scores = match sizes.mask {
-        Mask::None => scores,
-        Mask::Bias => scores.add(net.weights(&[sizes.queries, length, heads]).move_axis(2, 0)?)?,
-        Mask::Causal => {
-            scores.add(hiding(&[sizes.queries, length], f64::NEG_INFINITY, &|at| at % length > at / length)?)?
-        }
-        Mask::Padding => scores
-            .add(hiding(&[batch, 1, 1, length], f32::MIN.into(), &|at| (length / 3 + 1..2 * length).contains(&at))?)?,
-    };
-    let mixed = scores.softmax(3, false)?.matmul(&project(&memory, key_heads, sizes.columns)?)?;
-    mixed.swap_axes(1, 2)?.merge_axes(2..4)
-}
-
-/// Attention on projections, which can be narrow.
-pub fn attention(net: &Net) -> Result<Vec<Value>> {
-    let depth = net.pick(&[8, 24, 32, 40, 64, 64, 64, 80, 128, 160, 256]);
-    let length = || net.pick(&[2, 49, 64, 65, 128, 197, 300]);
-    let sizes = Heads {
-        depth,
-        columns: net.pick(&[depth, depth, depth, 48]),
-        queries: length(),
-        keys: net.pick(&[None, Some(length())]),
-        shares_keys: net.between(0, 3) == 0,
-        mask: net.pick(&[Mask::None, Mask::None, Mask::Bias, Mask::Causal, Mask::Padding]),
-    };
-    let mixed = attend(net, net.between(1, 2), sizes)?;
-    Ok(vec![if net.between(0, 3) == 0 { mixed } else { dense(net, &mixed, 16)? }])
-}
-
-/// So many heads that warpgroups share blocks, with keys enough to go round the ring.
-pub fn many_heads(net: &Net) -> Result<Vec<Value>> {
-    let layer = |depth, mask| {
-        let queries = net.pick(&[130, 200]);
-        attend(net, 23, Heads { depth, columns: 16, queries, keys: Some(390), shares_keys: false, mask })
-    };
-    Ok(vec![layer(16, Mask::Causal)?, layer(40, Mask::None)?, layer(72, Mask::Padding)?])
+/// Enough tiles of the largest size for each block to take several.
+pub fn tall_gate(net: &Net) -> Result<Vec<Value>> {
+    let x = dense(net, &net.input(&[25_000, 1]), 72)?.relu()?;
+    Ok(vec![dense(net, &gated_layer(net, &x, 136, false)?, 2)?])
 }
 
 /// The start of a vision transformer, and the feed-forward half of its block.
@@ -241,7 +193,7 @@ pub fn patches(net: &Net) -> Result<Vec<Value>> {
         Some(&net.weights(&[width])),
         net.pick(&[Some(&bias), None]),
     )?;
-    let activation = net.pick(&[Activation::Gelu, Activation::GeluTanh, Activation::Silu]);
+    let activation = net.pick(&[Activation::Gelu, Activation::GeluTanh, Activation::SILU]);
     Ok(vec![dense(net, &dense(net, &normalized, 64)?.mul(8.0)?.activate(activation)?, width)?.add(&x)?])
 }
 
@@ -302,7 +254,7 @@ pub fn large_depthwise(net: &Net) -> Result<Vec<Value>> {
     let (channels, least) = net.pick(&[(5, 1), (24, 6), (400, 50 * window.stride)]);
     let x = pointwise(net, &net.input(&[2, 1, least + net.between(0, 9), least + net.between(0, 9)]), channels)?;
     let y = conv(net, &x, channels, [window; 2], channels)?;
-    let y = if window.stride == 1 && net.pick(&[true, false]) { y.add(&x)? } else { y.activate(Activation::Silu)? };
+    let y = if window.stride == 1 && net.pick(&[true, false]) { y.add(&x)? } else { y.activate(Activation::SILU)? };
     Ok(vec![pointwise(net, &y, 2)?])
 }
 

@@ -7,8 +7,9 @@ use mxpred::backend::Precision;
 use mxpred::backend::cuda::offline::{self, Sketch};
 use mxpred::graph::{BinaryOp, DType, PoolKind, UnaryOp, Value, Window};
 
+use super::attention::{self, Heads, Mask, attend};
 use super::narrow_networks::{coded_matrix, integer_block, integer_layers};
-use super::networks::{self, Build, Heads, Mask, conv, pointwise, same};
+use super::networks::{self, Build, conv, pointwise, same};
 use super::steps;
 use crate::harness::{Net, optimized};
 use crate::recurrent::{self, Layer};
@@ -72,8 +73,8 @@ fn coded_products(net: &Net) -> Result<Vec<Value>> {
 }
 
 fn one_query_and_many(net: &Net) -> Result<Vec<Value>> {
-    let sizes = Heads { depth: 12, columns: 12, queries: 1, keys: Some(300), shares_keys: false, mask: Mask::Padding };
-    Ok(vec![networks::attend(net, 1, sizes)?, networks::attend(net, 1, Heads { queries: 70, ..sizes })?])
+    let sizes = Heads { keys: Some(300), ..Heads::of(12, 1, Mask::Padding) };
+    Ok(vec![attend(net, 1, sizes)?, attend(net, 1, Heads { queries: 70, ..sizes })?])
 }
 
 /// Compiles the networks' kernels, and returns the names of those.
@@ -91,6 +92,7 @@ fn compile(generation: u32, precision: Precision, variants: usize, builds: &[Bui
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kernel() {
+    use attention::*;
     use networks::*;
     let irregular: [Build; 4] = [long_axes, detection, every_type, recurrences];
     let mut names = compile(
@@ -101,7 +103,7 @@ fn nvrtc_compiles_every_kernel() {
     );
     names.extend(compile(90, Precision::Tf32, usize::MAX, &[wide_layers]));
     names.extend(compile(90, Precision::Tf32, 1, &[ranking, steps::projections, one_query_and_many]));
-    names.extend(compile(90, Precision::F16, 1, &[integer_block, coded_products]));
+    names.extend(compile(90, Precision::F16, 1, &[integer_block, coded_products, gates, long_masks]));
     names.extend(compile(90, Precision::Bf16, 1, &[narrow_layers]));
     names.extend(compile(
         80,
@@ -109,7 +111,7 @@ fn nvrtc_compiles_every_kernel() {
         1,
         &[wide_layers, transformer, attention, shifted_windows, integer_layers],
     ));
-    names.extend(compile(120, Precision::Bf16, 1, &[narrow_layers, attention]));
+    names.extend(compile(120, Precision::Bf16, 1, &[narrow_layers, attention, gates]));
     names.extend(compile(75, Precision::F16, 1, &[branches, transformer, integer_layers, coded_products]));
     assert_eq!(names, offline::kernel_names().collect());
 }
@@ -148,6 +150,56 @@ fn a_block_of_shifted_windows_copies_nothing_and_projects_once() {
 }
 
 #[test]
+fn a_gated_layer_is_one_product() {
+    for is_one_product in [false, true] {
+        let launches = sketch(90, Precision::F16, 1, |net| {
+            Ok(vec![networks::gated_layer(net, &net.input(&[50, 64]), 96, is_one_product)?])
+        });
+        assert_eq!(kinds(&launches), ["conv", "transfer"]);
+        assert!(launches[0].label.starts_with("conv gated"));
+    }
+}
+
+#[test]
+fn attention_copies_neither_shared_heads_nor_its_result() {
+    let launches = sketch(90, Precision::F16, 1, |net| {
+        Ok(vec![attend(net, 2, Heads { key_heads: 2, ..Heads::of(32, 50, Mask::LeftPadded) })?])
+    });
+    assert_eq!(kinds(&launches), ["conv", "attention", "transfer"]);
+    assert_eq!(
+        kinds(&sketch(90, Precision::F16, 1, attention::positions_first)),
+        ["conv", "attention", "conv", "transfer"]
+    );
+}
+
+#[test]
+fn a_prompt_attends_in_half_floats_although_its_keys_are_an_output() {
+    assert!(sketch(90, Precision::F16, 1, attention::prompt).iter().any(|launch| launch.label == "attention wgmma"));
+}
+
+#[test]
+fn attention_takes_half_floats_by_default_only_where_they_have_the_range() {
+    let is_narrow = |precision, build: &dyn Fn(&Net) -> Result<Vec<Value>>| {
+        sketch(90, precision, 1, build).iter().any(|launch| launch.label == "attention wgmma")
+    };
+    for (gain, fits) in [(1.0, true), (1e6, false), (1e-7, false)] {
+        assert_eq!(is_narrow(Precision::Tf32, &|net| attention::normalized_with_gain(net, gain)), fits, "{gain}");
+    }
+    assert!(!is_narrow(Precision::F32, &|net| attention::normalized_with_gain(net, 1.0)));
+    assert!(!is_narrow(Precision::Tf32, &attention::prompt), "nothing bounds what is not normalised");
+}
+
+#[test]
+fn only_a_long_mask_is_summed_up() {
+    let is_summed_up = |queries, mask| {
+        let launches = sketch(90, Precision::F16, 1, |net| Ok(vec![attend(net, 2, Heads::of(32, queries, mask))?]));
+        kinds(&launches).contains(&"reduce")
+    };
+    assert!(is_summed_up(200, Mask::Causal) && is_summed_up(200, Mask::Padding));
+    assert!(!is_summed_up(128, Mask::Causal) && !is_summed_up(200, Mask::Bias));
+}
+
+#[test]
 fn activations_stay_codes_through_a_residual_block() {
     let launches = sketch(90, Precision::F32, 1, integer_block);
     let layers: Vec<_> = launches.iter().filter(|launch| launch.label.starts_with("conv int8")).collect();
@@ -181,8 +233,8 @@ fn a_faint_residual_branch_multiplies_in_half_floats() {
 fn attention_does_not_depend_on_the_length_of_the_sequence() {
     for generation in [80, 90] {
         let sources = |batch, queries| -> BTreeSet<String> {
-            let sizes = Heads { depth: 64, columns: 64, queries, keys: None, shares_keys: false, mask: Mask::Padding };
-            let launches = sketch(generation, Precision::F16, 1, |net| Ok(vec![networks::attend(net, batch, sizes)?]));
+            let sizes = Heads::of(64, queries, Mask::Padding);
+            let launches = sketch(generation, Precision::F16, 1, |net| Ok(vec![attend(net, batch, sizes)?]));
             launches.iter().filter(|launch| launch.label.starts_with("attention")).map(Sketch::source).collect()
         };
         assert_eq!(sources(1, 7).len(), 1);

@@ -12,7 +12,7 @@ pub fn gated_block(net: &Net, x: &Value, hidden: usize) -> Result<Value> {
     let shifts = net.weights(&[width]);
     let shifts = net.pick(&[Some(&shifts), None]);
     let y = x.normalize(&[1], 1e-5, net.pick(&[true, false]), Some(&net.weights(&[width])), shifts)?;
-    let gated = dense(net, &y, hidden)?.activate(Activation::Silu)?.mul(dense(net, &y, hidden)?)?;
+    let gated = dense(net, &y, hidden)?.activate(Activation::SILU)?.mul(dense(net, &y, hidden)?)?;
     dense(net, &gated, width)?.add(x)
 }
 

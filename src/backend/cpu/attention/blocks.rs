@@ -138,6 +138,9 @@ impl Attention {
                 for value in mixed.iter_mut() {
                     *value *= share;
                 }
+                if operands.gives_zeros(*total) {
+                    mixed.fill(0.0);
+                }
             }
         }
     }

@@ -241,6 +241,9 @@ impl FewQueries {
                 *header = (*header - greatest).exp();
                 total += *header * *header.add(1);
             }
+            if operands.gives_zeros(total) {
+                return context.output::<f32>().add(place * width).write_bytes(0, width);
+            }
             for column in (0..width).step_by(I::LANES) {
                 let mut sum = isa.zero();
                 for header in (0..stretches).map(partial) {

@@ -5,12 +5,13 @@ mod few;
 
 use super::gemm::Strided;
 use super::kernel::{Context, Kernel, Target};
-use crate::graph::{Layout, Node};
+use crate::graph::{Attention, Layout, Node};
 
-pub fn prepare(node: &Node, scale: f32, is_padded: bool, target: Target) -> Box<dyn Kernel> {
-    let (tensors, slack) = node.inputs.split_at(node.inputs.len() - usize::from(is_padded));
+pub fn prepare(node: &Node, op: Attention, target: Target) -> Box<dyn Kernel> {
+    let (tensors, slack) = node.inputs.split_at(node.inputs.len() - usize::from(op.is_padded));
     let operands = Operands {
-        scale,
+        scale: op.scale,
+        zeroes_empty_rows: op.zeroes_empty_rows,
         layouts: tensors.iter().map(|view| view.layout.clone()).collect(),
         slack_offset: slack.first().map(|view| view.layout.offset),
     };
@@ -20,6 +21,7 @@ pub fn prepare(node: &Node, scale: f32, is_padded: bool, target: Target) -> Box<
 /// Heads are numbered through the whole batch.
 struct Operands {
     scale: f32,
+    zeroes_empty_rows: bool,
     /// Of the queries, keys, values and perhaps the mask.
     layouts: Vec<Layout>,
     slack_offset: Option<isize>,
@@ -57,6 +59,11 @@ impl Operands {
     /// The features of a value.
     fn width(&self) -> usize {
         self.layouts[2].shape[3]
+    }
+
+    /// Whether a query whose weights have this sum gives zeros.
+    fn gives_zeros(&self, total: f32) -> bool {
+        self.zeroes_empty_rows && (total.is_nan() || total == 0.0)
     }
 
     /// The keys of this run: at least one.

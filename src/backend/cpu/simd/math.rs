@@ -209,7 +209,7 @@ pub unsafe fn activate_and_rescale<I: Isa>(
         Activation::LeakyRelu { slope } => each!(|x| leaky(x, isa.splat(slope))),
         Activation::Sigmoid => each!(|x| sigmoid(x)),
         Activation::Tanh => each!(|x| tanh(x)),
-        Activation::Silu => each!(|x| gated(x, x)),
+        Activation::Swish { slope } => each!(|x| gated(x, x * isa.splat(slope))),
         Activation::HardSwish => each!(|x| x * clamp(x.mul_add(isa.splat(1.0 / 6.0), isa.splat(0.5)), 0.0, 1.0)),
         Activation::Gelu => each!(|x| gelu(x)),
         // (1 + tanh u) / 2 = sigmoid(2u).
@@ -274,7 +274,8 @@ mod tests {
         };
         check(Activation::Clamp { low: 0.0, high: 6.0 }, |x| x.clamp(0.0, 6.0));
         check(Activation::LeakyRelu { slope: 0.25 }, |x| if x > 0.0 { x } else { x / 4.0 });
-        check(Activation::Silu, |x| x * (1.0 / (1.0 + (-x).exp())));
+        check(Activation::SILU, |x| x * (1.0 / (1.0 + (-x).exp())));
+        check(Activation::Swish { slope: 2.0 }, |x| x * (1.0 / (1.0 + (-2.0 * x).exp())));
         check(Activation::HardSwish, |x| x * (x / 6.0 + 0.5).clamp(0.0, 1.0));
         check(Activation::Gelu, |x| x / 2.0 * (1.0 + libm::erf(x / 2f64.sqrt())));
         check(Activation::GeluTanh, |x| x / 2.0 * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x.powi(3))).tanh()));

@@ -1,12 +1,14 @@
 //! What surrounds a sum of floats, as `epilogue.cuh` takes it.
 
 use super::{Layer, Operands};
+use crate::Result;
 use crate::backend::cuda::constant::{Constant, Constants};
-use crate::backend::cuda::filters::{Filters, Packing};
+use crate::backend::cuda::filters::{Filters, OVERHANG, Packing};
 use crate::backend::cuda::kernel::{Kernel, activation_call};
 use crate::backend::cuda::launch::{Address, Params};
 use crate::backend::cuda::operand::Operand;
-use crate::graph::Activation;
+use crate::backend::requantization::per_filter;
+use crate::graph::{Activation, Tensor};
 
 /// An activation, or slopes for each filter.
 #[derive(Clone)]
@@ -29,11 +31,24 @@ impl Activating {
             slopes,
         }
     }
+
+    /// With the slopes as a constant of their own.
+    pub fn with_slopes(
+        activation: Option<Activation>,
+        slopes: Option<&Tensor>,
+        constants: &mut Constants,
+    ) -> Result<Self> {
+        let padded = |slopes: &Tensor| per_filter(slopes.len(), OVERHANG, slopes.scalars().map(|slope| slope.as_f64()));
+        let slopes = slopes.map(padded).transpose()?;
+        Ok(Self::new(activation, slopes.map(|slopes| constants.add(Constant::Plain(slopes)))))
+    }
 }
 
 #[derive(Clone)]
 pub struct FloatEpilogue {
     pub bias: Address,
+    /// Of a gated product.
+    pub linear_bias: Option<Address>,
     pub activating: Activating,
     pub gain: u32,
 }
@@ -47,7 +62,15 @@ impl FloatEpilogue {
         let epilogue = &layer.conv.epilogue;
         let slopes = epilogue.slopes.as_ref().map(|_| start.plus(slopes as isize));
         let activating = Activating::new(epilogue.activation, slopes);
-        (Self { bias: start.plus(bias as isize), activating, gain: packing.map_or(1, |packing| packing.gain) }, start)
+        (
+            Self {
+                bias: start.plus(bias as isize),
+                linear_bias: None,
+                activating,
+                gain: packing.map_or(1, |packing| packing.gain),
+            },
+            start,
+        )
     }
 
     /// Adds the macros to a kernel, and the `Epilogue` to its parameters.
@@ -55,17 +78,22 @@ impl FloatEpilogue {
         let Operands { residual, out, .. } = operands;
         let Activating { expression, arguments, slopes } = &self.activating;
         params.pointer(out.address()).pointer(residual.as_ref().map(Operand::address));
-        params.pointer(self.bias).pointer(*slopes).ints([out.pitch(), out.layout.shape[3]]);
+        params.pointer(self.bias);
+        if let Some(bias) = self.linear_bias {
+            params.pointer(bias);
+        }
+        params.pointer(*slopes).ints([out.pitch(), out.layout.shape[3]]);
         params.value(arguments[0]).value(arguments[1]);
         let kernel = operands.order.describe(kernel, params);
         params.align();
-        let is_quick = out.element.size() == 2 && ["gelu", "silu"].iter().any(|name| expression.starts_with(name));
+        let is_quick = out.element.size() == 2 && ["gelu", "swish"].iter().any(|name| expression.starts_with(name));
         let prefix = if is_quick { "quick_" } else { "" };
         kernel
             .define("OUT", out.element.name())
             .define("RESIDUAL", residual.as_ref().unwrap_or(out).element.name())
             .define("ACTIVATE", format!("{prefix}{expression}"))
             .define("GAIN", self.gain)
+            .define("GATED", self.linear_bias.is_some())
             .define("SLOPES", slopes.is_some())
             .define("ALIGNED", aligned)
     }

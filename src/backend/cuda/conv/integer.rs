@@ -12,7 +12,7 @@ use crate::backend::cuda::launch::{Address, Params, Space};
 use crate::backend::cuda::operand::{Operand, four};
 use crate::backend::cuda::target::{Path, Target};
 use crate::backend::narrow_weights::NarrowWeights;
-use crate::backend::requantization::{Requantization, Rounding, UNBOUNDED, per_filter};
+use crate::backend::requantization::{Requantization, Rounding, UNBOUNDED};
 use crate::graph::quantized::{Affine, QuantizedConv, is_bytes};
 use crate::graph::{DType, Graph, Node, Window};
 
@@ -76,11 +76,10 @@ impl Convolution {
         }
 
         let numbers = Requantization::new(graph, node, Some(&weights.first_scales()), OVERHANG)?;
-        let slopes = numbers
-            .slopes
-            .as_ref()
-            .map(|slopes| per_filter(filters, OVERHANG, slopes.scalars().map(|slope| slope.as_f64())));
-        let slopes = slopes.transpose()?.map(|slopes| constants.add(Constant::Plain(slopes)));
+        let activates = numbers.activation.is_some() || numbers.slopes.is_some();
+        let activating = activates
+            .then(|| Activating::with_slopes(numbers.activation, numbers.slopes.as_ref(), constants))
+            .transpose()?;
         let zero_point = &node.inputs[QuantizedConv::IMAGE_ZERO_POINT];
         let known = graph[zero_point.node].constant().map(|tensor| tensor.get(zero_point.layout.offset as usize));
         let weight_sums = known.is_none_or(|zero_point| zero_point.as_f64() != 0.0).then(|| {
@@ -97,8 +96,7 @@ impl Convolution {
             weight_sums,
             rounding: numbers.rounding,
             residual: numbers.residual,
-            activating: (numbers.activation.is_some() || slopes.is_some())
-                .then(|| Activating::new(numbers.activation, slopes)),
+            activating,
             steps_per_unit: numbers.steps_per_unit,
             bounds: numbers.bounds,
             zero_point: numbers.zero_point,
@@ -112,6 +110,7 @@ impl Convolution {
             operands,
             weights: WeightSource::Packed(filters),
             epilogue: Epilogue::Integers(epilogue),
+            linear_weights: None,
         })
     }
 }

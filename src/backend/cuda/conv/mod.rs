@@ -3,6 +3,7 @@
 pub mod autotune;
 mod depthwise;
 mod epilogue;
+mod gating;
 mod integer;
 mod tiles;
 mod weights;
@@ -10,6 +11,7 @@ mod wgmma;
 
 pub use depthwise::Depthwise;
 use epilogue::FloatEpilogue;
+pub use gating::Gating;
 use integer::IntegerEpilogue;
 pub use integer::{ImageQuantizer, WORD_CHANNELS, has_integer_kernel};
 use weights::WeightSource;
@@ -17,9 +19,9 @@ use weights::WeightSource;
 use super::constant::Constants;
 use super::driver::Card;
 use super::element::Element;
-use super::filters::{Packing, Weights};
+use super::filters::{FILTER_BLOCK, Packing, Weights};
 use super::kernel::Kernel;
-use super::launch::{Launch, Params};
+use super::launch::{Address, Launch, Params};
 use super::operand::{Operand, four};
 use super::row_order::RowOrder;
 use super::target::{Path, Target};
@@ -120,6 +122,8 @@ pub struct Convolution {
     pub operands: Operands,
     weights: WeightSource,
     pub epilogue: Epilogue,
+    /// Of a gated product.
+    linear_weights: Option<Address>,
 }
 
 /// How many neighbouring groups count as one. Codes prefer whole vectors of channels, and need whole words.
@@ -192,6 +196,7 @@ impl Convolution {
             operands,
             weights: WeightSource::Packed(weights),
             epilogue: Epilogue::Floats(epilogue),
+            linear_weights: None,
         }
     }
 
@@ -204,16 +209,31 @@ impl Convolution {
         }
     }
 
+    /// The results of a pixel, in one group.
+    fn filters(&self) -> usize {
+        self.operands.out.layout.shape[3] / self.packing.groups
+    }
+
+    /// The sums of a pixel, in one group.
+    fn sums(&self) -> usize {
+        self.filters() * self.factors()
+    }
+
+    /// Whether a tile of so many columns would be half idle, although narrower ones exist.
+    fn is_too_narrow_for(&self, columns: usize) -> bool {
+        columns >= 2 * self.sums().next_multiple_of(FILTER_BLOCK)
+    }
+
     /// Whether a warp can take so many filters: each of its threads holds whole vectors of them.
     fn suits_columns(&self, columns: usize) -> bool {
-        columns.is_multiple_of(4 * self.packing.vector)
+        columns.is_multiple_of(4 * self.packing.vector * self.factors())
     }
 
     /// Whether the epilogue can move whole vectors.
     fn is_aligned(&self) -> bool {
         let Operands { residual, out, .. } = &self.operands;
         let whole =
-            self.packing.filters.is_multiple_of(self.packing.vector) && out.pitch().is_multiple_of(self.packing.vector);
+            self.filters().is_multiple_of(self.packing.vector) && out.pitch().is_multiple_of(self.packing.vector);
         whole && residual.iter().chain([out]).all(|operand| operand.address().is_aligned(16))
     }
 

@@ -59,7 +59,7 @@ impl Tiling {
     fn new(conv: &Convolution, variant: Variant) -> Self {
         let tile = &TILES[usize::from(variant.tile)];
         let size = [16 * tile.slabs * tile.warps[0], tile.columns * tile.warps[1]];
-        let column_tiles = conv.packing.filters.div_ceil(size[1]);
+        let column_tiles = conv.sums().div_ceil(size[1]);
         let steps = conv.packing.steps().div_ceil(variant.split_k.into());
         // A third stage helps only copies that are asynchronous.
         let stages = if conv.packing.passes > 0 && conv.method == Method::Copy { 3 } else { 2 };
@@ -110,8 +110,7 @@ pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
         let tiling = Tiling::new(conv, variant);
         let split_k = usize::from(variant.split_k);
         let may_split = tiling.tiles * conv.packing.groups * split_k <= (4 * card.multiprocessors).min(COUNTERS);
-        let fits =
-            tiling.shared_bytes + LIST_BYTES <= card.shared_bytes && tiling.size[1] < 2 * conv.packing.padded_filters();
+        let fits = tiling.shared_bytes + LIST_BYTES <= card.shared_bytes && !conv.is_too_narrow_for(tiling.size[1]);
         (fits && conv.suits_columns(tiling.tile.columns) && (split_k == 1 || may_split))
             .then(|| (variant, tiling.estimate(conv, split_k, card) / CYCLES_PER_MICROSECOND))
     };
@@ -150,7 +149,7 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
         .define("SLABS", tiling.tile.slabs)
         .define("COLUMNS", tiling.tile.columns)
         .define("STAGES", tiling.stages);
-    params.pointer(images.address()).pointer(conv.packed_weights());
+    conv.describe_factors(params.pointer(images.address()));
     let partial_sums = Address::from(Space::Scratch).plus(conv.unpacked_bytes() as isize);
     params.pointer(partial_sums).pointer(Address::from(Space::Counters));
     params.longs([strides[0]]).ints(strides[1..].iter().copied());
@@ -158,7 +157,7 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
     params.divisors([packing.channels / word, packing.taps[1], tiling.column_tiles]);
     params.ints([
         tiling.positions,
-        packing.filters,
+        conv.filters(),
         packing.padded_filters(),
         packing.depth() / word,
         packing.steps(),

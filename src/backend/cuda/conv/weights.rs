@@ -13,7 +13,7 @@ use crate::backend::cuda::launch::{Address, Launch, Params, Space};
 use crate::backend::cuda::operand::four;
 use crate::backend::cuda::target::Target;
 use crate::backend::narrow_weights::NarrowWeights;
-use crate::backend::requantization::{Requantization, per_filter};
+use crate::backend::requantization::Requantization;
 use crate::graph::quantized::QuantizedConv;
 use crate::graph::{Graph, Node};
 
@@ -37,13 +37,9 @@ impl Convolution {
         let shape = four(weights.shape());
         let (method, packing) = packing_for(target.path, target.passes, &op.conv, shape, &operands, None);
         let Requantization { factors, biases, slopes, .. } = Requantization::new(graph, node, None, OVERHANG)?;
-        let slopes = slopes.map(|slopes| per_filter(shape[0], OVERHANG, slopes.scalars().map(|slope| slope.as_f64())));
-        let slopes = slopes.transpose()?.map(|slopes| constants.add(Constant::Plain(slopes)));
-        let epilogue = FloatEpilogue {
-            bias: constants.add(Constant::Plain(biases)),
-            activating: Activating::new(op.conv.epilogue.activation, slopes),
-            gain: 1,
-        };
+        let activating = Activating::with_slopes(op.conv.epilogue.activation, slopes.as_ref(), constants)?;
+        let epilogue =
+            FloatEpilogue { bias: constants.add(Constant::Plain(biases)), linear_bias: None, activating, gain: 1 };
         let filters = Box::new(BlockFilters { weights, factors, columns: packing.padded_filters() });
         let address = constants.add(Constant::BlockFilters(filters.clone()));
         Ok(Self {
@@ -54,6 +50,7 @@ impl Convolution {
             operands,
             weights: WeightSource::Coded(filters, address),
             epilogue: Epilogue::Floats(epilogue),
+            linear_weights: None,
         })
     }
 
@@ -110,6 +107,7 @@ impl Convolution {
         match (&self.epilogue, &self.weights) {
             (Epilogue::Integers(_), _) => " int8".into(),
             (_, WeightSource::Coded(filters, _)) => format!(", int{} weights,", filters.weights.bits()),
+            _ if self.linear_weights.is_some() => " gated".into(),
             _ => String::new(),
         }
     }

@@ -72,8 +72,9 @@ impl Tile {
     }
 
     /// Larger tiles never leave the card short of blocks.
-    fn may_split_k(&self) -> bool {
-        self.warpgroups == 1 && !self.ping_pong
+    /// A gate and its linear factor would be added up in different blocks.
+    fn may_split_k(&self, conv: &Convolution) -> bool {
+        self.warpgroups == 1 && !self.ping_pong && conv.factors() == 1
     }
 
     fn threads(&self) -> usize {
@@ -121,7 +122,7 @@ impl Tiling {
         let resident = usize::from(variant.resident);
         let (shifts, reach) = if variant.shifted { (conv.window[1].size, conv.window[1].span() - 1) } else { (1, 0) };
         let positions = out[0] * out[1] * (out[2] + reach);
-        let column_tiles = packing.filters.div_ceil(tile.columns);
+        let column_tiles = conv.sums().div_ceil(tile.columns);
         let tiles = positions.div_ceil(tile.rows()) * column_tiles;
         let places = (card.multiprocessors * resident).div_ceil(packing.groups);
         let blocks = if split_k > 1 { tiles } else { tiles.min(places) };
@@ -165,7 +166,7 @@ impl Tiling {
         // A product is bound by the tensor cores, or if it is narrow by reading its operands from shared memory.
         let product_cycles = (columns / 2.0).max(16.0 + columns / 4.0);
         let multiply = rounds * slices * rows / 64.0 * product_cycles;
-        let stored = rows * columns * conv.operands.out.element.size() as f64 / self.split_k as f64;
+        let stored = rows * columns * conv.operands.out.element.size() as f64 / (self.split_k * conv.factors()) as f64;
         let store_weight = if conv.operands.residual.is_some() { 3.0 } else { 2.0 };
         let traffic = (rounds * self.stage_bytes as f64 + stored * store_weight) / L2_BYTES_PER_CYCLE;
         let rate = REQUANTIZED_PER_CYCLE[usize::from(conv.operands.residual.is_some())];
@@ -185,11 +186,11 @@ impl Tiling {
 pub fn variants(conv: &Convolution, card: &Card) -> Vec<(Variant, f64)> {
     let x = conv.window[1];
     let mut variants = Vec::new();
-    let suits = |tile: &Tile| conv.suits_columns(tile.columns) && tile.columns < 2 * conv.packing.padded_filters();
+    let suits = |tile: &Tile| conv.suits_columns(tile.columns) && !conv.is_too_narrow_for(tile.columns);
     for (index, tile) in TILES.iter().enumerate().filter(|(_, tile)| suits(tile)) {
         for shifted in [false, true].into_iter().filter(|&shifted| !shifted || x.stride == 1 && x.size > 1) {
             let steps = conv.packing.steps() / if shifted { x.size } else { 1 };
-            for split_k in split_k_choices(steps, if tile.may_split_k() { &[1, 2, 3, 4, 6, 8] } else { &[1] }) {
+            for split_k in split_k_choices(steps, if tile.may_split_k(conv) { &[1, 2, 3, 4, 6, 8] } else { &[1] }) {
                 let mut previous = None;
                 for resident in 1..=tile.resident {
                     let variant = Variant { tile: index as u8, split_k, resident, shifted };
@@ -248,15 +249,16 @@ pub fn launch(conv: &Convolution, variant: Variant, card: &Card) -> Result<Launc
         .define("SLABS", tile.slabs)
         .define("COLUMNS", tile.columns)
         .define("RESIDENT", tile.resident)
-        .define("SPLIT_K", tile.may_split_k())
+        .define("SPLIT_K", tile.may_split_k(conv))
         .define("WGMMA(sums, a, b)", Wgmma::Add.instruction(tile.columns, packing.element));
-    params.pointer(conv.packed_weights()).window(y, shape[1], out[1]).window(x, shape[2], widened);
+    conv.describe_factors(&mut params);
+    params.window(y, shape[1], out[1]).window(x, shape[2], widened);
     params.ints([
         out[2],
         tiling.positions,
         pointwise.into(),
         packing.channels,
-        packing.filters,
+        conv.filters(),
         packing.padded_filters(),
     ]);
     params.divisors([tiling.column_tiles, packing.chunks(), x.size, tiling.split_k]);

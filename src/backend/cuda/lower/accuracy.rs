@@ -67,7 +67,7 @@ fn ranks_products(graph: &Graph) -> bool {
             return true;
         }
         follows_product
-            .push(follows || matches!(node.op, Op::Conv(_) | Op::QuantizedConv(_) | Op::MatMul | Op::Attention { .. }));
+            .push(follows || matches!(node.op, Op::Conv(_) | Op::QuantizedConv(_) | Op::MatMul | Op::Attention(_)));
     }
     false
 }

@@ -1,12 +1,15 @@
 //! Launches of attention on 16-bit operands: `flash_wgmma.cu` and `flash_mma.cu`.
 
+use super::attention::Operands;
+use super::masks::{self, MASK};
 use crate::Result;
 use crate::backend::cuda::driver::TensorMap;
 use crate::backend::cuda::kernel::{Kernel, Wgmma};
 use crate::backend::cuda::launch::{Launch, Params};
 use crate::backend::cuda::operand::{Operand, four};
+use crate::backend::cuda::row_order::RowOrder;
 use crate::backend::cuda::target::{Path, Target};
-use crate::graph::{Layout, Node, Op};
+use crate::graph::{Attention, Layout, Node, Op};
 
 /// A thread's share of wider results would not fit its registers.
 const LARGEST_HEAD: usize = 256;
@@ -26,7 +29,7 @@ fn strides_of(layout: &Layout) -> [isize; 4] {
 
 /// Whether the node is attention that these kernels can compute, if its queries, keys and values are narrow.
 pub fn suits(node: &Node) -> bool {
-    let Op::Attention { scale, is_padded: false } = node.op else { return false };
+    let Op::Attention(Attention { scale, is_padded: false, .. }) = node.op else { return false };
     let has_vectors = |layout: &Layout| {
         let [batch, head, row, _] = strides_of(layout);
         let steps = [batch, head, row, layout.offset, layout.shape[3] as isize];
@@ -36,16 +39,18 @@ pub fn suits(node: &Node) -> bool {
             && layout.shape[3] <= LARGEST_HEAD
     };
     // Offsets within a tile of the mask have 32 bits.
-    let mask_fits = node.inputs.get(3).is_none_or(|mask| strides_of(&mask.layout)[3].unsigned_abs() < 1 << 22);
+    let mask_fits = node.inputs.get(MASK).is_none_or(|mask| strides_of(&mask.layout)[3].unsigned_abs() < 1 << 22);
     scale > 0.0 && mask_fits && node.inputs[..3].iter().all(|input| has_vectors(&input.layout))
 }
 
-struct Attention<'a> {
-    scale: f32,
+struct Problem<'a> {
+    op: Attention,
     /// Queries, keys and values.
     operands: &'a [Operand],
     mask: Option<&'a Operand>,
+    summary: Option<&'a Operand>,
     out: &'a Operand,
+    order: &'a RowOrder,
     depth: usize,
     columns: usize,
     query_count: usize,
@@ -54,31 +59,41 @@ struct Attention<'a> {
     head_count: usize,
 }
 
-pub fn launch(target: &Target, scale: f32, inputs: &[Operand], out: &Operand) -> Result<Launch> {
+pub fn launch(target: &Target, op: Attention, Operands { inputs, out, order, .. }: &Operands) -> Result<Launch> {
     let [batch, query_count, heads, columns] = four(&out.layout.shape);
     let [_, _, key_count, depth] = four(&inputs[1].layout.shape);
-    let attention = Attention {
-        scale,
+    let problem = Problem {
+        op,
         operands: &inputs[..3],
-        mask: inputs.get(3),
+        mask: inputs.get(MASK),
+        summary: inputs.get(MASK + 1),
         out,
+        order,
         depth,
         columns,
         query_count,
         key_count,
         head_count: batch * heads,
     };
-    if target.path == Path::Wgmma { attention.by_wgmma(target) } else { attention.by_mma() }
+    if target.path == Path::Wgmma { problem.by_wgmma(target) } else { problem.by_mma() }
 }
 
-impl Attention<'_> {
+impl Problem<'_> {
     /// Adds the `Problem` of `flash.cuh` to the parameters, and returns the kernel with that file's macros.
     fn describe(&self, name: &'static str, params: &mut Params, query_tiles: usize, keys: usize) -> Kernel {
         let [batch, head, row, column] = self.mask.map_or([0; 4], |mask| strides_of(&mask.layout));
         params.pointer(self.out.address()).pointer(self.mask.map(Operand::address));
-        params.longs([batch, head, row]).ints([column]).divisors([query_tiles, self.out.layout.shape[2]]);
-        params.ints([self.query_count, self.key_count]).value(self.scale).align();
-        Kernel::new(name)
+        masks::describe_tiles(self.summary, params.longs([batch, head, row]));
+        let has_even_steps = [batch, head, row, self.key_count as isize].iter().all(|step| step % 2 == 0);
+        let has_pairs = column == 1 && has_even_steps && self.mask.is_some_and(|mask| mask.address().is_aligned(8));
+        params.ints([column]).value(u32::from(has_pairs));
+        let heads = self.out.layout.shape[2];
+        params.divisors([query_tiles, heads, heads / self.operands[1].layout.shape[1]]);
+        params.ints([self.query_count, self.key_count]);
+        params.value(self.op.scale).value(u32::from(self.op.zeroes_empty_rows));
+        let kernel = self.order.describe(Kernel::new(name), params);
+        params.align();
+        kernel
             .define("OPERAND", self.operands[0].element.name())
             .define("OUT", self.out.element.name())
             .define("DEPTH", self.depth)
@@ -111,8 +126,10 @@ impl Attention<'_> {
         let largest = self.depth.max(self.columns);
         let row_bytes = if largest <= 32 { 64 } else { 128 };
         let panel = row_bytes / 2;
-        // Scores, results and the mask share the registers, of which two resident blocks leave a thread 128.
-        let keys = if (33..=64).contains(&largest) && self.mask.is_none() { 128 } else { 64 };
+        // Scores and results share the registers, of which two resident blocks leave a thread 128. So does a bias for
+        // each head, which every tile has to read.
+        let has_bias = self.mask.is_some_and(|mask| strides_of(&mask.layout)[1] != 0);
+        let keys = if (33..=64).contains(&largest) && !has_bias { 128 } else { 64 };
         let resident = if largest <= 64 { 2 } else { 1 };
         let most_warpgroups = if (65..=128).contains(&largest) { 3 } else { 2 };
         // Warpgroups share the copies of keys and values, where that still leaves a block for each multiprocessor.

@@ -2,14 +2,17 @@
 
 mod accuracy;
 mod attention;
+mod bounds;
 mod caches;
 mod codes;
 mod expression;
 mod few_rows;
 mod flash;
 mod fusion;
+mod gates;
 mod joining;
 mod map;
+mod masks;
 mod matrices;
 mod ordering;
 mod placement;
@@ -32,8 +35,8 @@ use few_rows::RowShape;
 pub use map::float_copy;
 use placement::Placement;
 
-use super::constant::{Constant, Constants};
-use super::conv::{Convolution, Layer};
+use super::constant::Constants;
+use super::conv::{Convolution, Gating, Layer};
 use super::driver::Order;
 use super::element::Element;
 use super::kernel::Kernel;
@@ -43,7 +46,8 @@ use super::row_order::RowOrder;
 use super::target::Target;
 use crate::Result;
 use crate::backend::RowFunction;
-use crate::graph::{Axes, DType, Graph, Layout, Map, Node, NodeId, Op, View};
+use crate::graph::{Attention, Graph, Map, Node, NodeId, Op, View};
+use crate::optimize;
 
 pub enum Work {
     Ready(Launch),
@@ -82,6 +86,7 @@ struct Lowering<'a> {
     fused: HashMap<NodeId, Layer>,
     /// The layers whose filters follow a node's own.
     merged: HashMap<NodeId, Vec<Layer>>,
+    gatings: HashMap<NodeId, Gating>,
     /// Of the nodes that write their rows in another order.
     orders: HashMap<NodeId, RowOrder>,
     /// For each node that is a product of few rows.
@@ -107,22 +112,25 @@ impl Lowering<'_> {
         Ok(operands)
     }
 
-    /// Attention's mask. A constant one is left out if it is zeros, and else laid out along the keys.
-    fn mask(&mut self, view: &View) -> Result<Option<Operand>> {
-        let constant = self.graph[view.node].constant().filter(|tensor| tensor.dtype() == DType::F32);
-        if constant.is_some_and(|tensor| tensor.greatest_magnitude() == 0.0) {
-            return Ok(None);
+    fn attention(
+        &mut self,
+        node: &Node,
+        op: Attention,
+        target: &Target,
+        out: &Operand,
+        order: RowOrder,
+    ) -> Result<Launch> {
+        let mut inputs = Vec::new();
+        let (tensors, slack) = node.inputs.split_at(node.inputs.len() - usize::from(op.is_padded));
+        for (index, view) in tensors.iter().enumerate() {
+            let relaid = (index == masks::MASK).then(|| masks::laid_along_keys(self.graph, view, &mut self.constants));
+            inputs.push(relaid.flatten().map_or_else(|| self.operand(view), Ok)?);
         }
-        let is_scattered = view.layout.strides[3] > 1 || view.layout.strides[2] < 0;
-        let Some(tensor) = constant.filter(|_| is_scattered) else { return self.operand(view).map(Some) };
-        let shape: Axes<usize> = view.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
-        let strides = Layout::dense(&shape).axes().map(|(size, stride)| if size == 1 { 0 } else { stride }).collect();
-        let base = self.constants.add(Constant::Selected(tensor.clone(), Layout { shape, ..view.layout.clone() }));
-        Ok(Some(Operand {
-            base,
-            element: Element::FLOAT,
-            layout: Layout { shape: view.shape().into(), strides, offset: 0 },
-        }))
+        let operands = attention::Operands { inputs, slack: self.operands(slack)?.pop(), out: out.clone(), order };
+        match operands.inputs[0].element {
+            Element::FLOAT => attention::launch(target, op, &operands),
+            _ => flash::launch(target, op, &operands),
+        }
     }
 
     fn map_inputs(&mut self, views: &[View]) -> Result<Vec<MapInput>> {
@@ -167,18 +175,7 @@ impl Lowering<'_> {
         let order = self.orders.remove(&id).unwrap_or_default();
         let launches = match &node.op {
             Op::Conv(_) | Op::QuantizedConv(_) => return self.convolution(id, target, out, order),
-            &Op::Attention { scale, is_padded } => {
-                let (tensors, slack) = node.inputs.split_at(node.inputs.len() - usize::from(is_padded));
-                let mut inputs = self.operands(&tensors[..3])?;
-                if let Some(mask) = tensors.get(3) {
-                    inputs.extend(self.mask(mask)?);
-                }
-                let slack = self.operands(slack)?.pop();
-                vec![match inputs[0].element {
-                    Element::FLOAT => attention::launch(target, scale, &inputs, slack.as_ref(), out)?,
-                    _ => flash::launch(target, scale, &inputs, out)?,
-                }]
-            }
+            &Op::Attention(op) => vec![self.attention(node, op, target, out, order)?],
             Op::Map(map) => vec![self.map(node, map, out)?],
             &Op::Append { axis, end } => vec![self.append(id, axis, end, out)?],
             Op::Concat { .. } => {
@@ -211,7 +208,7 @@ impl Lowering<'_> {
                     | Op::Conv(_)
                     | Op::QuantizedConv(_)
                     | Op::Append { .. }
-                    | Op::Attention { .. }
+                    | Op::Attention(_)
                     | Op::Map(_)
                     | Op::Concat { .. } => Vec::new(),
                 }
@@ -224,18 +221,29 @@ impl Lowering<'_> {
 pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
     let mut graph = codes::prepare(graph.clone())?;
     let accuracy = Accuracy::of(&graph);
+    let count = graph.nodes.len();
+    masks::prepare(&mut graph)?;
+    storage::copy_wide_operands(&mut graph, target, &accuracy);
+    if graph.nodes.len() > count {
+        optimize::put_in_order(&mut graph);
+    }
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
     let orders = reordering::fuse(&mut graph, &fused);
-    let merged = projections::merge(&mut graph, target.narrow, &orders);
+    let is_flash = storage::narrow_attention(&graph, target, &accuracy);
+    let multiplied = storage::multiplied(&graph, target.narrow);
+    let is_narrow = |id: NodeId| multiplied[id] == target.narrow;
+    let merged = projections::merge(&mut graph, |id| is_narrow(id) && !orders.contains_key(&id));
     let is_plain = |id: &NodeId| !fused.contains_key(id) && !orders.contains_key(id);
+    let has_many_rows = |graph: &Graph, id: NodeId| RowShape::of(&target.card, graph, &graph[id]).is_none();
+    let gatings = gates::fuse(&mut graph, |graph, id| is_narrow(id) && is_plain(&id) && has_many_rows(graph, id));
     let row_shape = |id: NodeId| RowShape::of(&target.card, &graph, &graph[id]).filter(|_| is_plain(&id));
     let few_rows: Vec<_> = (0..graph.nodes.len()).map(row_shape).collect();
     // Types are chosen first, so that weights are packed as for many rows, and a prompt and a token share them.
-    let storage = storage::choose(&graph, target.narrow);
+    let storage = storage::choose(&graph, target.narrow, is_flash);
     let prologues = prologues::fuse(&mut graph, &few_rows);
     let breaks = slicing.as_ref().map_or(&[][..], |slicing| &slicing.ends);
-    let placement = Placement::new(&graph, target.narrow, storage, breaks)?;
+    let placement = Placement::new(&graph, storage, breaks)?;
     let steps = placement.schedule.steps.clone();
     let ends = placement.schedule.segment_ends.clone();
     let segment_of = |id: NodeId| ends.partition_point(|&end| end < steps[id]);
@@ -251,6 +259,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         placement,
         fused,
         merged,
+        gatings,
         orders,
         few_rows,
         prologues,

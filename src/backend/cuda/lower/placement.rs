@@ -1,8 +1,8 @@
 //! Where each node's buffer lies.
 
+use super::codes;
 use super::schedule::{Schedule, schedule};
 use super::storage::Storage;
-use super::{codes, flash};
 use crate::Result;
 use crate::backend::cuda::constant::{Constant, Constants};
 use crate::backend::cuda::conv::WORD_CHANNELS;
@@ -45,13 +45,13 @@ pub struct Placement<'a> {
 
 impl<'a> Placement<'a> {
     /// A segment ends after each node of `breaks`.
-    pub fn new(graph: &'a Graph, narrow: Element, storage: Storage, breaks: &[NodeId]) -> Result<Self> {
+    pub fn new(graph: &'a Graph, storage: Storage, breaks: &[NodeId]) -> Result<Self> {
         let Storage { elements, multiplied } = storage;
         // Attention reads whole vectors of its narrow operands and writes pairs, which a slot might misalign.
         let mut is_aligned = vec![false; graph.nodes.len()];
-        for (id, node) in
-            graph.nodes.iter().enumerate().filter(|(_, node)| narrow != Element::FLOAT && flash::suits(node))
-        {
+        let is_flash =
+            |node: &Node| matches!(node.op, Op::Attention(_)) && elements[node.inputs[0].node] != Element::FLOAT;
+        for (id, node) in graph.nodes.iter().enumerate().filter(|(_, node)| is_flash(node)) {
             for touched in node.inputs[..3].iter().map(|input| input.node).chain([id]) {
                 is_aligned[touched] = true;
             }

@@ -53,7 +53,11 @@ impl Lowering<'_> {
                     let launch = Depthwise::new(&layer, &mut self.constants).launch(&target.card, &operands)?;
                     return Ok(vec![Work::Ready(launch)]);
                 }
-                Convolution::of_floats(target, &layer, self.fused.get(&id), operands, &mut self.constants)
+                let conv = Convolution::of_floats(target, &layer, self.fused.get(&id), operands, &mut self.constants);
+                match self.gatings.get(&id) {
+                    Some(gating) => conv.gated(gating, &mut self.constants),
+                    None => conv,
+                }
             }
         };
         if let Some(shape) = self.few_rows[id] {

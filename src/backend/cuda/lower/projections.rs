@@ -2,10 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::storage;
 use crate::backend::cuda::conv::Layer;
-use crate::backend::cuda::element::Element;
-use crate::backend::cuda::row_order::RowOrder;
 use crate::graph::{Graph, Layout, NodeId, Op, View, Window};
 
 /// The layout of a view of a matrix of `columns`, once those lie from `first` on in a matrix of `all_columns`.
@@ -19,32 +16,32 @@ fn widened(layout: &Layout, columns: usize, first: usize, all_columns: usize) ->
 }
 
 /// The input of the plain product that `view` reads.
-fn projected<'a>(graph: &'a Graph, view: &View, narrow: Element) -> Option<&'a View> {
+fn projected<'a>(graph: &'a Graph, view: &View) -> Option<&'a View> {
     let node = &graph[view.node];
     let (Op::Conv(conv), [images, _]) = (&node.op, &node.inputs[..]) else { return None };
     let is_linear = conv.epilogue.activation.is_none() && conv.epilogue.slopes.is_none();
     let is_dense = conv.window == [Window::POINT; 2] && conv.groups == 1 && images.layout.is_dense();
     // One of few channels might have taken in a depthwise layer.
     let is_wide = node.shape[3] > 1 && images.shape()[3] > Layer::FUSED_CHANNELS;
-    (is_linear && is_dense && is_wide && storage::multiplied_in(graph, node, narrow) == narrow).then_some(images)
+    (is_linear && is_dense && is_wide).then_some(images)
 }
 
 /// Widens the first of each set of projections, and returns for those nodes the layers of the others.
-/// Those that have `orders` are left alone.
-pub fn merge(graph: &mut Graph, narrow: Element, orders: &HashMap<NodeId, RowOrder>) -> HashMap<NodeId, Vec<Layer>> {
+/// Only products that are free take part.
+pub fn merge(graph: &mut Graph, is_free: impl Fn(NodeId) -> bool) -> HashMap<NodeId, Vec<Layer>> {
     let readers = graph.reader_counts();
     let mut merged = HashMap::new();
     for id in 0..graph.nodes.len() {
-        if !matches!(graph[id].op, Op::Attention { .. }) {
+        if !matches!(graph[id].op, Op::Attention(_)) {
             continue;
         }
         let inputs = &graph[id].inputs;
         let is_sole_use = |view: &View| {
-            !orders.contains_key(&view.node)
+            is_free(view.node)
                 && readers[view.node] == 1
                 && inputs.iter().filter(|other| other.node == view.node).count() == 1
         };
-        let source = |index: usize| projected(graph, &inputs[index], narrow).filter(|_| is_sole_use(&inputs[index]));
+        let source = |index: usize| projected(graph, &inputs[index]).filter(|_| is_sole_use(&inputs[index]));
         // In cross-attention the queries have another source than the keys.
         let mut members: Vec<usize> =
             (0..3).filter(|&index| source(index).is_some() && source(index) == source(1)).collect();

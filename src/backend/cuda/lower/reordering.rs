@@ -1,5 +1,5 @@
-//! Has normalisations and products write their rows where later copies would put them. Swin shifts its tokens and cuts
-//! them into windows before each attention, and undoes that before it adds the residual.
+//! Has normalisations, products and attention write their rows where later copies would put them. Swin shifts its
+//! tokens and cuts them into windows before each attention, and undoes that before it adds the residual.
 
 use std::collections::HashMap;
 
@@ -64,7 +64,7 @@ fn terms(node: &Node) -> Option<[&View; 2]> {
 fn absorb(graph: &Graph, writer: NodeId, order: &RowOrder, reader: &Node) -> Option<(Node, RowOrder)> {
     let node = &graph[writer];
     let takes_residual = match &node.op {
-        Op::Normalize { .. } => false,
+        Op::Normalize { .. } | Op::Attention(_) => false,
         Op::Conv(conv) if conv.window == [Window::POINT; 2] && conv.groups == 1 && node.inputs.len() == 2 => {
             conv.epilogue.activation.is_none() && conv.epilogue.slopes.is_none()
         }

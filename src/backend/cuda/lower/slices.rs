@@ -65,7 +65,7 @@ fn is_separable(node: &Node, batch: usize) -> bool {
     has_samples
         && match &node.op {
             Op::Conv(_) | Op::QuantizedConv(_) => axis == 0 || axis < 3 && is_pointwise,
-            Op::Pool(_) | Op::Normalize { .. } | Op::Attention { .. } => axis == 0,
+            Op::Pool(_) | Op::Normalize { .. } | Op::Attention(_) => axis == 0,
             Op::Map(map) => !map.expr.code.iter().any(|(instr, _)| matches!(instr, Instr::Gather { .. })),
             Op::Concat { axis: joined } => *joined > axis,
             _ => false,
@@ -85,7 +85,7 @@ fn micros(node: &Node) -> f64 {
     let terms = match node.op {
         Op::Conv(_) => node.inputs[1].shape()[1..].iter().product(),
         Op::QuantizedConv(ref op) => op.codes.layout.shape[1..].iter().product(),
-        Op::Attention { .. } => 2 * node.inputs[1].shape()[2],
+        Op::Attention(_) => 2 * node.inputs[1].shape()[2],
         _ => 0,
     };
     let moved = node.len() + node.inputs.iter().map(|view| view.layout.distinct_len()).sum::<usize>();
@@ -119,7 +119,7 @@ fn head(graph: &Graph, input: NodeId, batch: usize) -> Vec<NodeId> {
         }
     }
     // A copy, a depthwise layer or a projection at the end would lose the reader that it fuses with.
-    let attention = || graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. }));
+    let attention = || graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention(_)));
     let can_end = |&id: &NodeId| match graph[id].op {
         Op::Conv(ref conv) if conv.groups == 1 => {
             !attention().any(|node| node.inputs.iter().any(|view| view.node == id))

@@ -124,7 +124,7 @@ fn gelu(call: &Call) -> Result<Value> {
 }
 
 pub fn swish(x: &Value, alpha: f64) -> Result<Value> {
-    if alpha == 1.0 { x.activate(Activation::Silu) } else { x.mul(alpha)?.sigmoid()?.mul(x) }
+    x.activate(Activation::Swish { slope: alpha as f32 })
 }
 
 fn celu(call: &Call) -> Result<Value> {

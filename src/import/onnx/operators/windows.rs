@@ -126,7 +126,7 @@ fn causal_conv(call: &Call) -> Result<Vec<Value>> {
     let sums = if x.is_empty() { x.clone() } else { samples.conv(weights, &[window], channels)? };
     let sums = with_bias(sums, call.optional_input(2)?)?;
     let is_activated = call.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
-    let result = if is_activated { sums.activate(Activation::Silu)? } else { sums };
+    let result = if is_activated { sums.activate(Activation::SILU)? } else { sums };
     Ok(vec![result, samples.slice(2, length..samples.size(2)?)?])
 }
 

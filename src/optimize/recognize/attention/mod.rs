@@ -30,6 +30,8 @@ pub struct AttentionMatch {
     operands: [View; 3],
     /// The factor that queries and keys came with.
     scale: f64,
+    /// What multiplies the products of each query, as a learnt temperature of each head does.
+    query_factors: Option<View>,
     steps: Vec<ScoreOp>,
     /// Whether a query whose keys are all masked gives zeros, and not NaN.
     zeroes_empty_rows: bool,
@@ -63,7 +65,7 @@ fn transposed(mut view: View) -> View {
 
 fn find_product(patterns: &Patterns<'_>, weights: View, values: View, slack: Option<View>) -> Option<AttentionMatch> {
     let (scores, cleared) = softmax_input(patterns, Term::View(weights))?;
-    let (product, mut steps) = trace_scores(patterns, &scores, MOST_STEPS)?;
+    let Scores { product, query_factors, mut steps } = trace_scores(patterns, &scores, MOST_STEPS)?;
     if slack.is_some() {
         let ScoreOp::Mask { condition, keeps: true, fill: f64::NEG_INFINITY } = steps.pop()? else { return None };
         padding::slack_of(patterns.graph, &condition, 0).filter(|own| Some(own) == slack.as_ref())?;
@@ -90,6 +92,7 @@ fn find_product(patterns: &Patterns<'_>, weights: View, values: View, slack: Opt
     let found = AttentionMatch {
         operands,
         scale: query_scale * key_scale,
+        query_factors,
         steps,
         zeroes_empty_rows,
         is_transposed: false,
@@ -211,18 +214,24 @@ fn kept_and_fill(if_true: Term, if_false: Term) -> Option<(Term, bool, f64)> {
     }
 }
 
-/// The product that the scores come from, and the steps since.
-fn trace_scores(patterns: &Patterns<'_>, scores: &Term, steps_left: usize) -> Option<(View, Vec<ScoreOp>)> {
+/// The product that scores come from, and what has happened to them since.
+struct Scores {
+    product: View,
+    query_factors: Option<View>,
+    steps: Vec<ScoreOp>,
+}
+
+fn trace_scores(patterns: &Patterns<'_>, scores: &Term, steps_left: usize) -> Option<Scores> {
     let view = scores.view().filter(|_| patterns.reader_count(scores) == 1)?;
     if matches!(patterns.graph[view.node].op, Op::MatMul) {
-        return Some((view.clone(), Vec::new()));
+        return Some(Scores { product: view.clone(), query_factors: None, steps: Vec::new() });
     }
     let operation = patterns.open(scores)?;
     let steps_left = steps_left.checked_sub(1)?;
     let before = |earlier: &Term, step: ScoreOp| {
-        let (product, mut steps) = trace_scores(patterns, earlier, steps_left)?;
-        steps.push(step);
-        Some((product, steps))
+        let mut scores = trace_scores(patterns, earlier, steps_left)?;
+        scores.steps.push(step);
+        Some(scores)
     };
     if let Some((x, factor)) = operation.scaling() {
         return before(x, ScoreOp::Scale(factor));
@@ -230,6 +239,14 @@ fn trace_scores(patterns: &Patterns<'_>, scores: &Term, steps_left: usize) -> Op
     match operation {
         Operation::Binary(BinaryOp::Add, a, b) => {
             before(&a, ScoreOp::Add(b.clone())).or_else(|| before(&b, ScoreOp::Add(a)))
+        }
+        Operation::Binary(BinaryOp::Mul, Term::View(a), Term::View(b)) => {
+            let (earlier, factors) = if a.layout.strides.last() == Some(&0) { (b, a) } else { (a, b) };
+            let scores = trace_scores(patterns, &Term::View(earlier), steps_left)?;
+            let is_plain =
+                scores.query_factors.is_none() && scores.steps.iter().all(|step| matches!(step, ScoreOp::Scale(_)));
+            let is_alike_for_all_keys = factors.layout.strides.last() == Some(&0);
+            (is_plain && is_alike_for_all_keys).then_some(Scores { query_factors: Some(factors), ..scores })
         }
         Operation::Select(condition, a, b) => {
             let (x, keeps, fill) = kept_and_fill(a, b).filter(|&(.., fill)| fill <= MASKING)?;

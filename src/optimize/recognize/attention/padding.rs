@@ -1,4 +1,4 @@
-//! Attention over a padded cache: finds the slack that clears the padding, and the heads that were repeated.
+//! Attention over a padded cache: finds the slack that clears the padding.
 
 use crate::graph::{BinaryOp, DType, Graph, Instr, Map, Op, View};
 use crate::optimize::recognize::terms::{self, Operation, Patterns, Term};
@@ -33,14 +33,4 @@ pub fn uncleared(patterns: &Patterns<'_>, operand: &View, from_last: usize) -> O
         return None;
     };
     Some((kept, slack_of(patterns.graph, &condition, from_last)?))
-}
-
-/// Keys or values `[batch, heads, ..]` as they were before each head was copied `times` times.
-pub fn unrepeated(graph: &Graph, operand: &View, times: usize) -> Option<View> {
-    let source = graph[operand.node].copied_view().filter(|source| graph[source.node].dtype == DType::F32)?;
-    let &[batch, heads, keys, features] = operand.shape() else { return None };
-    let runs = operand.layout.reshaped(&[batch, heads / times, times, keys, features])?;
-    let Term::View(View { node, mut layout }) = terms::through(&runs, source) else { return None };
-    layout.shape.remove(2);
-    (layout.strides.remove(2) == 0 && super::has_dense_rows(&layout)).then_some(View { node, layout })
 }

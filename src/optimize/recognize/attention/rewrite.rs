@@ -1,18 +1,27 @@
 //! Puts the attention primitive, with one mask, in the place of what was found.
 
-use super::{AttentionMatch, ScoreOp, has_dense_rows, padding};
+use super::{AttentionMatch, ScoreOp, has_dense_rows};
 use crate::Result;
 use crate::graph::eval::Evaluator;
-use crate::graph::{BinaryOp, DType, Expr, Graph, Instr, Layout, Map, NodeId, Op, Scalar, View};
-use crate::optimize::recognize::terms::Term;
+use crate::graph::{Attention, BinaryOp, DType, Expr, Graph, Instr, Layout, Map, NodeId, Op, Scalar, View};
+use crate::optimize::recognize::terms::{self, Term};
 use crate::optimize::recognize::{add_node, usable};
 use crate::optimize::tidy;
 
 impl AttentionMatch {
-    pub fn replace(self, graph: &mut Graph, id: NodeId, evaluate: Evaluator) -> Result<()> {
+    pub fn replace(mut self, graph: &mut Graph, id: NodeId, evaluate: Evaluator) -> Result<()> {
         let mask = self.mask(graph, id, evaluate)?;
-        let guarded = self.zeroes_empty_rows && mask.as_ref().is_some_and(|mask| may_hide_whole_rows(graph, mask));
-        let op = Op::Attention { scale: self.total_scale(), is_padded: self.slack.is_some() };
+        let op = Op::Attention(Attention {
+            scale: self.total_scale(),
+            is_padded: self.slack.is_some(),
+            zeroes_empty_rows: self.zeroes_empty_rows,
+        });
+        if let Some(mut factors) = self.query_factors.take() {
+            let queries = self.operands[0].clone();
+            factors.layout.shape = queries.layout.shape.clone();
+            let product = terms::map(&[Instr::Load(0), Instr::Load(1), Instr::Binary(BinaryOp::Mul, 0, 1)]);
+            self.operands[0] = add_node(graph, id, product, vec![queries, factors], self.operands[0].shape());
+        }
         let [batch, heads] = batch_and_heads(&self.operands[0].layout);
         let mut inputs = Vec::new();
         for (index, view) in self.operands.into_iter().chain(mask).enumerate() {
@@ -26,27 +35,17 @@ impl AttentionMatch {
             graph.fold(node, evaluate)?;
             inputs.push(View { node, layout });
         }
-        if let Some(slack) = self.slack {
-            let unrepeated = |times: usize| {
-                Some([padding::unrepeated(graph, &inputs[1], times)?, padding::unrepeated(graph, &inputs[2], times)?])
-            };
-            if let Some(shared) = (2..=heads).rev().filter(|&times| heads.is_multiple_of(times)).find_map(unrepeated) {
-                inputs[1..3].clone_from_slice(&shared);
-            }
-            inputs.push(slack);
+        let unrepeated =
+            |times: usize| Some([unrepeated(graph, &inputs[1], times)?, unrepeated(graph, &inputs[2], times)?]);
+        if let Some(shared) = (2..=heads).rev().filter(|&times| heads.is_multiple_of(times)).find_map(unrepeated) {
+            inputs[1..3].clone_from_slice(&shared);
         }
+        inputs.extend(self.slack);
         let stored = [batch, inputs[0].shape()[2], heads, inputs[2].shape()[3]];
         let View { node, layout } = add_node(graph, id, op, inputs, &stored);
         let layout = layout.permuted(if self.is_transposed { &[0, 2, 3, 1] } else { &[0, 2, 1, 3] });
-        let mut expr = Expr::default();
-        let result = expr.push(Instr::Load(0), DType::F32);
-        if guarded {
-            let is_nan = expr.push(Instr::Binary(BinaryOp::NotEqual, result, result), DType::Bool);
-            let zero = expr.push(Instr::Const(Scalar::Float(0.0)), DType::F32);
-            expr.push(Instr::Select(is_nan, zero, result), DType::F32);
-        }
         let root = &mut graph[id];
-        root.op = Op::Map(Map { expr, reduction: None });
+        root.op = Op::Map(load(DType::F32));
         root.shape = layout.shape.to_vec();
         root.inputs = vec![View { node, layout }];
         Ok(())
@@ -120,24 +119,12 @@ fn batch_and_heads(queries: &Layout) -> [usize; 2] {
     }
 }
 
-/// Whether some row of the mask might be minus infinity throughout.
-fn may_hide_whole_rows(graph: &Graph, mask: &View) -> bool {
-    let is_open = |value: Scalar| value.as_f64() > f64::NEG_INFINITY;
-    match &graph[mask.node].op {
-        Op::Constant(tensor) => {
-            let mut distinct = mask.layout.clone();
-            distinct.shape = mask.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
-            let last = distinct.rank() - 1;
-            let row_len = std::mem::replace(&mut distinct.shape[last], 1) as isize;
-            let step = distinct.strides[last];
-            distinct
-                .positions()
-                .any(|row| !(0..row_len).any(|at| is_open(tensor.get(row.wrapping_add_signed(at * step)))))
-        }
-        Op::Map(Map { expr, reduction: None }) => {
-            let is_open = |register: usize| matches!(expr.code[register].0, Instr::Const(value) if is_open(value));
-            !matches!(expr.code[expr.code.len() - 1].0, Instr::Select(_, a, b) if is_open(a) && is_open(b))
-        }
-        _ => true,
-    }
+/// Keys or values `[batch, heads, ..]` as they were before each head was copied `times` times.
+fn unrepeated(graph: &Graph, operand: &View, times: usize) -> Option<View> {
+    let source = graph[operand.node].copied_view().filter(|source| graph[source.node].dtype == DType::F32)?;
+    let &[batch, heads, keys, features] = operand.shape() else { return None };
+    let runs = operand.layout.reshaped(&[batch, heads / times, times, keys, features])?;
+    let Term::View(View { node, mut layout }) = terms::through(&runs, source) else { return None };
+    layout.shape.remove(2);
+    (layout.strides.remove(2) == 0 && has_dense_rows(&layout)).then_some(View { node, layout })
 }

@@ -46,7 +46,7 @@ impl Case {
         let scale = per_filter(0.1, 3.0);
         let bias = per_filter(-1.0, 1.0);
         let slopes = per_filter(0.0, 0.5);
-        let activation = pick(rng, &[None, None, Some(Activation::RELU), Some(Activation::Silu)]);
+        let activation = pick(rng, &[None, None, Some(Activation::RELU), Some(Activation::SILU)]);
         let epilogue = Epilogue { scale, bias, slopes: slopes.filter(|_| activation.is_none()), activation };
         let weight_shape = [filters, window[0].size, window[1].size, shape[3] / groups];
         let bound = (weight_shape[1..].iter().product::<usize>() as f32).sqrt().recip();
