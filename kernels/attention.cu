@@ -53,7 +53,7 @@ KERNEL(THREADS) {
     Index batch = blockIdx.x;
     const Index left = p.column_tiles.split(batch) * COLUMNS, top = p.query_tiles.split(batch) * TILE;
     const Index head = p.heads.split(batch), key_head = head / a.group;
-    const int first_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, first_column = threadIdx.x % 4 * 2;
+    const int first_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     const Matrix queries{a.queries.of(batch, head) + top * a.queries.row_stride, a.queries.row_stride, 1,
                          a.query_count - top, a.depth};
     Slab<COLUMNS> results[1] = {};
@@ -62,26 +62,25 @@ KERNEL(THREADS) {
     const Index key_count = a.key_count();
     const Matrix values{a.values.of(batch, key_head) + left, 1, a.values.row_stride, a.columns - left, key_count};
 
-    Index key = MASKED ? a.mask_tiles.first_key<TILE>(top, a.query_count, key_count) : 0;
-    for (Index walked = 0; walked < key_count; walked += TILE, key = next_key<TILE>(key, key_count)) {
-        const TileKind kind = MASKED ? a.mask_tiles.kind<TILE>(batch, head, top, key) : TileKind{0};
-        if (kind.is_hidden() && __syncthreads_and(fminf(peaks[0], peaks[1]) > LEAST_OPEN_PEAK)) continue;
+    const KeyRange visible = MASKED ? a.summary.visible_keys(batch, head, top, key_count) : KeyRange{0, i32(key_count)};
+    for (Index key = visible.first; key < visible.end; key += TILE) {
+        const MaskTile tile = MASKED ? a.summary.tile(batch, head, top, key) : MaskTile{};
         const Matrix keys{a.keys.of(batch, key_head) + key * a.keys.row_stride, a.keys.row_stride, 1,
                           key_count - key, a.depth};
         // The scores start as the mask, so that its loads overlap the others.
         Slab<TILE> scores[1];
         UNROLL for (int i = 0; i < TILE / 2; i++) {
             const Index query = min(top + first_row + i / 2 % 2 * 8, a.query_count - 1);
-            const Index at = key + i / 4 * 8 + first_column + i % 2;
+            const Index at = key + i / 4 * 8 + first_column() + i % 2;
             const float* mask = a.mask.of(batch, head) + query * a.mask.row_stride;
-            const float bias = kind.is_open() ? 0 : mask[min(at, key_count - 1) * a.mask.column_stride];
+            const float bias = tile.has_bits() ? tile.bias(i) : mask[min(at, key_count - 1) * a.mask.column_stride];
             scores[0].sums[i] = at < key_count ? bias : -INFINITE;
         }
         Panel<COLUMNS, TILE> value_panel(values, key);
         Slab<TILE> products[1] = {};
         for (Index k = 0; k < a.depth; k += COLUMNS) {
             Panel<TILE, COLUMNS> key_panel(keys, k);
-            if (walked == 0 || a.depth > COLUMNS) Panel<TILE, COLUMNS>(queries, k).put(query_tiles, queries);
+            if (key == visible.first || a.depth > COLUMNS) Panel<TILE, COLUMNS>(queries, k).put(query_tiles, queries);
             key_panel.put(key_tiles, keys);
             if (k == 0) value_panel.put(value_tiles, values);
             __syncthreads();
@@ -105,7 +104,7 @@ KERNEL(THREADS) {
                     totals[row] += pair[j];
                     if (i < COLUMNS / 8) results[0].sums[i * 4 + row * 2 + j] *= fade;
                 }
-                const int column = i % 4 * 8 + first_column;
+                const int column = i % 4 * 8 + first_column();
                 u8* chunk = key_tiles + i / 4 * TILE_BYTES + chunk_at(first_row + row * 8, column / 4);
                 store((float*)chunk + column % 4, pair);
             }
@@ -121,7 +120,7 @@ KERNEL(THREADS) {
         const bool gives_zeros = a.gives_zeros(total);
         OUT* out = a.out_row((batch * a.query_count + query) * Index(p.heads.value) + head);
         UNROLL for (int i = 0; i < COLUMNS / 8; i++) {
-            const Index column = left + i * 8 + first_column;
+            const Index column = left + i * 8 + first_column();
             const float* sums = results[0].sums + i * 4 + row * 2;
             const float pair[2] = {gives_zeros ? 0 : sums[0] * share, gives_zeros ? 0 : sums[1] * share};
             if (query < a.query_count) store_partial(out + column, pair, 1, min(a.columns - column, Index(2)));

@@ -1,6 +1,6 @@
 // The operands of attention on floats. MASKED says whether there is a mask.
 #pragma once
-#include "mask_tiles.cuh"
+#include "mask_summary.cuh"
 #include "row_order.cuh"
 
 struct Operand {
@@ -13,7 +13,7 @@ struct Problem {
     OUT* out;
     const i64* slack;  // null, or how many of the last keys are padding
     Operand queries, keys, values, mask;
-    MaskTiles mask_tiles;
+    MaskSummary summary;
     Index query_count, most_keys, depth, columns;
     Index group;  // the heads of queries that one head of keys serves
     float scale;

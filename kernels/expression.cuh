@@ -1,9 +1,9 @@
 // What the kernels that compute a Map share. Before them comes the generated part, which defines `Value` and `Operands`:
-// the inputs, the constants, and `evaluate`, which computes up to VECTOR values that lie `steps` apart.
+// the inputs, the constants, and `evaluate`, which computes a vector of values that lie `steps` apart.
 #pragma once
 #include "scalar.cuh"
 
-constexpr int VECTOR = 4;
+constexpr int VECTOR = 4, LONG_VECTOR = 8;
 
 // An input that is read at computed positions, which are clamped to its buffer.
 template <class T> struct Table {
@@ -17,10 +17,18 @@ template <class T> struct Table {
 };
 
 // Where a vector is sure to be aligned there is no branch, so the loads of several calls are in flight together.
-template <bool IS_ALIGNED, class T, class Wide>
-INLINE void load_input(Wide (&values)[VECTOR], const T* from, Index step, int count) {
-    if constexpr (IS_ALIGNED) load(values, from);
-    else load_partial(values, from, step, count);
+// A long vector is aligned, or else one repeated element.
+template <bool IS_ALIGNED, class T, class Wide, int N>
+INLINE void load_input(Wide (&values)[N], const T* from, Index step, int count) {
+    if constexpr (N == LONG_VECTOR) {
+        const T repeated = step ? T{} : *from;
+        load(values, from, step != 0);
+        UNROLL for (Wide& value : values) value = step ? value : Wide(widen(repeated));
+    } else if constexpr (IS_ALIGNED) {
+        load(values, from);
+    } else {
+        load_partial(values, from, step, count);
+    }
 }
 
 // One axis of a nest is cut into vectors, and a thread takes a vector. In the nest that axis counts vectors.

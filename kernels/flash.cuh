@@ -1,10 +1,9 @@
 // What the two FlashAttention kernels on 16-bit operands share (Dao, 2023): the online softmax over tiles of KEYS keys,
-// the mask, and storing the result. A warp takes 16 queries, and holds scores and results as mma and wgmma do: of
-// each 8 columns, a thread has two in row lane / 4 and the same two 8 rows below. Statistics and sums are floats.
+// the mask, and storing the result. A warp takes 16 queries. Statistics and sums are floats.
 // Macros: OPERAND and OUT, the types; DEPTH and COLUMNS, the head sizes of keys and values; KEYS; MASKED.
 #pragma once
 #include "activations.cuh"
-#include "mask_tiles.cuh"
+#include "mask_summary.cuh"
 #include "row_order.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -15,7 +14,7 @@ struct Problem {
     OUT* out;
     const float* mask;
     i64 mask_batch_stride, mask_head_stride, mask_row_stride;
-    MaskTiles mask_tiles;
+    MaskSummary summary;
     i32 mask_column_stride;
     u32 mask_has_pairs;  // whether each two columns are an aligned vector
     Divisor query_tiles, heads;
@@ -32,27 +31,19 @@ struct Place {
 
     INLINE Place(const Problem& p) {
         batch = blockIdx.x;
-        top = p.query_tiles.split(batch) * (blockDim.x / 2);
+        const i32 tile = p.query_tiles.split(batch);
+        // Under a causal mask the last queries take longest, so they start first.
+        top = (MASKED ? p.query_tiles.value - 1 - tile : tile) * (blockDim.x / 2);
         head = p.heads.split(batch);
     }
 
     INLINE i32 query(int row) const { return top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + row * 8; }
     INLINE i32 key_head(const Problem& p) const { return p.group.quotient(head); }
 
-    INLINE i32 first_key(const Problem& p) const {
-        return MASKED ? p.mask_tiles.first_key<KEYS>(top, p.query_count, p.key_count) : 0;
-    }
-
-    // The same in all threads of a warpgroup.
-    INLINE TileKind tile_kind(const Problem& p, i32 key) const {
-        return MASKED ? p.mask_tiles.kind<KEYS>(batch, head, top + threadIdx.x / 128 * 64, key) : TileKind{0};
+    INLINE KeyRange visible_keys(const Problem& p) const {
+        return MASKED ? p.summary.visible_keys(batch, head, top, p.key_count) : KeyRange{0, p.key_count};
     }
 };
-
-INLINE int row_of(int i) { return i / 2 % 2; }
-// From the thread's first column.
-INLINE int column_of(int i) { return i / 4 * 8 + i % 2; }
-INLINE int first_column() { return threadIdx.x % 4 * 2; }
 
 INLINE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -98,26 +89,28 @@ template <int WIDTH> struct OnlineSoftmax {
     float results[WIDTH / 2] = {};
     float peaks[2] = {-INFINITE, -INFINITE};
     float totals[2] = {};
+    MaskTile mask;
     float biases[FETCHES_AHEAD ? KEYS / 2 : 1];
 
-    INLINE void fetch_mask(const Problem& p, const Place& place, i32 key, TileKind kind) {
+    INLINE void fetch_mask(const Problem& p, const Place& place, i32 key) {
+        if constexpr (MASKED) mask = p.summary.tile(place.batch, place.head, place.top, key);
         if constexpr (FETCHES_AHEAD)
-            if (!kind.is_open()) read_mask(p, place, key, [&](int i, float bias) { biases[i] = bias; });
+            if (!mask.has_bits()) read_mask(p, place, key, [&](int i, float bias) { biases[i] = bias; });
     }
 
-    INLINE bool has_met_open_keys() const { return fminf(peaks[0], peaks[1]) > LEAST_OPEN_PEAK; }
-
     // Turns the products of a tile into weights, as the left operands of the second product, and fades the results.
-    INLINE void weigh(const Problem& p, const Place& place, i32 key, TileKind kind, float (&scores)[KEYS / 2],
+    INLINE void weigh(const Problem& p, const Place& place, i32 key, float (&scores)[KEYS / 2],
                       u32 (&weights)[KEYS / 16][4]) {
         // In an open tile the scale waits for the exponent, which saves an instruction a score.
         float scale = p.scale;
-        if (!kind.is_open()) {
+        if (MASKED && !mask.is_open()) {
             const auto add = [&](int i, float bias) { scores[i] = fmaf(scores[i], p.scale, bias); };
-            if constexpr (FETCHES_AHEAD) UNROLL for (int i = 0; i < KEYS / 2; i++) add(i, biases[i]);
+            if (mask.has_bits()) UNROLL for (int i = 0; i < KEYS / 2; i++) add(i, mask.bias(i));
+            else if constexpr (FETCHES_AHEAD) UNROLL for (int i = 0; i < KEYS / 2; i++) add(i, biases[i]);
             else read_mask(p, place, key, add);
             scale = 1;
-        } else if (key + KEYS > p.key_count) {
+        }
+        if ((!MASKED || mask.has_bits()) && key + KEYS > p.key_count) {
             const i32 left = p.key_count - key - first_column();
             UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = column_of(i) < left ? scores[i] : -INFINITE;
         }

@@ -38,31 +38,27 @@ KERNEL(THREADS) {
     const Place place(p.problem);
     const i32 key_count = p.problem.key_count;
     const u32 lane = threadIdx.x % 32;
-    const auto stage_of = [&](i32 tile) { return memory + QUERIES * KEY_PITCH + tile % 2 * STAGE_BYTES; };
-    const auto request_tile = [&](u8* stage, i32 key) {
+    const auto stage_of = [&](i32 key) { return memory + QUERIES * KEY_PITCH + key / KEYS % 2 * STAGE_BYTES; };
+    const auto request_tile = [&](i32 key) {
         const i32 head = place.key_head(p.problem);
-        p.keys.copy<KEYS, DEPTH, KEY_PITCH>(stage, place.batch, head, key, key_count);
-        p.values.copy<KEYS, COLUMNS, VALUE_PITCH>(stage + KEYS * KEY_PITCH, place.batch, head, key, key_count);
+        p.keys.copy<KEYS, DEPTH, KEY_PITCH>(stage_of(key), place.batch, head, key, key_count);
+        p.values.copy<KEYS, COLUMNS, VALUE_PITCH>(stage_of(key) + KEYS * KEY_PITCH, place.batch, head, key, key_count);
         commit_copies();
     };
-    const i32 tiles = (key_count + KEYS - 1) / KEYS;
-    i32 key = place.first_key(p.problem);
     turn.begin();
     p.queries.copy<QUERIES, DEPTH, KEY_PITCH>(memory, place.batch, place.head, place.top, p.problem.query_count);
-    request_tile(stage_of(0), key);
+    const KeyRange visible = place.visible_keys(p.problem);
+    request_tile(visible.first);
 
     OnlineSoftmax<WIDTH> softmax;
     const u8* queries = memory + (threadIdx.x / 32 * 16 + lane % 16) * KEY_PITCH + lane / 16 * 16;
-    ROLLED for (i32 tile = 0; tile < tiles; tile++, key = next_key<KEYS>(key, key_count)) {
-        const TileKind kind = place.tile_kind(p.problem, key);
-        const bool is_skipped = kind.is_hidden() && __all_sync(~0u, softmax.has_met_open_keys());
-        if (!is_skipped) softmax.fetch_mask(p.problem, place, key, kind);
+    ROLLED for (i32 key = visible.first; key < visible.end; key += KEYS) {
+        softmax.fetch_mask(p.problem, place, key);
         await_copies<0>();
         __syncthreads();
-        if (tile + 1 < tiles) request_tile(stage_of(tile + 1), next_key<KEYS>(key, key_count));
-        if (is_skipped) continue;
+        if (key + KEYS < visible.end) request_tile(key + KEYS);
 
-        const u8* keys = stage_of(tile) + (lane / 16 * 8 + lane % 8) * KEY_PITCH + lane / 8 % 2 * 16;
+        const u8* keys = stage_of(key) + (lane / 16 * 8 + lane % 8) * KEY_PITCH + lane / 8 % 2 * 16;
         float scores[KEYS / 2] = {};
         UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
             u32 left[4], right[4];
@@ -75,8 +71,8 @@ KERNEL(THREADS) {
         }
 
         u32 weights[KEYS / 16][4];
-        softmax.weigh(p.problem, place, key, kind, scores, weights);
-        const u8* values = stage_of(tile) + KEYS * KEY_PITCH + lane % 16 * VALUE_PITCH + lane / 16 * 16;
+        softmax.weigh(p.problem, place, key, scores, weights);
+        const u8* values = stage_of(key) + KEYS * KEY_PITCH + lane % 16 * VALUE_PITCH + lane / 16 * 16;
         UNROLL for (int step = 0; step < KEYS / 16; step++)
             UNROLL for (int column = 0; column < WIDTH; column += 16) {
                 u32 right[4];

@@ -53,7 +53,6 @@ KERNEL(THREADS, RESIDENT) {
     extern __shared__ __align__(1024) u8 memory[];
     const Turn turn{cue};
     const Place place(p.problem);
-    const i32 key_count = p.problem.key_count;
     const u32 base = shared_address(memory), warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
     const u32 all_queries = base + p.stages * STAGE_BYTES;
     const Ring ring{base, all_queries, all_queries + blockDim.x / 128 * QUERY_BYTES};
@@ -63,17 +62,13 @@ KERNEL(THREADS, RESIDENT) {
         UNROLL for (int stage = 0; stage < STAGES; stage++) *ring.departures(stage) = 0;
         publish_barriers();
     }
-    // The first key of the tile that is so many keys into the block's round.
-    const auto key_after = [&](i32 walked) {
-        const i32 key = place.first_key(p.problem) + walked;
-        return !MASKED || key < key_count ? key : key - (key_count + KEYS - 1) / KEYS * KEYS;
-    };
     __syncthreads();
     turn.begin();
-    if (threadIdx.x == 0) {
-        request_queries(p, ring, place);
-        ROLLED for (u32 stage = 0; stage < p.stages; stage++) request_tile(p, ring, place, stage, key_after(stage * KEYS));
-    }
+    if (threadIdx.x == 0) request_queries(p, ring, place);
+    const KeyRange visible = place.visible_keys(p.problem);
+    if (threadIdx.x == 0)
+        ROLLED for (i32 stage = 0; stage < STAGES && visible.first + stage * KEYS < visible.end; stage++)
+            request_tile(p, ring, place, stage, visible.first + stage * KEYS);
     // A warpgroup past the last query has nothing to do, and the stages do not wait for it.
     const u32 warps = min(blockDim.x / 128, u32(p.problem.query_count - place.top + 63) / 64) * 4;
     if (warpgroup * 4 >= warps) return;
@@ -81,49 +76,44 @@ KERNEL(THREADS, RESIDENT) {
     OnlineSoftmax<VALUE_PANELS * PANEL> softmax;
     const u64 queries = matrix_at<ROW_BYTES>(ring.queries + warpgroup * QUERY_BYTES);
     u32 stage = 0, parity = 0;
-    i32 walked = 0;
+    i32 key = visible.first;
     ROLLED do {
-        const i32 key = key_after(walked);
-        const TileKind kind = place.tile_kind(p.problem, key);
-        const bool is_skipped = kind.is_hidden() && all_in_warpgroup(softmax.has_met_open_keys(), warpgroup);
-        if (!is_skipped) softmax.fetch_mask(p.problem, place, key, kind);
-        if (walked == 0) ring.queries_full().wait(0);
+        softmax.fetch_mask(p.problem, place, key);
+        if (key == visible.first) ring.queries_full().wait(0);
         ring.full(stage).wait(parity);
-        if (!is_skipped) {
-            const u64 keys = matrix_at<ROW_BYTES>(ring.base + stage * STAGE_BYTES);
-            float scores[KEYS / 2];
-            wgmma_begin();
-            UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
-                const int panel = step * 16 / PANEL, within = step * 16 % PANEL * 2;
-                const u64 a = queries + (panel * QUERY_PANEL_BYTES + within) / 16;
-                const u64 b = keys + (panel * PANEL_BYTES + within) / 16;
-                if (step == 0) WGMMA_FIRST_SCORES(scores, a, b);
-                else WGMMA_SCORES(scores, a, b);
-            }
-            wgmma_commit();
-            wgmma_wait<0>();
-            pin(scores);
-
-            u32 weights[KEYS / 16][4];
-            softmax.weigh(p.problem, place, key, kind, scores, weights);
-            pin(softmax.results);
-            UNROLL for (int step = 0; step < KEYS / 16; step++) pin(weights[step]);
-            wgmma_begin();
-            UNROLL for (int step = 0; step < KEYS / 16; step++)
-                UNROLL for (int panel = 0; panel < VALUE_PANELS; panel++) {
-                    float* sums = softmax.results + panel * PANEL / 2;
-                    const u64 values = keys + ((KEY_PANELS + panel) * PANEL_BYTES + step * 16 * ROW_BYTES) / 16;
-                    WGMMA_RESULTS(sums, weights[step], values);
-                }
-            wgmma_commit();
-            wgmma_wait<0>();
-            pin(softmax.results);
+        const u64 keys = matrix_at<ROW_BYTES>(ring.base + stage * STAGE_BYTES);
+        float scores[KEYS / 2];
+        wgmma_begin();
+        UNROLL for (int step = 0; step < DEPTH_STEPS; step++) {
+            const int panel = step * 16 / PANEL, within = step * 16 % PANEL * 2;
+            const u64 a = queries + (panel * QUERY_PANEL_BYTES + within) / 16;
+            const u64 b = keys + (panel * PANEL_BYTES + within) / 16;
+            if (step == 0) WGMMA_FIRST_SCORES(scores, a, b);
+            else WGMMA_SCORES(scores, a, b);
         }
-        const i32 refill = walked + STAGES * KEYS;
-        if (refill < key_count && elected() && atomicInc(ring.departures(stage), warps - 1) == warps - 1)
-            request_tile(p, ring, place, stage, key_after(refill));
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(scores);
+
+        u32 weights[KEYS / 16][4];
+        softmax.weigh(p.problem, place, key, scores, weights);
+        pin(softmax.results);
+        UNROLL for (int step = 0; step < KEYS / 16; step++) pin(weights[step]);
+        wgmma_begin();
+        UNROLL for (int step = 0; step < KEYS / 16; step++)
+            UNROLL for (int panel = 0; panel < VALUE_PANELS; panel++) {
+                float* sums = softmax.results + panel * PANEL / 2;
+                const u64 values = keys + ((KEY_PANELS + panel) * PANEL_BYTES + step * 16 * ROW_BYTES) / 16;
+                WGMMA_RESULTS(sums, weights[step], values);
+            }
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(softmax.results);
+        const i32 refill = key + STAGES * KEYS;
+        if (refill < visible.end && elected() && atomicInc(ring.departures(stage), warps - 1) == warps - 1)
+            request_tile(p, ring, place, stage, refill);
         __syncwarp();
         if (++stage == STAGES) stage = 0, parity ^= 1;
-    } while ((walked += KEYS) < key_count);
+    } while ((key += KEYS) < visible.end);
     softmax.finish(p.problem, place);
 }

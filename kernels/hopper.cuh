@@ -71,14 +71,6 @@ INLINE void copy_taps(u32 to, const TensorMap& map, i32 channel, i32 x, i32 y, i
                  : "memory");
 }
 
-// Whether it holds in every thread of this warpgroup, which has the hardware barrier after its number to itself.
-INLINE bool all_in_warpgroup(bool condition, u32 warpgroup) {
-    u32 all;
-    asm volatile("{ .reg .pred own, all; setp.ne.u32 own, %1, 0; bar.red.and.pred all, %2, 128, own;\n"
-                 "selp.u32 %0, 1, 0, all; }" : "=r"(all) : "r"(u32(condition)), "r"(warpgroup + 1) : "memory");
-    return all;
-}
-
 // Of two warpgroups, one waits until the other has released it.
 INLINE void await_partner(u32 warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(warpgroup + 1) : "memory"); }
 INLINE void release_partner(u32 warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(warpgroup + 1) : "memory"); }

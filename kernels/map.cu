@@ -1,6 +1,7 @@
 // An expression over a loop nest of RANK axes, for a strided result. The result is the operand after the INPUTS.
 // Threads follow the result's memory; vectors follow the axis along which the largest input is contiguous.
 //
+// If it MAY_BE_LONG, a request whose operands all allow it gets vectors twice as long, and loads without branches.
 // If it APPENDS, the result is the new places of a cache, which lie earlier by the run's slack.
 
 struct Params {
@@ -11,6 +12,7 @@ struct Params {
     // Gives the coordinate along the vectors' axis, which need not be last here.
     Extent inner, vector_count;
     Index threads;
+    Index has_long_vectors;
 #if APPENDS
     const OUT* cache;
     const i64* slack;
@@ -28,6 +30,14 @@ JOINABLE_KERNEL {
     p.inner.split(outer);
     const int count = p.vectors.count(p.vector_count.split(outer));
     turn.begin();
+    if constexpr (MAY_BE_LONG) {
+        if (p.has_long_vectors) {
+            if (thread >= p.threads) return;
+            Value values[LONG_VECTOR];
+            p.operands.evaluate(values, at, p.vectors.steps, LONG_VECTOR);
+            return store(p.out + at[INPUTS], values);
+        }
+    }
     Value values[VECTOR];
 #if APPENDS
     const i64 start = (p.last_start - min(max(*p.slack, 0ll), p.last_start)) * p.place;

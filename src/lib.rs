@@ -29,6 +29,7 @@ mod machine;
 mod mapped_file;
 mod ndarray;
 mod sorting;
+mod weak_table;
 
 pub use error::{Error, ErrorCode, Result};
 pub use graph::DType;

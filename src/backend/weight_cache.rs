@@ -1,44 +1,36 @@
 //! Lets the plans of one model share packed weights across shapes and replaced weights, and processes share them
 //! through the disk cache.
 
-use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, Weak};
-
-use xxhash_rust::xxh3::Xxh3Default;
+use std::marker::PhantomData;
+use std::sync::Arc;
 
 use super::disk_cache::DiskCache;
 use crate::Result;
 use crate::graph::Bytes;
-use crate::lock::lock;
+use crate::weak_table::{WeakTable, wide_hash};
 
 /// Smaller weights are packed as quickly as a file is opened.
 const LEAST_STORED_BYTES: usize = 32 << 10;
 
-/// A hash that is long enough to stand for its value.
-pub(super) fn wide_hash(value: &impl Hash) -> u128 {
-    let mut hasher = Xxh3Default::new();
-    value.hash(&mut hasher);
-    hasher.digest128()
-}
-
 /// Values by key, each kept only while some plan holds it. Keys name their tensors by `Tensor::fingerprint`.
 pub struct WeightCache<K, V> {
-    entries: Mutex<HashMap<K, Weak<V>>>,
+    entries: WeakTable<V>,
     /// With all that a value's bytes depend on besides its key.
     disk: Option<(Arc<DiskCache>, String)>,
+    keys: PhantomData<fn(K)>,
 }
 
 impl<K, V> Default for WeightCache<K, V> {
     fn default() -> Self {
-        Self { entries: Mutex::default(), disk: None }
+        Self { entries: WeakTable::default(), disk: None, keys: PhantomData }
     }
 }
 
-impl<K: Eq + Hash, V> WeightCache<K, V> {
+impl<K: Hash, V> WeightCache<K, V> {
     /// Whether some plan holds the value for `key`.
     pub fn holds(&self, key: &K) -> bool {
-        lock(&self.entries).get(key).is_some_and(|value| value.strong_count() > 0)
+        self.entries.get(wide_hash(key)).is_some()
     }
 
     /// One that also keeps values on the disk, if there is one. `format` names how this back end packs them.
@@ -73,16 +65,7 @@ impl<K: Eq + Hash, V> WeightCache<K, V> {
 
     /// The value for `key`, made by `pack` if no plan holds one. `pack` runs with no lock held.
     pub fn get_or_pack(&self, key: K, pack: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
-        if let Some(value) = lock(&self.entries).get(&key).and_then(Weak::upgrade) {
-            return Ok(value);
-        }
-        let value = Arc::new(pack()?);
-        let mut entries = lock(&self.entries);
-        // Sweeping only when the table would grow keeps insertion constant on average.
-        if entries.len() == entries.capacity() {
-            entries.retain(|_, value| value.strong_count() > 0);
-        }
-        entries.insert(key, Arc::downgrade(&value));
-        Ok(value)
+        let hash = wide_hash(&key);
+        self.entries.get(hash).map_or_else(|| Ok(self.entries.insert(hash, pack()?)), Ok)
     }
 }

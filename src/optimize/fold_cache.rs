@@ -1,16 +1,12 @@
 //! Keeps large folded constants, so that a new shape does not convert or rearrange a model's weights again.
 
-use std::collections::HashMap;
-use std::hash::Hash;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
-
-use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::Result;
 use crate::graph::eval::Evaluator;
 use crate::graph::{Graph, NodeId, Op, Tensor};
-use crate::lock::lock;
+use crate::weak_table::{WeakTable, wide_hash};
 
 /// Below this many elements, folding again is as quick as finding the result.
 const FEWEST_ELEMENTS: usize = 4096;
@@ -20,7 +16,7 @@ const FEWEST_SHARED_ELEMENTS: usize = 64;
 /// Constants by a hash of how they are computed, each kept only while some plan holds it.
 #[derive(Default)]
 pub struct FoldCache {
-    constants: Mutex<HashMap<u128, Weak<Tensor>>>,
+    constants: WeakTable<Tensor>,
     /// A model's first graph keeps nothing: if it stays the only one, the packed weights are all that is needed.
     has_seen_a_graph: AtomicBool,
 }
@@ -65,17 +61,13 @@ pub(super) fn hashes(graph: &Graph, wanted: &[NodeId]) -> Vec<u128> {
     let mut hashes = vec![0; graph.nodes.len()];
     for (id, _) in ancestors(graph, wanted.iter().copied(), |_| true).into_iter().enumerate().filter(|&(_, is)| is) {
         let node = &graph[id];
-        let mut hasher = Xxh3Default::new();
-        (node.dtype, &node.shape).hash(&mut hasher);
-        match &node.op {
-            Op::Constant(tensor) => tensor.fingerprint().hash(&mut hasher),
-            Op::Map(map) => map.hash(&mut hasher),
-            op => format!("{op:?}").hash(&mut hasher),
-        }
-        for input in &node.inputs {
-            (hashes[input.node], &input.layout).hash(&mut hasher);
-        }
-        hashes[id] = hasher.digest128();
+        let operation = match &node.op {
+            Op::Constant(tensor) => tensor.fingerprint(),
+            Op::Map(map) => wide_hash(map),
+            op => wide_hash(&format!("{op:?}")),
+        };
+        let own = wide_hash(&(operation, node.dtype, &node.shape));
+        hashes[id] = node.inputs.iter().fold(own, |hash, input| wide_hash(&(hash, hashes[input.node], &input.layout)));
     }
     hashes
 }
@@ -96,7 +88,7 @@ impl FoldCache {
         let mut kept = KeptConstants::default();
         // One at a time, since each layer of a transformer may ask for the same table.
         for id in wanted {
-            let known = lock(&self.constants).get(&hashes[id]).and_then(Weak::upgrade);
+            let known = self.constants.get(hashes[id]);
             if let Some(tensor) = known {
                 graph[id].op = Op::Constant((*tensor).clone());
                 graph[id].inputs.clear();
@@ -117,7 +109,7 @@ impl FoldCache {
                 continue;
             }
             let hash = tensor.fingerprint();
-            let known = lock(&self.constants).get(&hash).and_then(Weak::upgrade);
+            let known = self.constants.get(hash);
             match known.filter(|known| (known.dtype(), known.shape()) == (tensor.dtype(), tensor.shape())) {
                 Some(known) => {
                     *tensor = (*known).clone();
@@ -129,14 +121,7 @@ impl FoldCache {
     }
 
     fn keep(&self, hash: u128, tensor: &Tensor, kept: &mut KeptConstants) {
-        let tensor = Arc::new(tensor.clone());
-        let mut constants = lock(&self.constants);
-        // Sweeping only when the table would grow keeps insertion constant on average.
-        if constants.len() == constants.capacity() {
-            constants.retain(|_, tensor| tensor.strong_count() > 0);
-        }
-        constants.insert(hash, Arc::downgrade(&tensor));
         kept.new_bytes += tensor.unaligned_bytes().len();
-        kept.tensors.push(tensor);
+        kept.tensors.push(self.constants.insert(hash, tensor.clone()));
     }
 }

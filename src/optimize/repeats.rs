@@ -2,11 +2,9 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::hash::Hash;
-
-use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::graph::{Graph, Node, NodeId, Op};
+use crate::weak_table::wide_hash;
 
 pub fn run(graph: &mut Graph) {
     let results = graph.result_indices();
@@ -16,12 +14,9 @@ pub fn run(graph: &mut Graph) {
     let mut standing_for: Vec<NodeId> = (0..graph.nodes.len()).collect();
     let mut first_check_of_kind = HashMap::new();
     let mut is_repeated_check = vec![false; graph.nodes.len()];
-    let kind = |node: &Node| {
-        let mut hasher = Xxh3Default::new();
-        if let Op::Map(map) = &node.op {
-            (map, node.dtype, &node.shape, &node.inputs).hash(&mut hasher);
-        }
-        hasher.digest128()
+    let kind = |node: &Node| match &node.op {
+        Op::Map(map) => wide_hash(&(map, node.dtype, &node.shape, &node.inputs)),
+        _ => 0,
     };
     for (id, result) in results.into_iter().enumerate() {
         for input in &mut graph[id].inputs {

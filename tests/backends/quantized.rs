@@ -58,12 +58,13 @@ fn convolutions(subjects: &[Subject]) {
     });
 }
 
-/// Large enough for Winograd's algorithm, where that is used.
+/// On both sides of the sizes from which Winograd's algorithm is used.
 fn three_by_three_convolutions(subjects: &[Subject]) {
-    check(subjects, 12, 1e-5, |it| {
-        let x = it.images([it.net.between(1, 2), 32, it.net.between(13, 16), it.net.between(13, 22)])?;
+    check(subjects, 18, 1e-5, |it| {
+        let (channels, filters) = it.net.pick(&[(16, 5), (16, 24), (32, 32), (32, 40), (32, 67)]);
+        let x = it.images([it.net.between(1, 2), channels, it.net.between(13, 16), it.net.between(13, 22)])?;
         let windows = [(); 2].map(|()| Window { size: 3, stride: 1, dilation: 1, ..it.window() });
-        it.tail(it.conv(&x, it.net.pick(&[32, 40, 67]), windows, 1)?)
+        it.tail(it.conv(&x, filters, windows, 1)?)
     });
 }
 

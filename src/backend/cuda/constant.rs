@@ -6,14 +6,12 @@ use super::coded_filters::{BlockFilters, IntegerFilters, WeightSums};
 use super::filters::Filters;
 use super::launch::{Address, Space};
 use crate::Result;
-use crate::backend::weight_cache::wide_hash;
-use crate::graph::{Layout, Tensor};
+use crate::graph::Tensor;
+use crate::weak_table::wide_hash;
 
 #[derive(Clone)]
 pub enum Constant {
     Plain(Tensor),
-    /// The elements of a view, without gaps.
-    Selected(Tensor, Layout),
     Filters(Box<Filters>),
     IntegerFilters(Box<IntegerFilters>),
     WeightSums(Box<WeightSums>),
@@ -28,7 +26,6 @@ impl Constant {
     pub fn key(&self) -> Key {
         match self {
             Self::Plain(tensor) => Key(tensor.fingerprint()),
-            Self::Selected(tensor, layout) => Key(wide_hash(&(tensor.fingerprint(), layout))),
             Self::Filters(filters) => Key(wide_hash(filters)),
             Self::IntegerFilters(filters) => Key(wide_hash(filters)),
             Self::WeightSums(sums) => Key(wide_hash(sums)),
@@ -40,7 +37,6 @@ impl Constant {
     pub fn content(&self) -> Result<Tensor> {
         match self {
             Self::Plain(tensor) => Ok(tensor.clone()),
-            Self::Selected(tensor, layout) => tensor.select(layout),
             Self::Filters(filters) => filters.pack(),
             Self::IntegerFilters(filters) => filters.pack(),
             Self::WeightSums(sums) => sums.pack(),

@@ -36,7 +36,8 @@ pub const SOURCES: &[(&str, &str)] = &embed![
     "joined.cu",
     "layer_norm.cu",
     "map.cu",
-    "mask_tiles.cuh",
+    "mask_summary.cu",
+    "mask_summary.cuh",
     "matmul.cu",
     "nms.cu",
     "nms.cuh",
@@ -132,9 +133,13 @@ impl Kernel {
     }
 }
 
-/// The function of `activations.cuh` that computes an activation, and its arguments after the first.
-pub fn activation_call(activation: Activation) -> (&'static str, Vec<f32>) {
+/// The function of `activations.cuh` that computes an activation, and its arguments after the first. A result
+/// that `is_narrowed` to 16 bits at once may come from a quicker one.
+pub fn activation_call(activation: Activation, is_narrowed: bool) -> (&'static str, Vec<f32>) {
     match activation {
+        Activation::Swish { slope } if is_narrowed => ("quick_swish", vec![slope]),
+        Activation::Gelu if is_narrowed => ("quick_gelu", vec![]),
+        Activation::GeluTanh if is_narrowed => ("quick_gelu_tanh", vec![]),
         Activation::Clamp { low, high } => ("clamp", vec![low, high]),
         Activation::LeakyRelu { slope } => ("leaky_relu", vec![slope]),
         Activation::Sigmoid => ("sigmoid", vec![]),

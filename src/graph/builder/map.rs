@@ -46,6 +46,17 @@ impl LoopNest {
         Ok(Self { operands: broadcast, order, reduction: None, inputs, expr: Expr::default() })
     }
 
+    /// With the copies that normalisations have made in the place of their sources.
+    fn of_latest_copies(operands: &[&Value]) -> Result<Self> {
+        let latest = |&operand: &&Value| {
+            let copy = operand.builder.0.borrow().transposed.get(&operand.view).cloned();
+            copy.map(|view| Value::new(&operand.builder, view, operand.dtype))
+        };
+        let copies: SmallVec<[Option<Value>; 3]> = operands.iter().map(latest).collect();
+        let operands = copies.iter().zip(operands).map(|(copy, &operand)| copy.as_ref().unwrap_or(operand));
+        Self::new(&operands.collect::<SmallVec<[&Value; 3]>>())
+    }
+
     pub fn ordered(self, order: Vec<usize>) -> Self {
         Self { order, ..self }
     }
@@ -122,7 +133,7 @@ impl Value {
         dtype: DType,
         instr: impl FnOnce([Reg; N]) -> Instr,
     ) -> Result<Value> {
-        let mut nest = LoopNest::new(&operands)?;
+        let mut nest = LoopNest::of_latest_copies(&operands)?;
         let registers = std::array::from_fn(|operand| nest.load(operand));
         nest.expr.push(instr(registers), dtype);
         nest.finish(dtype)

@@ -53,6 +53,9 @@ struct State {
     layer: Option<Arc<str>>,
     /// The nodes of single numbers, by their type, whether they were given as floats, and their bits.
     numbers: HashMap<(DType, bool, u64), NodeId>,
+    /// For each view that a normalisation has had to transpose: the copy. Later sums read that, so that the residuals
+    /// of a transformer are transposed once and not in each layer.
+    transposed: HashMap<View, View>,
     /// For each view that is another one with zeros around it: that view, and the widths.
     zero_pads: HashMap<View, (View, Vec<(i64, i64)>)>,
 }

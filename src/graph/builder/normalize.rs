@@ -40,7 +40,8 @@ impl Value {
             let row_scale = x.take_row(&mut scale, axes, 1.0)?;
             let row_bias = x.take_row(&mut bias, axes, 0.0)?;
             let op = Op::Normalize { epsilon: epsilon as f32, center };
-            x.by_rows(axes, |rows| x.builder.compute(op, &[rows, &row_scale, &row_bias], x.dtype, rows.shape()))?
+            x.with_innermost(axes)?
+                .by_rows(axes, |rows| x.builder.compute(op, &[rows, &row_scale, &row_bias], x.dtype, rows.shape()))?
         } else {
             // Centred twice, so that each copy fuses into its reader instead of being stored.
             let mean = center.then(|| x.mean(axes, true)).transpose()?;
@@ -64,6 +65,16 @@ impl Value {
         };
         let factor = factor.take_if(same_for_all).map_or_else(|| self.full_like(neutral), Ok)?;
         factor.viewed(factor.layout().permuted(axes)).flatten()?.dense()
+    }
+
+    /// The value with these axes innermost in memory. If that takes a copy, later element-wise steps read it too.
+    fn with_innermost(&self, axes: &[usize]) -> Result<Value> {
+        if self.lies_innermost(axes) {
+            return Ok(self.clone());
+        }
+        let copy = self.by_rows(axes, |rows| Ok(rows.clone()))?;
+        self.builder.0.borrow_mut().transposed.insert(self.view.clone(), copy.view.clone());
+        Ok(copy)
     }
 
     /// Whether these axes, in this order, are the innermost in memory.

@@ -18,6 +18,8 @@ pub enum Mask {
     Sliding,
     /// Causal over a sample that is padded on the left. The first rows have no key, and give zeros.
     LeftPadded,
+    /// Causal, and falling with the distance, so that a tile holds many numbers.
+    Sloped,
 }
 
 /// The sizes of a layer of attention.
@@ -58,6 +60,11 @@ fn masked_softmax(net: &Net, scores: &Value, mask: Mask) -> Result<Value> {
         Mask::Sliding => {
             hiding(&[queries, keys], lowest, &|query, key| query.abs_diff(key) > 30 || query + 3 > queries)
         }
+        Mask::Sloped => {
+            let added =
+                |at: usize| (at / keys).checked_sub(at % keys).map_or(lowest, |distance| -0.02 * distance as f64);
+            scores.add(net.fed(Tensor::from_fn(DType::F32, &[queries, keys], added)?))?.softmax(3, false)
+        }
         Mask::LeftPadded => {
             let hides = |row: usize, key: usize| key > row % queries || row < queries && key < keys / 2;
             let weights = hiding(&[batch, 1, queries, keys], f64::NEG_INFINITY, &hides)?;
@@ -85,8 +92,8 @@ pub fn attend(net: &Net, batch: usize, sizes: Heads) -> Result<Value> {
     attend_by_heads(net, batch, sizes)?[0].swap_axes(1, 2)?.merge_axes(2..4)
 }
 
-const MASKS: [Mask; 7] =
-    [Mask::None, Mask::None, Mask::Bias, Mask::Causal, Mask::Padding, Mask::Sliding, Mask::LeftPadded];
+const MASKS: [Mask; 8] =
+    [Mask::None, Mask::None, Mask::Bias, Mask::Causal, Mask::Padding, Mask::Sliding, Mask::LeftPadded, Mask::Sloped];
 
 /// Attention on projections, which can be narrow.
 pub fn attention(net: &Net) -> Result<Vec<Value>> {
@@ -108,7 +115,7 @@ pub fn attention(net: &Net) -> Result<Vec<Value>> {
 pub fn long_masks(net: &Net) -> Result<Vec<Value>> {
     let depth = net.pick(&[16, 64, 64, 72]);
     let queries = net.pick(&[130, 321, 448]);
-    let keys = net.pick(&[None, None, Some(200), Some(513)]);
+    let keys = net.pick(&[None, None, Some(200), Some(1100)]);
     let layer = |&mask| attend(net, 2, Heads { columns: 16, keys, ..Heads::of(depth, queries, mask) });
     MASKS[3..].iter().map(layer).collect()
 }

@@ -165,11 +165,8 @@ fn attention_copies_neither_shared_heads_nor_its_result() {
     let launches = sketch(90, Precision::F16, 1, |net| {
         Ok(vec![attend(net, 2, Heads { key_heads: 2, ..Heads::of(32, 50, Mask::LeftPadded) })?])
     });
-    assert_eq!(kinds(&launches), ["conv", "attention", "transfer"]);
-    assert_eq!(
-        kinds(&sketch(90, Precision::F16, 1, attention::positions_first)),
-        ["conv", "attention", "conv", "transfer"]
-    );
+    assert_eq!(kinds(&launches), ["conv", "mask", "attention", "transfer"]);
+    assert!(!kinds(&sketch(90, Precision::F16, 1, attention::positions_first)).contains(&"map"));
 }
 
 #[test]
@@ -190,13 +187,13 @@ fn attention_takes_half_floats_by_default_only_where_they_have_the_range() {
 }
 
 #[test]
-fn only_a_long_mask_is_summed_up() {
+fn only_a_mask_that_heads_share_is_summed_up() {
     let is_summed_up = |queries, mask| {
         let launches = sketch(90, Precision::F16, 1, |net| Ok(vec![attend(net, 2, Heads::of(32, queries, mask))?]));
-        kinds(&launches).contains(&"reduce")
+        kinds(&launches).contains(&"mask")
     };
-    assert!(is_summed_up(200, Mask::Causal) && is_summed_up(200, Mask::Padding));
-    assert!(!is_summed_up(128, Mask::Causal) && !is_summed_up(200, Mask::Bias));
+    assert!(is_summed_up(200, Mask::Causal) && is_summed_up(20, Mask::Padding));
+    assert!(!is_summed_up(2, Mask::Causal) && !is_summed_up(200, Mask::Bias));
 }
 
 #[test]

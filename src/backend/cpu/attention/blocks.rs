@@ -3,10 +3,12 @@
 use super::Operands;
 use crate::backend::cpu::gemm::{self, PANEL, Panels, Rows, Sink, Strided};
 use crate::backend::cpu::kernel::{Context, Kernel, Scratch, Target, even_range};
-use crate::backend::cpu::rows::{exponentiate, keep_first};
-use crate::backend::cpu::simd::{Isa, Simd, Vector, with_isa};
+use crate::backend::cpu::rows::{each_vector, exponentiate, keep_first};
+use crate::backend::cpu::simd::{Isa, Simd, Vector, prefetch, with_isa};
 
 const BLOCK_QUERIES: usize = 24;
+/// With no more keys than this, all operands are still in the second-level cache, and prefetches would only cost time.
+const MOST_NEAR_KEY_FLOATS: usize = 40 << 10;
 
 /// A key whose mask is this low has no weight beside one whose mask is above [`SHOWING`], whatever their likely scores.
 const HIDING: f32 = -1e30;
@@ -51,6 +53,17 @@ unsafe fn visible_keys(mask: Strided) -> usize {
     most
 }
 
+/// Asks for one of `parts` shares of a matrix's rows. Those of a head lie far apart, where no hardware prefetcher looks.
+#[inline(always)]
+fn prefetch_share(matrix: &Strided, part: usize, parts: usize) {
+    const LINE_FLOATS: usize = 16;
+    for row in (part..matrix.shape[0]).step_by(parts) {
+        for column in (0..matrix.shape[1]).step_by(LINE_FLOATS) {
+            prefetch(matrix.at(row, column));
+        }
+    }
+}
+
 /// An odd number of cache lines spreads the rows over the cache's sets.
 fn score_pitch(keys: usize) -> usize {
     (keys.div_ceil(PANEL) | 1) * PANEL
@@ -77,17 +90,30 @@ impl Attention {
                 }
                 scale = isa.splat(1.0);
             }
-            for at in (0..keys).step_by(I::LANES) {
+            each_vector!(isa, 0..keys, |at, count| {
                 let added = match mask {
-                    Some((mask, 1)) => isa.load_up_to(mask.add(at), keys - at),
+                    Some((mask, 1)) => isa.load_up_to(mask.add(at), count),
                     _ => isa.zero(),
                 };
-                let scores = keep_first(isa, isa.load(row.add(at)).mul_add(scale, added), keys - at, f32::NEG_INFINITY);
+                let scores = keep_first(isa, isa.load(row.add(at)).mul_add(scale, added), count, f32::NEG_INFINITY);
                 scores.store(row.add(at));
                 greatest = greatest.at_least(scores);
-            }
+            });
         }
         greatest.greatest()
+    }
+
+    /// What to fetch during an item: the next item's queries, and a share of the next head's keys and values.
+    fn upcoming(&self, context: &Context<'_>, item: usize, count: usize) -> [Strided; 3] {
+        let operands = &self.operands;
+        let blocks = self.blocks();
+        let next = (item + 1).min(operands.all_heads() * blocks - 1);
+        let queries =
+            operands.queries(context, next / blocks).rows(even_range(operands.query_count(), blocks, next % blocks));
+        let key_head = (item / blocks + 1).min(operands.all_heads() - 1) / operands.group();
+        let [keys, values] =
+            operands.cache(context, key_head).map(|matrix| matrix.rows(even_range(count, blocks, item % blocks)));
+        [queries, keys, values]
     }
 
     /// # Safety
@@ -104,6 +130,8 @@ impl Attention {
         let [keys, values] = operands.cache(context, key_head).map(|matrix| matrix.rows(0..count));
         let keys = keys.transposed();
         let mask = operands.mask(context, head).map(|mask| mask.rows(rows.clone()).columns(0..count));
+        let is_far = operands.all_heads() * count * operands.depth() > MOST_NEAR_KEY_FLOATS;
+        let upcoming = is_far.then(|| self.upcoming(context, item, count));
         let packed_keys = scratch.start::<f32>();
         let [packed_values, scores, copy, _] = self.offsets.map(|at| packed_keys.wrapping_add(at));
         let pitch = score_pitch(count);
@@ -127,21 +155,23 @@ impl Attention {
                     *greatest = self.score(isa, scores.add(row * pitch), count, mask);
                 }
                 for (row, result) in results.iter_mut().enumerate() {
+                    for matrix in upcoming.iter().flatten() {
+                        prefetch_share(matrix, row, rows.len());
+                    }
                     let row = scores.add(row * pitch);
                     *result = exponentiate(isa, row, row, count, isa.splat(*result));
                 }
             });
             gemm::multiply(self.simd, Rows::new(scores, pitch, rows.len()), values, sink);
-            for (row, total) in results.iter().enumerate() {
-                let mixed = std::slice::from_raw_parts_mut(sink.at(row, 0).output, width);
-                let share = total.recip();
-                for value in mixed.iter_mut() {
-                    *value *= share;
-                }
+            with_isa!(self.simd, |isa| for (row, total) in results.iter().enumerate() {
+                let mixed = sink.at(row, 0).output;
+                let share = isa.splat(total.recip());
+                each_vector!(isa, 0..width, |at, count| (isa.load_up_to(mixed.add(at), count) * share)
+                    .store_up_to(mixed.add(at), count));
                 if operands.gives_zeros(*total) {
-                    mixed.fill(0.0);
+                    mixed.write_bytes(0, width);
                 }
-            }
+            });
         }
     }
 }

@@ -32,13 +32,7 @@ pub fn choose(node: &Node, shape: &[usize], layouts: &[&Layout], threads: usize)
         return (order, TILE);
     }
 
-    // The planes of a colour image become bytes by shuffles.
-    let joins_planes = |axis: usize| is_bytes(node.dtype) && step(layouts[node.inputs.len()], axis) == 3;
-    let cost = |&position: &usize| {
-        let axis = order[position];
-        let saved = if joins_planes(axis) { SCALAR_CYCLES / 2.0 } else { 0.0 };
-        cycles(&map.expr, layouts, axis, shape, axis == last) - saved
-    };
+    let cost = |&position: &usize| cycles(node, &map.expr, layouts, order[position], shape, order[position] == last);
     let best = (0..order.len()).rev().min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or(0);
     let columns = order.remove(best);
     // Rows run along the axis on which an operand that is strided in the columns is not.
@@ -53,7 +47,7 @@ pub fn choose(node: &Node, shape: &[usize], layouts: &[&Layout], threads: usize)
 }
 
 /// The cycles spent on moving one iteration's operands, if tiles have their columns along `axis`.
-fn cycles(expr: &Expr, layouts: &[&Layout], axis: usize, shape: &[usize], is_last: bool) -> f32 {
+fn cycles(node: &Node, expr: &Expr, layouts: &[&Layout], axis: usize, shape: &[usize], is_last: bool) -> f32 {
     let size = shape[axis].min(TILE);
     let by_rows = (size >= SHORT_ROW).then(|| 0.125 + 4.0 / size as f32);
     let moved = |layout: &Layout| match layout.strides[axis] {
@@ -70,5 +64,8 @@ fn cycles(expr: &Expr, layouts: &[&Layout], axis: usize, shape: &[usize], is_las
         }
         _ => 0.0,
     });
-    reads.sum::<f32>() + moved(layouts[layouts.len() - 1])
+    let output = layouts[layouts.len() - 1];
+    // The planes of a colour image become bytes by shuffles.
+    let joins_planes = is_bytes(node.dtype) && output.strides[axis] == 3;
+    reads.sum::<f32>() + if joins_planes { SCALAR_CYCLES / 2.0 } else { moved(output) }
 }

@@ -89,7 +89,9 @@ pub unsafe fn multiply(unit: DotUnit, product: Product, pass: Option<Pass>) {
 /// As for [`multiply`].
 #[inline(always)]
 unsafe fn multiply_bytes<D: Dot>(dot: D, product: Product, pass: Option<Pass>) {
-    if const { !matches!(D::OPERANDS, Operands::Widened) } {
+    if const { matches!(D::OPERANDS, Operands::Widened) } {
+        unreachable!("the unit does not multiply bytes");
+    } else {
         // SAFETY: passed on to the caller.
         unsafe { panels(dot, product, pass) };
     }

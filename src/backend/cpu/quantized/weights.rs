@@ -7,9 +7,9 @@ use crate::Result;
 use crate::backend::WeightCache;
 use crate::backend::cpu::threads::Team;
 use crate::backend::narrow_weights::NarrowWeights;
-use crate::backend::weight_cache::wide_hash;
 use crate::graph::{Bytes, Graph, Layout, Node, Op, Tensor, element_count};
 use crate::lock::lock;
+use crate::weak_table::wide_hash;
 
 /// A convolution's weights `[filters, kernel h, kernel w, channels]`.
 pub enum Weights<'a> {

@@ -13,9 +13,7 @@ use crate::graph::{Activation, Tensor};
 /// An activation, or slopes for each filter.
 #[derive(Clone)]
 pub struct Activating {
-    /// The body of `ACTIVATE`, and the arguments that it calls `first` and `second`.
-    pub expression: String,
-    pub arguments: [f32; 2],
+    activation: Activation,
     pub slopes: Option<Address>,
 }
 
@@ -23,13 +21,20 @@ impl Activating {
     pub fn new(activation: Option<Activation>, slopes: Option<Address>) -> Self {
         // Layers with and without a ReLU then share a kernel.
         let identity = Activation::Clamp { low: f32::NEG_INFINITY, high: f32::INFINITY };
-        let (function, values) = activation_call(activation.unwrap_or(identity));
+        Self { activation: activation.unwrap_or(identity), slopes }
+    }
+
+    /// The body of `ACTIVATE`.
+    pub fn expression(&self, is_narrowed: bool) -> String {
+        let (function, values) = activation_call(self.activation, is_narrowed);
         let names = [", first", ", second"][..values.len()].concat();
-        Self {
-            expression: if slopes.is_some() { "leaky_relu(x, slope)".into() } else { format!("{function}(x{names})") },
-            arguments: [0, 1].map(|index| values.get(index).copied().unwrap_or(0.0)),
-            slopes,
-        }
+        if self.slopes.is_some() { "leaky_relu(x, slope)".into() } else { format!("{function}(x{names})") }
+    }
+
+    /// What the expression calls `first` and `second`.
+    pub fn arguments(&self) -> [f32; 2] {
+        let (_, values) = activation_call(self.activation, false);
+        [0, 1].map(|index| values.get(index).copied().unwrap_or(0.0))
     }
 
     /// With the slopes as a constant of their own.
@@ -76,7 +81,8 @@ impl FloatEpilogue {
     /// Adds the macros to a kernel, and the `Epilogue` to its parameters.
     pub fn describe(&self, kernel: Kernel, params: &mut Params, operands: &Operands, aligned: bool) -> Kernel {
         let Operands { residual, out, .. } = operands;
-        let Activating { expression, arguments, slopes } = &self.activating;
+        let slopes = &self.activating.slopes;
+        let arguments = self.activating.arguments();
         params.pointer(out.address()).pointer(residual.as_ref().map(Operand::address));
         params.pointer(self.bias);
         if let Some(bias) = self.linear_bias {
@@ -86,12 +92,10 @@ impl FloatEpilogue {
         params.value(arguments[0]).value(arguments[1]);
         let kernel = operands.order.describe(kernel, params);
         params.align();
-        let is_quick = out.element.size() == 2 && ["gelu", "swish"].iter().any(|name| expression.starts_with(name));
-        let prefix = if is_quick { "quick_" } else { "" };
         kernel
             .define("OUT", out.element.name())
             .define("RESIDUAL", residual.as_ref().unwrap_or(out).element.name())
-            .define("ACTIVATE", format!("{prefix}{expression}"))
+            .define("ACTIVATE", self.activating.expression(out.element.size() == 2))
             .define("GAIN", self.gain)
             .define("GATED", self.linear_bias.is_some())
             .define("SLOPES", slopes.is_some())

@@ -150,7 +150,7 @@ impl IntegerEpilogue {
         let rounding = self.rounding.unwrap_or(Rounding::UNUSED);
         params.value(rounding.bounds.0).value(rounding.bounds.1).value(rounding.factor);
         params.value(self.residual.zero_point).value(self.residual.scale);
-        params.value(activating.arguments[0]).value(activating.arguments[1]).value(self.steps_per_unit);
+        params.value(activating.arguments()[0]).value(activating.arguments()[1]).value(self.steps_per_unit);
         params.value(self.bounds.0).value(self.bounds.1).value(self.zero_point as f32).align();
 
         let Element::Plain(dtype) = out.element else { unreachable!("a sum of codes keeps its type") };
@@ -169,7 +169,7 @@ impl IntegerEpilogue {
             .define("ROUNDS", self.rounding.is_some())
             .define("HAS_RESIDUAL", residual.is_some())
             .define("ACTIVATES", self.activating.is_some())
-            .define("ACTIVATE", &activating.expression)
+            .define("ACTIVATE", activating.expression(false))
             .define("SLOPES", activating.slopes.is_some())
             .define("CLAMPS", self.clamps(dtype))
             .define("HAS_ZERO_POINT", self.zero_point != 0)

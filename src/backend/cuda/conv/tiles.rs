@@ -164,7 +164,7 @@ pub fn launch(conv: &Convolution, variant: Variant) -> Result<Launch> {
         tiling.steps,
     ]);
     if let Some(depthwise) = &conv.depthwise {
-        let [low, high] = depthwise.epilogue.activating.arguments;
+        let [low, high] = depthwise.epilogue.activating.arguments();
         params.pointer(depthwise.weights).pointer(depthwise.epilogue.bias).value(low).value(high).ints([out[2]]);
         kernel = depthwise.describe(kernel, lane_width(4, &[images]));
     }

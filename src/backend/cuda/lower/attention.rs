@@ -1,6 +1,6 @@
 //! Launches of attention on floats: `attention.cu`, and `attention_few.cu` for the few queries of a decoder's step.
 
-use super::masks::{self, MASK};
+use super::masks::{self, MASK, SUMMARY};
 use super::matrices::is_wide;
 use crate::Result;
 use crate::backend::cuda::kernel::Kernel;
@@ -13,7 +13,7 @@ use crate::graph::Attention;
 /// The queries of a block of `attention.cu`, and the most of its columns.
 const TILE: usize = 64;
 /// With more queries to a head, tensor cores pay.
-const MOST_FEW_QUERIES: usize = 4;
+pub const MOST_FEW_QUERIES: usize = 4;
 /// Of `attention_few.cu`: the keys and the threads of a block. One multiprocessor reads the cache slowly, so short
 /// stretches spread even a short cache over many.
 const STRETCH: usize = 64;
@@ -33,6 +33,7 @@ pub struct Operands {
 pub fn launch(target: &Target, op: Attention, Operands { inputs, slack, out, order }: &Operands) -> Result<Launch> {
     let [batch, queries, heads, columns] = four(&out.layout.shape);
     let [_, key_heads, keys, depth] = four(&inputs[1].layout.shape);
+    ensure!(i32::try_from(queries.max(keys)).is_ok(), LimitExceeded, "too long for the GPU's attention");
     let wide = is_wide(inputs, out);
     let mut params = Params::with_indices(wide);
     params.pointer(out.address()).pointer(slack.as_ref().map(Operand::address));
@@ -40,7 +41,7 @@ pub fn launch(target: &Target, op: Attention, Operands { inputs, slack, out, ord
         params.pointer(input.map(Operand::address));
         params.indices(input.map_or([0; 4], |input| four(&input.layout.strides)));
     }
-    masks::describe_tiles(inputs.get(MASK + 1), &mut params);
+    masks::describe_summary(inputs.get(SUMMARY), &mut params);
     params.indices([queries, keys, depth, columns, heads / key_heads]);
     params.value(op.scale).value(u32::from(op.zeroes_empty_rows));
     let has_few_queries = queries <= MOST_FEW_QUERIES && batch * heads * queries <= COUNTERS;

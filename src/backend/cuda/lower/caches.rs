@@ -29,7 +29,7 @@ pub fn append(axis: usize, end: usize, new: &Addition, [cache, slack, out]: [&Op
     let layout = new_places(shape, axis, new.added).reshaped(new.shape);
     let layout =
         layout.ok_or_else(|| error!(Internal, "the new places of a cache do not have the shape of their map"))?;
-    let mut parts = map::MapLaunch::new(new.expr, new.sources, new.dtype, &Operand { layout, ..*out });
+    let mut parts = map::MapLaunch::new(new.expr, new.sources, new.dtype, &Operand { layout, ..*out }, false);
     parts.params.pointer(cache.address()).pointer(slack.address());
     let count = new.added[axis];
     parts.params.longs([out.layout.len(), shape[axis] * place, count * place, place, end - count]);

@@ -113,7 +113,7 @@ impl Generator<'_> {
         self.params.pointer(source.address());
         let field = self.field(&format!("const {}*", source.element.name()));
         let kind = register_type(loaded_type(source.element));
-        let _ = writeln!(self.loads, "        {kind} {field}_values[VECTOR];");
+        let _ = writeln!(self.loads, "        {kind} {field}_values[N];");
         let place = format!("{field} + at[{input}], steps[{input}], count");
         let _ = writeln!(self.loads, "        load_input<ALIGNED_VECTORS>({field}_values, {place});");
         format!("{field}_values[i]")
@@ -126,8 +126,9 @@ impl Generator<'_> {
     }
 }
 
-/// The code of an expression whose values are converted to `result`. Its fields are added to `params`.
-pub fn generate(expr: &Expr, sources: &[MapInput], result: DType, params: &mut Params) -> String {
+/// The code of an expression whose values are converted to `result`, and then kept in 16 bits if that `is_narrowed`.
+/// Its fields are added to `params`.
+pub fn generate(expr: &Expr, sources: &[MapInput], result: DType, is_narrowed: bool, params: &mut Params) -> String {
     let mut generator = Generator { params, fields: String::new(), loads: String::new(), field_count: 0 };
     let mut body = String::new();
     for (register, &(instr, dtype)) in expr.code.iter().enumerate() {
@@ -145,7 +146,7 @@ pub fn generate(expr: &Expr, sources: &[MapInput], result: DType, params: &mut P
             Instr::Unary(op, x) => (format!("{}(r{x})", unary_function(op)), dtype),
             Instr::Binary(op, a, b) => (binary(op, &format!("r{a}"), &format!("r{b}")), dtype),
             Instr::Activate(activation, x) => {
-                let (function, arguments) = activation_call(activation);
+                let (function, arguments) = activation_call(activation, is_narrowed && register + 1 == expr.code.len());
                 let mut names = vec![format!("r{x}")];
                 for argument in arguments {
                     names.push(generator.constant(f64::from(argument).into(), dtype));
@@ -165,9 +166,9 @@ pub fn generate(expr: &Expr, sources: &[MapInput], result: DType, params: &mut P
         "#include \"expression.cuh\"
 typedef {kind} Value;
 struct alignas(8) Operands {{
-{fields}    template <bool ALIGNED_VECTORS = false>
-    INLINE void evaluate(Value (&values)[VECTOR], const Index* at, const Index* steps, int count) const {{
-{loads}        UNROLL for (int i = 0; i < VECTOR; i++) {{
+{fields}    template <bool ALIGNED_VECTORS = false, int N>
+    INLINE void evaluate(Value (&values)[N], const Index* at, const Index* steps, int count) const {{
+{loads}        UNROLL for (int i = 0; i < N; i++) {{
 {body}            values[i] = {last};
         }}
     }}

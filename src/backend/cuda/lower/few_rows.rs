@@ -87,7 +87,7 @@ pub fn launch(card: &Card, conv: &Convolution, Rows { shape, expr, sources, norm
     let Operands { residual, out, .. } = &conv.operands;
     let normalization = normalization.as_ref();
     let mut params = Params::default();
-    let code = generate(expr, sources, DType::F32, &mut params);
+    let code = generate(expr, sources, DType::F32, false, &mut params);
     let (weights, terms) = conv.describe_weights(&mut params);
     let columns = conv.packing.padded_filters();
     let column_bits = column_bits(card, columns, shape.depth.div_ceil(terms));
@@ -100,7 +100,7 @@ pub fn launch(card: &Card, conv: &Convolution, Rows { shape, expr, sources, norm
     }
     params.ints([normalization.map_or(0, |it| it.gains.layout.strides[0])]);
     params.ints([shape.rows, conv.packing.filters, out.pitch(), column_bits]);
-    let [first, second] = epilogue.activating.arguments;
+    let [first, second] = epilogue.activating.arguments();
     params.value(normalization.map_or(0.0, |it| it.epsilon)).value(first).value(second);
 
     let kernel = Kernel::new("few_rows")
@@ -115,7 +115,7 @@ pub fn launch(card: &Card, conv: &Convolution, Rows { shape, expr, sources, norm
         .define("WEIGHTS", weights)
         .define("OUT", out.element.name())
         .define("RESIDUAL", residual.as_ref().unwrap_or(out).element.name())
-        .define("ACTIVATE", &epilogue.activating.expression)
+        .define("ACTIVATE", epilogue.activating.expression(false))
         .define("SLOPES", epilogue.activating.slopes.is_some())
         .define("GAIN", epilogue.gain);
     let mut launch = Launch::new(kernel, params, [columns >> (2 + column_bits), 1, 1], [256, 1])?;

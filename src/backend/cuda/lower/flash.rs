@@ -1,7 +1,7 @@
 //! Launches of attention on 16-bit operands: `flash_wgmma.cu` and `flash_mma.cu`.
 
 use super::attention::Operands;
-use super::masks::{self, MASK};
+use super::masks::{self, MASK, SUMMARY};
 use crate::Result;
 use crate::backend::cuda::driver::TensorMap;
 use crate::backend::cuda::kernel::{Kernel, Wgmma};
@@ -66,7 +66,7 @@ pub fn launch(target: &Target, op: Attention, Operands { inputs, out, order, .. 
         op,
         operands: &inputs[..3],
         mask: inputs.get(MASK),
-        summary: inputs.get(MASK + 1),
+        summary: inputs.get(SUMMARY),
         out,
         order,
         depth,
@@ -83,7 +83,7 @@ impl Problem<'_> {
     fn describe(&self, name: &'static str, params: &mut Params, query_tiles: usize, keys: usize) -> Kernel {
         let [batch, head, row, column] = self.mask.map_or([0; 4], |mask| strides_of(&mask.layout));
         params.pointer(self.out.address()).pointer(self.mask.map(Operand::address));
-        masks::describe_tiles(self.summary, params.longs([batch, head, row]));
+        masks::describe_summary(self.summary, params.longs([batch, head, row]));
         let has_even_steps = [batch, head, row, self.key_count as isize].iter().all(|step| step % 2 == 0);
         let has_pairs = column == 1 && has_even_steps && self.mask.is_some_and(|mask| mask.address().is_aligned(8));
         params.ints([column]).value(u32::from(has_pairs));

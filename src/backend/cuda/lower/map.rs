@@ -11,6 +11,7 @@ use crate::graph::{BinaryOp, DType, Expr, Instr, Layout, ReduceOp, Reduction, co
 
 /// Elements that a thread takes at once.
 const VECTOR: usize = 4;
+const LONG_VECTOR: usize = 8;
 const THREADS: usize = 256;
 /// Shorter nests are padded to these ranks: few kernels then serve all shapes.
 const RANK: usize = 4;
@@ -40,12 +41,12 @@ struct VectorAxis {
 }
 
 impl VectorAxis {
-    fn cut(layouts: &mut [Layout], axis: usize) -> Self {
+    fn cut(layouts: &mut [Layout], axis: usize, vector: usize) -> Self {
         let length = layouts[0].shape[axis];
         let steps = layouts.iter().map(|layout| layout.strides[axis]).collect();
         for layout in layouts {
-            layout.shape[axis] = length.div_ceil(VECTOR);
-            layout.strides[axis] *= VECTOR as isize;
+            layout.shape[axis] = length.div_ceil(vector);
+            layout.strides[axis] *= vector as isize;
         }
         Self { length, steps }
     }
@@ -59,6 +60,16 @@ fn layouts_of(sources: &[MapInput], last: Layout) -> Vec<Layout> {
     sources.iter().map(|source| source.operand.layout.clone()).chain([last]).collect()
 }
 
+/// Whether an operand that a nest meets in this layout is aligned long vectors along an axis.
+fn has_long_vectors(operand: &Operand, layout: &Layout, axis: usize) -> bool {
+    let size = operand.element.size();
+    let word = (LONG_VECTOR * size).min(16);
+    let keeps_alignment =
+        |(other, stride): (usize, &isize)| other == axis || (stride.unsigned_abs() * size).is_multiple_of(word);
+    let is_whole = layout.strides[axis] == 1 && layout.shape[axis].is_multiple_of(LONG_VECTOR);
+    is_whole && operand.address().is_aligned(word) && layout.strides.iter().enumerate().all(keeps_alignment)
+}
+
 /// A launch of `map.cu` that may still get more parameters.
 pub struct MapLaunch {
     pub kernel: Kernel,
@@ -67,7 +78,7 @@ pub struct MapLaunch {
 }
 
 impl MapLaunch {
-    pub fn new(expr: &Expr, sources: &[MapInput], dtype: DType, out: &Operand) -> Self {
+    pub fn new(expr: &Expr, sources: &[MapInput], dtype: DType, out: &Operand, may_be_long: bool) -> Self {
         let mut layouts = layouts_of(sources, out.layout.clone());
         let wide = needs_wide_indices(&layouts);
         let rank = coalesce(&mut layouts, out.layout.rank());
@@ -75,17 +86,24 @@ impl MapLaunch {
         let last = layouts[0].rank() - 1;
         let lead = largest(&layouts[..sources.len()]).filter(|&input| layouts[input].strides[last].abs() > 1);
         let axis = lead.and_then(|input| contiguous_axis(&layouts[input])).unwrap_or(last);
-        let vectors = VectorAxis::cut(&mut layouts, axis);
+        let suits = |(source, layout): (&MapInput, &Layout)| {
+            layout.strides[axis] == 0 || has_long_vectors(&source.operand, layout, axis)
+        };
+        let is_long = may_be_long
+            && has_long_vectors(out, &layouts[sources.len()], axis)
+            && sources.iter().zip(&layouts).all(suits);
+        let vectors = VectorAxis::cut(&mut layouts, axis, if is_long { LONG_VECTOR } else { VECTOR });
         let shape = &layouts[0].shape;
         let threads = layouts[0].len();
         let rank = rank.max(RANK);
 
         let mut params = Params::with_indices(wide);
-        let code = generate(expr, sources, dtype.widened(), &mut params);
+        let code = generate(expr, sources, dtype.widened(), out.element.size() < dtype.size(), &mut params);
         vectors.write(params.pointer(out.address()).nest(&layouts, rank));
-        params.extents([shape[axis + 1..].iter().product(), shape[axis]]).indices([threads]);
+        params.extents([shape[axis + 1..].iter().product(), shape[axis]]).indices([threads, is_long.into()]);
         let kernel = Kernel::new("map").define("WIDE", wide).with_code(&code).define("OUT", out.element.name());
-        Self { kernel: kernel.define("INPUTS", sources.len()).define("RANK", rank), params, threads }
+        let kernel = kernel.define("INPUTS", sources.len()).define("RANK", rank).define("MAY_BE_LONG", may_be_long);
+        Self { kernel, params, threads }
     }
 
     pub fn finish(self) -> Result<Launch> {
@@ -94,7 +112,9 @@ impl MapLaunch {
 }
 
 pub fn map(expr: &Expr, sources: &[MapInput], dtype: DType, out: &Operand) -> Result<Launch> {
-    MapLaunch::new(expr, sources, dtype, out).finish()
+    // Long vectors would spread the single loads of a gather over more cache lines.
+    let gathers = (0..sources.len()).any(|input| expr.gathers(input));
+    MapLaunch::new(expr, sources, dtype, out, !gathers).finish()
 }
 
 /// The expression that gives its one input.
@@ -171,7 +191,7 @@ pub fn reduce(
     }
     let side = if across.is_some() { &mut kept } else { &mut reduced };
     let last = side[0].rank() - 1;
-    let vectors = VectorAxis::cut(side, last);
+    let vectors = VectorAxis::cut(side, last, VECTOR);
     let results = kept[0].len();
     let terms = reduced[0].len();
     let (lanes, splits) = sharing(card, results, terms, across.is_some());
@@ -181,7 +201,7 @@ pub fn reduce(
     let finds_position = matches!(reduction.op, ReduceOp::ArgMax | ReduceOp::ArgMin);
     let value = if finds_position { expr.dtype() } else { dtype.widened() };
     let mut params = Params::with_indices(wide);
-    let code = generate(expr, sources, value, &mut params);
+    let code = generate(expr, sources, value, false, &mut params);
     params.pointer(out.address()).pointer(Address::from(Space::Scratch)).pointer(Address::from(Space::Counters));
     vectors.write(params.nest(&kept, ranks[0]).nest(&reduced, ranks[1]));
     params.indices([results, terms, positions.len()]).ints([lanes, usize::from(across.is_some())]);

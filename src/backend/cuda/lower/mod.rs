@@ -87,6 +87,7 @@ struct Lowering<'a> {
     /// The layers whose filters follow a node's own.
     merged: HashMap<NodeId, Vec<Layer>>,
     gatings: HashMap<NodeId, Gating>,
+    mask_summaries: HashSet<NodeId>,
     /// Of the nodes that write their rows in another order.
     orders: HashMap<NodeId, RowOrder>,
     /// For each node that is a product of few rows.
@@ -120,12 +121,8 @@ impl Lowering<'_> {
         out: &Operand,
         order: RowOrder,
     ) -> Result<Launch> {
-        let mut inputs = Vec::new();
-        let (tensors, slack) = node.inputs.split_at(node.inputs.len() - usize::from(op.is_padded));
-        for (index, view) in tensors.iter().enumerate() {
-            let relaid = (index == masks::MASK).then(|| masks::laid_along_keys(self.graph, view, &mut self.constants));
-            inputs.push(relaid.flatten().map_or_else(|| self.operand(view), Ok)?);
-        }
+        let (tensors, slack) = masks::split_inputs(node).unwrap_or_default();
+        let inputs = self.operands(tensors)?;
         let operands = attention::Operands { inputs, slack: self.operands(slack)?.pop(), out: out.clone(), order };
         match operands.inputs[0].element {
             Element::FLOAT => attention::launch(target, op, &operands),
@@ -176,6 +173,7 @@ impl Lowering<'_> {
         let launches = match &node.op {
             Op::Conv(_) | Op::QuantizedConv(_) => return self.convolution(id, target, out, order),
             &Op::Attention(op) => vec![self.attention(node, op, target, out, order)?],
+            _ if self.mask_summaries.contains(&id) => vec![masks::sum_up(&self.operands(&node.inputs)?, out)?],
             Op::Map(map) => vec![self.map(node, map, out)?],
             &Op::Append { axis, end } => vec![self.append(id, axis, end, out)?],
             Op::Concat { .. } => {
@@ -222,7 +220,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
     let mut graph = codes::prepare(graph.clone())?;
     let accuracy = Accuracy::of(&graph);
     let count = graph.nodes.len();
-    masks::prepare(&mut graph)?;
+    masks::prepare(&mut graph);
     storage::copy_wide_operands(&mut graph, target, &accuracy);
     if graph.nodes.len() > count {
         optimize::put_in_order(&mut graph);
@@ -260,6 +258,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         fused,
         merged,
         gatings,
+        mask_summaries: masks::summaries(&graph),
         orders,
         few_rows,
         prologues,

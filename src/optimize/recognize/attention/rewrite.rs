@@ -98,7 +98,9 @@ impl AttentionMatch {
         }
         let whole = add_node(graph, id, Op::Map(Map { expr, reduction: None }), inputs, &shape);
         tidy::drop_unused(&mut graph[whole.node]);
-        let mut mask = graph[whole.node].copied_view().cloned().unwrap_or(whole);
+        // Kernels read a mask along the keys, and a table of relative positions has its heads innermost.
+        let lies_along_keys = |view: &&View| matches!(view.layout.strides[rank - 1], 0 | 1);
+        let mut mask = graph[whole.node].copied_view().filter(lies_along_keys).cloned().unwrap_or(whole);
         graph.fold(mask.node, evaluate)?;
         mask.layout.shape = full.into();
         Ok(Some(mask))

@@ -16,9 +16,9 @@ use crate::backend::cpu::kernel::Context;
 use crate::backend::cpu::simd::{Simd, math, with_isa};
 use crate::backend::narrow_weights::NarrowWeights;
 use crate::backend::requantization::{Requantization, Rounding, UNBOUNDED};
-use crate::backend::weight_cache::wide_hash;
 use crate::graph::quantized::QuantizedConv;
 use crate::graph::{Activation, DType, Graph, Node, Tensor};
+use crate::weak_table::wide_hash;
 
 /// A matrix of sums with a row for each pixel, of int32 or float32. Its rows are padded to whole vectors.
 pub struct Sums {

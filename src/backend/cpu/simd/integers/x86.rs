@@ -3,6 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
+use super::columns::Columns;
 use super::{Dot, IntegerIsa, Operands, PlainDot};
 use crate::backend::cpu::simd::avx2::{Avx2, F32x8};
 use crate::backend::cpu::simd::avx512::{Avx512, F32x16, first_lanes};
@@ -51,16 +52,12 @@ impl IntegerIsa for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn store_codes(self, [a, b, c, d]: [__m256i; 4], zero_point: i32, target: *mut u8) {
+    unsafe fn store_codes(self, steps: [__m256i; 4], zero_point: i32, target: *mut u8) {
         // SAFETY: the caller vouches for the memory.
         unsafe {
-            let lowest_bytes = _mm256_set1_epi16(0xff);
-            let first = _mm256_and_si256(_mm256_packs_epi32(a, b), lowest_bytes);
-            let second = _mm256_and_si256(_mm256_packs_epi32(c, d), lowest_bytes);
             // Packing keeps to each half of a vector.
             let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-            let bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order);
-            _mm256_storeu_si256(target.cast(), _mm256_add_epi8(bytes, _mm256_set1_epi8(zero_point as i8)));
+            _mm256_storeu_si256(target.cast(), _mm256_permutevar8x32_epi32(self.codes(steps, zero_point as u8), order));
         }
     }
 }
@@ -152,16 +149,12 @@ impl IntegerIsa for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn store_codes(self, [a, b, c, d]: [__m512i; 4], zero_point: i32, target: *mut u8) {
+    unsafe fn store_codes(self, steps: [__m512i; 4], zero_point: i32, target: *mut u8) {
         // SAFETY: the caller vouches for the memory.
         unsafe {
-            let lowest_bytes = _mm512_set1_epi16(0xff);
-            let first = _mm512_and_si512(_mm512_packs_epi32(a, b), lowest_bytes);
-            let second = _mm512_and_si512(_mm512_packs_epi32(c, d), lowest_bytes);
             // Packing keeps to each quarter of a vector.
             let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-            let bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(first, second));
-            _mm512_storeu_si512(target.cast(), _mm512_add_epi8(bytes, _mm512_set1_epi8(zero_point as i8)));
+            _mm512_storeu_si512(target.cast(), _mm512_permutexvar_epi32(order, self.codes(steps, zero_point as u8)));
         }
     }
 }
