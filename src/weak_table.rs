@@ -1,7 +1,7 @@
-//! What the caches of weights and of folded constants share.
+//! Finds values again by a hash of what they are made from, as the caches of weights, constants and stages do.
 
 use std::collections::HashMap;
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, Weak};
 
 use xxhash_rust::xxh3::Xxh3Default;
@@ -10,8 +10,14 @@ use crate::lock::lock;
 
 /// A hash that is long enough to stand for its value.
 pub fn wide_hash(value: &impl Hash) -> u128 {
+    digest(&|mut hasher| value.hash(&mut hasher))
+}
+
+/// Not generic, since the hasher is a lot of code.
+#[inline(never)]
+fn digest(write: &dyn Fn(&mut dyn Hasher)) -> u128 {
     let mut hasher = Xxh3Default::new();
-    value.hash(&mut hasher);
+    write(&mut hasher);
     hasher.digest128()
 }
 

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::Xxh3Default;
-
 use super::walk::{Need, Stop, Walk};
 use super::{Item, Padded, Register, Script, Sequence};
 use crate::Result;
 use crate::graph::{DType, Layout, NodeId, Tensor, Value};
 use crate::import::{Carried, CarriedList, Continuation, Question, Sequel, Stage, TensorList, limits};
+use crate::weak_table::wide_hash;
 
 /// A value between two stages: a view of a buffer.
 #[derive(Clone, Hash)]
@@ -170,13 +169,6 @@ fn settled_output_shapes(walk: &Walk<'_>) -> Vec<Option<Vec<usize>>> {
         _ => None,
     };
     walk.script.outputs.iter().map(shape).collect()
-}
-
-/// A hash that is long enough to stand for its value.
-fn wide_hash(value: &impl Hash) -> u128 {
-    let mut hasher = Xxh3Default::new();
-    value.hash(&mut hasher);
-    hasher.digest128()
 }
 
 impl Suspension {

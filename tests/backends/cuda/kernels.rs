@@ -92,7 +92,8 @@ on_path!(wgmma_f16_masks, Wgmma, F16: long_masks * 8, positions_first * 6, promp
 
 on_path!(plain_gates, Plain, F32: gates * 6);
 on_path!(mma_f16_gates, Mma, F16: gates * 8);
-on_path!(wgmma_tf32_gates, Wgmma, Tf32: gates * 6);
+on_path!(wgmma_tf32_gates, Wgmma, Tf32: gates * 6, feed_forwards * 3);
+on_path!(mma_tf32_gates, Mma, Tf32: feed_forwards * 2);
 on_path!(wgmma_f16_gates, Wgmma, F16: gates * 14);
 
 on_path!(plain_fusions, Plain, F32: shifted_windows * 6, sliced_tokens * 2);

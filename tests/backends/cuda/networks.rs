@@ -173,6 +173,20 @@ pub fn gates(net: &Net) -> Result<Vec<Value>> {
     Ok(vec![if net.between(0, 3) == 0 { y } else { dense(net, &y, 8)? }])
 }
 
+/// A feed-forward block on normalised rows, whose first layer raises them by `gain`. The second lowers them again.
+pub fn feed_forward(net: &Net, rows: usize, gain: f64) -> Result<Value> {
+    let x = net.input(&[rows, 48]).normalize(&[1], 1e-5, true, Some(&net.weights(&[48])), None)?;
+    let hidden = dense(net, &x, 80)?.mul(gain)?.relu()?;
+    let y = hidden.matmul(&net.weights(&[80, 48]).mul(0.1 / gain)?)?.add(&x)?;
+    dense(net, &gated_layer(net, &y.normalize(&[1], 1e-5, false, None, None)?, 64, false)?, 8)
+}
+
+/// Within the range of half floats, and far outside it.
+pub fn feed_forwards(net: &Net) -> Result<Vec<Value>> {
+    let rows = net.pick(&[1, 70]);
+    [1.0, 3e4, 1e6, 1e-4, 1e-7].into_iter().map(|gain| feed_forward(net, rows, gain)).collect()
+}
+
 /// Enough tiles of the largest size for each block to take several.
 pub fn tall_gate(net: &Net) -> Result<Vec<Value>> {
     let x = dense(net, &net.input(&[25_000, 1]), 72)?.relu()?;

@@ -187,6 +187,22 @@ fn attention_takes_half_floats_by_default_only_where_they_have_the_range() {
 }
 
 #[test]
+fn products_take_half_floats_by_default_only_where_they_have_the_range() {
+    let in_halves = |precision, gain| -> Vec<bool> {
+        let launches = sketch(90, precision, 1, |net| Ok(vec![networks::feed_forward(net, 70, gain)?]));
+        let products = launches.iter().filter(|launch| launch.label.starts_with("conv"));
+        products.map(|launch| launch.source().contains("#define OPERAND Half")).collect()
+    };
+    assert_eq!(in_halves(Precision::Tf32, 1.0), [true; 4]);
+    for gain in [3e4, 1e-4] {
+        assert_eq!(in_halves(Precision::Tf32, gain), [false, false, true, true], "{gain}");
+    }
+    assert_eq!(in_halves(Precision::F32, 1.0), [false; 4]);
+    let unnormalized = sketch(90, Precision::Tf32, 1, networks::wide_layers);
+    assert!(unnormalized.iter().all(|launch| !launch.source().contains("Half")));
+}
+
+#[test]
 fn only_a_mask_that_heads_share_is_summed_up() {
     let is_summed_up = |queries, mask| {
         let launches = sketch(90, Precision::F16, 1, |net| Ok(vec![attend(net, 2, Heads::of(32, queries, mask))?]));

@@ -131,12 +131,7 @@ impl IntegerConv {
 
     /// The bits to flip in the images' codes so that they are as signed or unsigned as the dot product wants.
     fn flip(&self) -> u8 {
-        self.images.flip ^ if self.operands() == Operands::Signed { 0x80 } else { 0 }
-    }
-
-    /// What the dot product takes an unsigned code less, before any clipping.
-    fn signed_offset(&self) -> i32 {
-        if self.operands() == Operands::Signed { 0x80 } else { 0 }
+        self.images.flip ^ self.operands().signed_offset()
     }
 
     fn workspace(&self, scratch: &Scratch) -> Workspace {
@@ -234,7 +229,7 @@ impl IntegerConv {
             // SAFETY: passed on to the caller.
             return (workspace.clipped, unsafe { (*workspace.clipped.cast::<ClippedRows>()).lowest }.into());
         }
-        (in_place.filter(|_| self.flip() == 0).unwrap_or(workspace.rows), self.signed_offset())
+        (in_place.filter(|_| self.flip() == 0).unwrap_or(workspace.rows), self.operands().signed_offset().into())
     }
 
     /// Minus the sum of each row's unsigned codes, each less `offset`.

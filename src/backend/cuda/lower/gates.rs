@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use crate::backend::cuda::conv::{Gating, Layer};
+use crate::backend::cuda::element::Element;
 use crate::backend::cuda::filters::FILTER_BLOCK;
 use crate::graph::{Activation, BinaryOp, DType, Graph, Instr, Map, Node, NodeId, Op, Reg, View, Window};
 
@@ -65,8 +66,12 @@ fn gating(graph: &Graph, gate: &Factor, linear: &Factor, filters: usize) -> Opti
 }
 
 /// Puts a gate's product in the place of the map that multiplies it, and returns the gatings by those places. Only
-/// products that are free take part.
-pub fn fuse(graph: &mut Graph, is_free: impl Fn(&Graph, NodeId) -> bool) -> HashMap<NodeId, Gating> {
+/// products that are free, and `multiplied` in one type, take part.
+pub fn fuse(
+    graph: &mut Graph,
+    multiplied: &mut [Element],
+    is_free: impl Fn(&Graph, NodeId) -> bool,
+) -> HashMap<NodeId, Gating> {
     let readers = graph.reader_counts();
     let mut gatings = HashMap::new();
     for id in 0..graph.nodes.len() {
@@ -79,7 +84,9 @@ pub fn fuse(graph: &mut Graph, is_free: impl Fn(&Graph, NodeId) -> bool) -> Hash
         let mut fused = graph[gate.product].clone();
         fused.shape[3] = graph[id].len() * fused.shape[3] / fused.len();
         // A narrower layer would leave most of a tile idle.
-        let pays = fused.shape[3] > FILTER_BLOCK && products.iter().all(may_join);
+        let pays = fused.shape[3] > FILTER_BLOCK
+            && multiplied[gate.product] == multiplied[linear.product]
+            && products.iter().all(may_join);
         let Some(gating) = pays.then(|| gating(graph, &gate, &linear, fused.shape[3])).flatten() else { continue };
         if let Op::Conv(conv) = &mut fused.op {
             conv.epilogue.activation = gate.activation;
@@ -90,6 +97,7 @@ pub fn fuse(graph: &mut Graph, is_free: impl Fn(&Graph, NodeId) -> bool) -> Hash
             graph[product].retire();
         }
         graph[id] = fused;
+        multiplied[id] = multiplied[gate.product];
         gatings.insert(id, gating);
     }
     gatings

@@ -15,6 +15,7 @@ mod map;
 mod masks;
 mod matrices;
 mod ordering;
+mod permits;
 mod placement;
 mod pooling;
 mod products;
@@ -33,6 +34,7 @@ use accuracy::Accuracy;
 use expression::MapInput;
 use few_rows::RowShape;
 pub use map::float_copy;
+use permits::Permits;
 use placement::Placement;
 
 use super::constant::Constants;
@@ -220,25 +222,26 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
     let mut graph = codes::prepare(graph.clone())?;
     let accuracy = Accuracy::of(&graph);
     let count = graph.nodes.len();
+    let permits = Permits::of(&graph, target, &accuracy);
+    storage::copy_wide_operands(&mut graph, &permits);
     masks::prepare(&mut graph);
-    storage::copy_wide_operands(&mut graph, target, &accuracy);
     if graph.nodes.len() > count {
         optimize::put_in_order(&mut graph);
     }
     let slicing = slices::slice_batch(&mut graph);
     let fused = fusion::fuse(&mut graph);
     let orders = reordering::fuse(&mut graph, &fused);
-    let is_flash = storage::narrow_attention(&graph, target, &accuracy);
-    let multiplied = storage::multiplied(&graph, target.narrow);
-    let is_narrow = |id: NodeId| multiplied[id] == target.narrow;
-    let merged = projections::merge(&mut graph, |id| is_narrow(id) && !orders.contains_key(&id));
+    // From here on the nodes keep their places.
+    let mut permits = Permits::of(&graph, target, &accuracy);
+    let merged = projections::merge(&mut graph, &permits.multiplied, &orders);
     let is_plain = |id: &NodeId| !fused.contains_key(id) && !orders.contains_key(id);
     let has_many_rows = |graph: &Graph, id: NodeId| RowShape::of(&target.card, graph, &graph[id]).is_none();
-    let gatings = gates::fuse(&mut graph, |graph, id| is_narrow(id) && is_plain(&id) && has_many_rows(graph, id));
+    let gatings =
+        gates::fuse(&mut graph, &mut permits.multiplied, |graph, id| is_plain(&id) && has_many_rows(graph, id));
     let row_shape = |id: NodeId| RowShape::of(&target.card, &graph, &graph[id]).filter(|_| is_plain(&id));
     let few_rows: Vec<_> = (0..graph.nodes.len()).map(row_shape).collect();
     // Types are chosen first, so that weights are packed as for many rows, and a prompt and a token share them.
-    let storage = storage::choose(&graph, target.narrow, is_flash);
+    let storage = storage::choose(&graph, permits);
     let prologues = prologues::fuse(&mut graph, &few_rows);
     let breaks = slicing.as_ref().map_or(&[][..], |slicing| &slicing.ends);
     let placement = Placement::new(&graph, storage, breaks)?;

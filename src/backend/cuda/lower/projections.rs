@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 
 use crate::backend::cuda::conv::Layer;
+use crate::backend::cuda::element::Element;
+use crate::backend::cuda::row_order::RowOrder;
 use crate::graph::{Graph, Layout, NodeId, Op, View, Window};
 
 /// The layout of a view of a matrix of `columns`, once those lie from `first` on in a matrix of `all_columns`.
@@ -27,8 +29,12 @@ fn projected<'a>(graph: &'a Graph, view: &View) -> Option<&'a View> {
 }
 
 /// Widens the first of each set of projections, and returns for those nodes the layers of the others.
-/// Only products that are free take part.
-pub fn merge(graph: &mut Graph, is_free: impl Fn(NodeId) -> bool) -> HashMap<NodeId, Vec<Layer>> {
+/// Those that have `orders` are left alone, and so is one that is `multiplied` in another type than the keys.
+pub fn merge(
+    graph: &mut Graph,
+    multiplied: &[Element],
+    orders: &HashMap<NodeId, RowOrder>,
+) -> HashMap<NodeId, Vec<Layer>> {
     let readers = graph.reader_counts();
     let mut merged = HashMap::new();
     for id in 0..graph.nodes.len() {
@@ -37,7 +43,8 @@ pub fn merge(graph: &mut Graph, is_free: impl Fn(NodeId) -> bool) -> HashMap<Nod
         }
         let inputs = &graph[id].inputs;
         let is_sole_use = |view: &View| {
-            is_free(view.node)
+            !orders.contains_key(&view.node)
+                && multiplied[view.node] == multiplied[inputs[1].node]
                 && readers[view.node] == 1
                 && inputs.iter().filter(|other| other.node == view.node).count() == 1
         };

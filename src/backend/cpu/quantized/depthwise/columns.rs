@@ -10,7 +10,7 @@ use super::super::{ImageCodes, Layer};
 use crate::Result;
 use crate::backend::cpu::kernel::{Context, Kernel};
 use crate::backend::cpu::simd::integers::columns::{Columns, channel_of};
-use crate::backend::cpu::simd::integers::{Dot, DotUnit, IntegerIsa, Operands, Words, entered};
+use crate::backend::cpu::simd::integers::{Dot, DotUnit, IntegerIsa, Words, entered};
 use crate::backend::cpu::simd::{Isa, MAX_LANES, Vector};
 use crate::graph::Bytes;
 
@@ -116,11 +116,10 @@ impl ColumnDepthwise {
         let channels = geometry.channels;
         let block = VECTORS * D::Isa::LANES;
         let images = context.input::<u8>(0).wrapping_add(self.layer.image_offset);
-        let is_signed = D::OPERANDS == Operands::Signed;
-        let flip = self.images.flip ^ if is_signed { 0x80 } else { 0 };
+        let flip = self.images.flip ^ D::OPERANDS.signed_offset();
         // SAFETY: passed on to the caller.
         let stored_zero = unsafe { self.images.zero_point(context) };
-        let zero = i32::from(stored_zero ^ self.images.flip) - if is_signed { 0x80 } else { 0 };
+        let zero = i32::from(stored_zero ^ self.images.flip) - i32::from(D::OPERANDS.signed_offset());
         let padding = [stored_zero; VECTORS * MAX_LANES];
         let weights = self.weights.elements::<i32>().as_ptr();
         let numbers = self.numbers.elements::<f32>().as_ptr();

@@ -140,6 +140,11 @@ impl Operands {
     pub const fn depth(self) -> usize {
         if matches!(self, Self::Widened) { 2 } else { 4 }
     }
+
+    /// What the dot product takes an unsigned code less, which is also the bit to flip in it.
+    pub const fn signed_offset(self) -> u8 {
+        if matches!(self, Self::Signed) { 0x80 } else { 0 }
+    }
 }
 
 pub type Words<D> = <<D as Dot>::Isa as IntegerIsa>::Words;
