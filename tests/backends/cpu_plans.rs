@@ -76,9 +76,7 @@ fn an_activation_that_has_another_reader_is_not_rescaled() {
 fn a_strided_layer_reads_the_rows_of_the_one_before_from_the_cache() {
     let plan = checked_plan(|net| {
         let x = conv(net, &net.input(&[1, 3, 70, 72]), 16, 1, 1)?.relu()?;
-        // Weights of one sign rule out Winograd.
-        let weights = net.weights(&[16, 16, 3, 3]).abs()?;
-        Ok(vec![x.conv(&weights, &windows(3, 2), 1)?.move_axis(1, 3)?])
+        Ok(vec![x.conv(&net.weights(&[32, 16, 3, 3]), &windows(3, 2), 1)?.move_axis(1, 3)?])
     });
     assert_eq!(kernels(&*plan), ["conv planar + conv gathered"]);
 }

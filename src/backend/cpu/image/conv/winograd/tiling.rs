@@ -45,9 +45,12 @@ impl Axis {
         Self { window, points, phases, taps, outputs, grids, tiles: size.div_ceil(grids).div_ceil(outputs), size }
     }
 
+    /// A phase of one tap gains nothing. 3x3 layers with a stride of 2 were at best a tenth quicker with a transform,
+    /// and took up to twice as long on a busy core, with many times the weights.
     fn admits(window: &Window, points: usize) -> bool {
+        let has_long_phases = window.size >= 2 * window.stride;
         let taps = window.size.div_ceil(window.stride);
-        points == 1 || (2..points).contains(&taps) && (window.stride == 1 || window.dilation == 1)
+        points == 1 || has_long_phases && taps < points && (window.stride == 1 || window.dilation == 1)
     }
 
     pub fn count(&self) -> usize {
