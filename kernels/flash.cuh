@@ -105,9 +105,13 @@ template <int WIDTH> struct OnlineSoftmax {
         float scale = p.scale;
         if (MASKED && !mask.is_open()) {
             const auto add = [&](int i, float bias) { scores[i] = fmaf(scores[i], p.scale, bias); };
-            if (mask.has_bits()) UNROLL for (int i = 0; i < KEYS / 2; i++) add(i, mask.bias(i));
-            else if constexpr (FETCHES_AHEAD) UNROLL for (int i = 0; i < KEYS / 2; i++) add(i, biases[i]);
-            else read_mask(p, place, key, add);
+            if (mask.has_bits()) {
+                UNROLL for (int i = 0; i < KEYS / 2; i++) add(i, mask.bias(i));
+            } else if constexpr (FETCHES_AHEAD) {
+                UNROLL for (int i = 0; i < KEYS / 2; i++) add(i, biases[i]);
+            } else {
+                read_mask(p, place, key, add);
+            }
             scale = 1;
         }
         if ((!MASKED || mask.has_bits()) && key + KEYS > p.key_count) {
