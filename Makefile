@@ -14,7 +14,7 @@ LIB_DIR := $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 BUILD := build/$(PROFILE)
 
 # What a profile needs beyond Cargo.toml, which cannot give it flags. Less inlining, unrolling and padding make the compact
-# library a sixth smaller. Kernels force their own inlining and unrolling, and take about 1% longer.
+# library 19% smaller on x86-64. Kernels force their own inlining and unrolling, and take about 1% longer.
 LESS_CODE := $(addprefix -Cllvm-args=-,inline-threshold=15 inlinehint-threshold=100 unroll-runtime=false \
     unroll-allow-partial=false unroll-allow-peeling=false enable-nontrivial-unswitch=false \
     enable-epilogue-vectorization=false force-vector-interleave=1 tail-dup-placement=false align-all-functions=1 \
