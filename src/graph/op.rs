@@ -227,6 +227,13 @@ pub struct Attention {
     pub zeroes_empty_rows: bool,
 }
 
+impl Attention {
+    /// The inputs but for the slack, and the slack if there is one.
+    pub fn split_slack<T>(self, inputs: &[T]) -> (&[T], &[T]) {
+        inputs.split_at(inputs.len() - usize::from(self.is_padded))
+    }
+}
+
 /// The node's shape gives the number of windows; the last may reach past the padding, and taps there never count.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pool {

@@ -113,9 +113,9 @@ pub fn normalize(inputs: &[Tensor], epsilon: f32, center: bool) -> Result<Tensor
 }
 
 pub fn attention(inputs: &[Tensor], op: Attention, shape: &[usize]) -> Result<Tensor> {
-    let Attention { scale, is_padded, zeroes_empty_rows } = op;
+    let Attention { scale, zeroes_empty_rows, .. } = op;
     let [queries, keys, values] = [0, 1, 2].map(|input| Floats::of(&inputs[input]));
-    let (inputs, slack) = inputs.split_at(inputs.len() - usize::from(is_padded));
+    let (inputs, slack) = op.split_slack(inputs);
     let slack = slack.first().map_or(0, |slack| slack.get(0).as_i64().clamp(0, keys.size(2) as i64 - 1));
     let mask = inputs.get(3).map(Floats::of);
     by_rows(shape, shape[3], |row| {

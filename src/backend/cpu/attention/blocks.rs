@@ -1,6 +1,6 @@
 //! Attention, a block of queries of one head at a time, so that their scores never leave the cache.
 
-use super::Operands;
+use super::{LINE_FLOATS, Operands};
 use crate::backend::cpu::gemm::{self, PANEL, Panels, Rows, Sink, Strided};
 use crate::backend::cpu::kernel::{Context, Kernel, Scratch, Target, even_range};
 use crate::backend::cpu::rows::{each_vector, exponentiate, keep_first};
@@ -56,7 +56,6 @@ unsafe fn visible_keys(mask: Strided) -> usize {
 /// Asks for one of `parts` shares of a matrix's rows. Those of a head lie far apart, where no hardware prefetcher looks.
 #[inline(always)]
 fn prefetch_share(matrix: &Strided, part: usize, parts: usize) {
-    const LINE_FLOATS: usize = 16;
     for row in (part..matrix.shape[0]).step_by(parts) {
         for column in (0..matrix.shape[1]).step_by(LINE_FLOATS) {
             prefetch(matrix.at(row, column));

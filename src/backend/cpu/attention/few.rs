@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::Operands;
+use super::{LINE_FLOATS, Operands};
 use crate::backend::cpu::gemm::Strided;
 use crate::backend::cpu::kernel::{Context, Kernel, Target, even_range};
 use crate::backend::cpu::rows::exponentiate;
@@ -17,7 +17,6 @@ const MOST_QUERIES: usize = 8;
 const STRETCH: usize = 128;
 /// Keys that are multiplied together, so that their sums do not wait for each other.
 const KEYS_AT_ONCE: usize = 4;
-const LINE_FLOATS: usize = 16;
 
 /// A partial result starts with a header, whose first two floats are the greatest score and the sum of the weights
 /// relative to it. The weighted sum of the values follows.

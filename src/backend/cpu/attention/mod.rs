@@ -7,8 +7,11 @@ use super::gemm::Strided;
 use super::kernel::{Context, Kernel, Target};
 use crate::graph::{Attention, Layout, Node};
 
+/// Of a cache line, which one prefetch brings.
+const LINE_FLOATS: usize = 16;
+
 pub fn prepare(node: &Node, op: Attention, target: Target) -> Box<dyn Kernel> {
-    let (tensors, slack) = node.inputs.split_at(node.inputs.len() - usize::from(op.is_padded));
+    let (tensors, slack) = op.split_slack(&node.inputs);
     let operands = Operands {
         scale: op.scale,
         zeroes_empty_rows: op.zeroes_empty_rows,

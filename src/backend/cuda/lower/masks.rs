@@ -20,10 +20,10 @@ const TILE_WORDS: usize = 34;
 /// Summing a mask up takes about as long as reading it for so many heads.
 const LEAST_USES: usize = 4;
 
-/// Attention's inputs but for the slack, and the slack if there is one.
-pub fn split_inputs(node: &Node) -> Option<(&[View], &[View])> {
+/// If the node is attention.
+fn split_inputs(node: &Node) -> Option<(&[View], &[View])> {
     let Op::Attention(op) = node.op else { return None };
-    Some(node.inputs.split_at(node.inputs.len() - usize::from(op.is_padded)))
+    Some(op.split_slack(&node.inputs))
 }
 
 /// Its inputs are the mask and perhaps the slack. No primitive computes it: a gather stands in, which no pass moves or fuses.

@@ -123,7 +123,7 @@ impl Lowering<'_> {
         out: &Operand,
         order: RowOrder,
     ) -> Result<Launch> {
-        let (tensors, slack) = masks::split_inputs(node).unwrap_or_default();
+        let (tensors, slack) = op.split_slack(&node.inputs);
         let inputs = self.operands(tensors)?;
         let operands = attention::Operands { inputs, slack: self.operands(slack)?.pop(), out: out.clone(), order };
         match operands.inputs[0].element {
